@@ -1,0 +1,1 @@
+"""RND-PPO, ACKTR, and the policy and return maths they share."""

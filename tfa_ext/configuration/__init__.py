@@ -1,0 +1,1 @@
+"""Reading gin files and remembering where each binding came from."""

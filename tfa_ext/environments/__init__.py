@@ -1,0 +1,1 @@
+"""Gymnasium and ALE as batched PyEnvironments, with preprocessing."""

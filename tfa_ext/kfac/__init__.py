@@ -1,0 +1,1 @@
+"""The K-FAC optimiser. Knows nothing of reinforcement learning."""

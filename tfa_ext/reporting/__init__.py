@@ -1,0 +1,1 @@
+"""What a run shows: progress, metrics, the report page and video."""

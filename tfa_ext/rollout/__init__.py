@@ -1,0 +1,1 @@
+"""Fixed-length collection and uint8 storage."""

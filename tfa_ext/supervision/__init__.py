@@ -1,0 +1,1 @@
+"""Memory limits, deadlines and signals. Imports no TensorFlow."""

@@ -1,0 +1,1 @@
+"""The one loop, with evaluation, checkpoints and the run folder."""

@@ -1,0 +1,52 @@
+"""The memory that the whole run uses: supervisor, trainer and workers."""
+
+from tfa_ext.console import format_bytes
+from tfa_ext.errors import ConfigError
+from tfa_ext.supervision import board, limits, tree
+
+
+def tree_rss() -> int:
+    """Returns the resident bytes of all the run's processes. Takes about a millisecond."""
+    return tree.total_rss(_measure_run())
+
+
+def peak_tree_rss() -> int:
+    """Returns the most that the run has had resident.
+
+    This adds up each process's high-water mark, so it catches spikes between samples, and errs
+    upwards when processes peak at different times.
+    """
+    _measure_run()
+    return board.slots[board.PEAK_BYTES]
+
+
+def record_peak(run: board.Board, usages: dict[int, tree.Usage]) -> None:
+    """Keeps the high-water marks of `usages` on the board, where they outlast the processes."""
+    peak = sum(usage.peak for usage in usages.values())
+    if peak > run.slots[board.PEAK_BYTES]:
+        run.slots[board.PEAK_BYTES] = peak
+
+
+def require_memory(nbytes: int, what: str, fix: str, *settings: str) -> None:
+    """Raises ConfigError if `nbytes` more would not fit under the limit in force.
+
+    Args:
+        nbytes: the size of the allocation to come.
+        what: what it is for, as the subject of a sentence: "The rollout".
+        fix: a sentence that says what to change.
+        *settings: the gin names at fault.
+    """
+    used = tree_rss()
+    limit = limits.memory_limit(board.current.limit_gb, own_bytes=used)
+    if used + nbytes > limit.usable:
+        raise ConfigError(
+            f"{what} would take {format_bytes(nbytes)} of memory, but only "
+            f"{format_bytes(max(0, limit.usable - used))} is left under the limit of {limit}. {fix}",
+            *settings,
+        )
+
+
+def _measure_run() -> dict[int, tree.Usage]:
+    usages = tree.measure(tree.family(board.current.run_pid))
+    record_peak(board.current, usages)
+    return usages

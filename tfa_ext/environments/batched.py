@@ -1,0 +1,146 @@
+"""The batched `PyEnvironment` and its specs. The only module here that imports TensorFlow."""
+
+from typing import Any
+
+import numpy as np
+from tf_agents.environments import py_environment
+from tf_agents.specs import array_spec
+from tf_agents.trajectories import time_step as ts
+
+from tfa_ext import errors, specs
+from tfa_ext.environments import fields, group, ids, stacking
+from tfa_ext.environments import layout as layout_lib
+from tfa_ext.environments import source as source_lib
+
+_HUGE = 1e30  # Gymnasium environments often write float32's largest value for "no bound".
+
+
+class BatchedEnvironment(py_environment.PyEnvironment):
+    """B environments that restart on their own: the step after a LAST is a FIRST.
+
+    Attributes:
+        protocol: One line that says what is run, where, and with what preprocessing.
+    """
+
+    def __init__(self, source: source_lib.Source, num_envs: int, protocol: str) -> None:
+        super().__init__()
+        self.protocol = protocol
+        self._source: source_lib.Source | None = source
+        self._layout = source.layout
+        self._num_envs = num_envs
+        self._time_step_spec = time_step_spec(self._layout)
+        self._action_spec = action_spec(self._layout)
+        self._stacks = {
+            position: stacking.FrameStack(leaf.depth)
+            for position, leaf in enumerate(self._layout.leaves)
+            if leaf.depth > 1
+        }
+
+    @property
+    def batched(self) -> bool:
+        return True
+
+    @property
+    def batch_size(self) -> int:
+        return self._num_envs
+
+    def observation_spec(self) -> Any:
+        return self._time_step_spec.observation
+
+    def action_spec(self) -> array_spec.BoundedArraySpec:
+        return self._action_spec
+
+    def time_step_spec(self) -> ts.TimeStep:
+        return self._time_step_spec
+
+    def close(self) -> None:
+        source, self._source = self._source, None
+        if source is not None:
+            source.close()
+
+    def _reset(self) -> ts.TimeStep:
+        return self._time_step(self._open_source().reset())
+
+    def _step(self, action: Any) -> ts.TimeStep:
+        actions = self._layout.action.check(action, self._num_envs)
+        return self._time_step(self._open_source().step(actions))
+
+    def _open_source(self) -> source_lib.Source:
+        if self._source is None:
+            raise errors.TrainingError("This environment has been closed. Load a new one.")
+        return self._source
+
+    def _time_step(self, steps: source_lib.Steps) -> ts.TimeStep:
+        step_type, reward, discount, frames = steps
+        for position, stack in self._stacks.items():
+            frames[position] = stack.push(frames[position], step_type == source_lib.FIRST)
+        return ts.TimeStep(step_type, reward, discount, self._layout.pack(frames))
+
+
+class Viewer(BatchedEnvironment):
+    """A batch of one environment that can also be watched."""
+
+    def __init__(self, source: group.Group, protocol: str) -> None:
+        super().__init__(source, 1, protocol)
+        self._env = source.envs[0]
+
+    def render(self, mode: str = "rgb_array") -> np.ndarray:
+        """Returns the current picture as uint8 `[H, W, 3]`, before any preprocessing."""
+        errors.check_choice("mode", mode, ["rgb_array"])
+        self._open_source()
+        frame = self._env.render() if self._env.render_mode == "rgb_array" else None
+        if frame is None:
+            raise errors.ConfigError(
+                "This environment draws no frames, so it cannot be filmed. It needs a render() "
+                "method and the render mode 'rgb_array'.",
+                ids.SETTING,
+            )
+        return np.array(frame, np.uint8)
+
+    def ram(self) -> np.ndarray | None:
+        """Returns an Atari console's 128 bytes of memory, or None for any other environment."""
+        ale = getattr(self._env.unwrapped, "ale", None)
+        return None if ale is None else ale.getRAM()
+
+
+def time_step_spec(layout: layout_lib.Layout) -> ts.TimeStep:
+    """Returns the spec of one environment's time step, with a unique name for each leaf."""
+    names: list[str] = []
+    for leaf in layout.leaves:
+        is_mask = isinstance(leaf, fields.MaskField)
+        name = specs.ACTION_MASK if is_mask else _safe_name(leaf.path)
+        while name in names or specs.stack_depth(array_spec.ArraySpec((), np.uint8, name)) > 1:
+            name += "_"
+        names.append(name)
+    return ts.time_step_spec(layout.pack(list(map(_leaf_spec, layout.leaves, names))))
+
+
+def action_spec(layout: layout_lib.Layout) -> array_spec.BoundedArraySpec:
+    """Returns the spec of one environment's action."""
+    action = layout.action
+    low, high = _compact(action.low), _compact(action.high)
+    return array_spec.BoundedArraySpec(action.shape, action.dtype, low, high, "action")
+
+
+def _safe_name(path: tuple[Any, ...]) -> str:
+    """Returns a name that is valid for a tensor and for an input of a SavedModel."""
+    name = "_".join(["observation", *map(str, path)]).lower()
+    return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+
+
+def _leaf_spec(leaf: fields.Field, name: str) -> array_spec.ArraySpec:
+    shape, low, high = leaf.shape, _compact(leaf.low), _compact(leaf.high)
+    if leaf.depth > 1:
+        shape = (*shape[:-1], shape[-1] * leaf.depth)
+        low, high = np.minimum(low, 0), np.maximum(high, 0)  # the padding after a reset
+        low, high = (np.tile(bound, leaf.depth) if bound.ndim else bound for bound in (low, high))
+    name = specs.stacked_name(name, leaf.depth)
+    if np.any(low.astype(np.float64) < -_HUGE) or np.any(high.astype(np.float64) > _HUGE):
+        return array_spec.ArraySpec(shape, leaf.dtype, name)
+    return array_spec.BoundedArraySpec(shape, leaf.dtype, low, high, name)
+
+
+def _compact(bound: np.ndarray) -> np.ndarray:
+    """Returns a scalar for a bound that is the same everywhere, as stock networks prefer."""
+    values = np.unique(bound)
+    return values.reshape(()) if len(values) == 1 else bound

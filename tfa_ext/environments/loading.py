@@ -1,0 +1,211 @@
+"""Loads any Gymnasium environment as a batched TF-Agents `PyEnvironment`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gin
+
+from tfa_ext import errors
+from tfa_ext.environments import footprint, group, notices, source
+from tfa_ext.environments import layout as layout_lib
+from tfa_ext.environments import recipe as recipe_lib
+from tfa_ext.environments.atari_protocol import AtariProtocol
+from tfa_ext.environments.preprocessing import Preprocessing
+from tfa_ext.supervision import limits, phases
+
+if TYPE_CHECKING:
+    from tfa_ext.environments import batched
+
+__all__ = [
+    "AtariProtocol",
+    "EnvironmentInfo",
+    "Preprocessing",
+    "inspect_environment",
+    "load_environment",
+    "load_viewer",
+]
+
+
+@gin.configurable(module="tfa_ext")
+def load_environment(
+    env_name: recipe_lib.EnvName,
+    num_envs: int = 1,
+    seed: int | None = None,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    max_episode_steps: int | None = None,
+    num_workers: int | str = 0,
+    num_threads: int | None = None,
+    first_index: int = 0,
+    preprocessing: Preprocessing | None = None,
+    atari_protocol: AtariProtocol | None = None,
+) -> "batched.BatchedEnvironment":
+    """Returns `num_envs` copies of an environment as one batched `PyEnvironment`.
+
+    Args:
+        env_name: A Gymnasium id, `module:Id`, or a function that returns one `gymnasium.Env` or
+            one unbatched `PyEnvironment`.
+        num_envs: The batch size.
+        seed: With its index, decides each environment's random stream. None is unrepeatable.
+        env_kwargs: Keyword arguments for the environment's constructor.
+        wrappers: Applied in order, before preprocessing. Each is a Gymnasium wrapper, its full
+            name as a string, or a pair of either and a dict of keyword arguments.
+        max_episode_steps: Agent steps after which an episode is truncated. None keeps the id's.
+        num_workers: Processes to spread the environments over. 0 steps them in this process, and
+            'auto' starts one for each CPU that this process may use.
+        num_threads: Threads for Atari's native vector path. None means one for each such CPU.
+        first_index: The index of the first environment, when this batch is part of a larger one.
+        preprocessing: None means `Preprocessing()`, as configured by gin.
+        atari_protocol: None means `AtariProtocol()`, as configured by gin.
+    """
+    num_envs = errors.check_int("load_environment.num_envs", num_envs)
+    seeds = _seeds(seed, first_index, num_envs)
+    recipe = recipe_lib.make_recipe(
+        env_name, env_kwargs, wrappers, max_episode_steps, preprocessing, atari_protocol
+    )
+    num_workers = min(_count_workers(num_workers, recipe), num_envs)
+    num_threads = min(_count_threads(num_threads), num_envs)
+    from tfa_ext.environments import batched  # Slow, so it comes after every check.
+
+    running: source.Source
+    if recipe.atari is not None and recipe.is_native_atari:
+        from tfa_ext.environments import atari_vector
+
+        running = atari_vector.AtariVector(recipe.atari, seeds, recipe.preprocessing, num_threads)
+        place = f"native vector path, {_count(num_threads, 'thread')}"
+    elif num_workers:
+        from tfa_ext.environments import pool
+
+        running, place = pool.Pool(recipe, seeds, num_workers), _count(num_workers, "worker")
+    else:
+        running = group.Group(recipe.make, seeds, recipe.preprocessing, phases.poll)
+        place = "in-process"
+    _give_notices(recipe, running.layout)
+    return batched.BatchedEnvironment(running, num_envs, _protocol(recipe, running.layout, place))
+
+
+def load_viewer(
+    env_name: recipe_lib.EnvName, seed: int | None = None, **settings: Any
+) -> "batched.Viewer":
+    """Returns a batch of one in-process environment with `render()` and, on Atari, `ram()`.
+
+    It follows the gin bindings of `load_environment`, whose keyword arguments override them.
+    """
+    recipe, bound = _bound_recipe(env_name, settings)
+    seeds = _seeds(seed, bound.get("first_index", 0), 1)
+    from tfa_ext.environments import batched
+
+    running = group.Group(recipe.with_rendering().make, seeds, recipe.preprocessing, phases.poll)
+    _give_notices(recipe, running.layout)
+    return batched.Viewer(running, _protocol(recipe, running.layout, "in-process"))
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvironmentInfo:
+    """What `load_environment` would return, learnt from a single copy.
+
+    Attributes:
+        env_id: The id that is really loaded, or the name of the function that was given.
+        kind: 'atari', 'pixels', 'continuous' or 'discrete': the first that applies.
+        time_step_spec: The array spec of one environment's time step.
+        action_spec: The array spec of one environment's action.
+    """
+
+    env_id: str
+    kind: str
+    time_step_spec: Any
+    action_spec: Any
+    _footprint: footprint.Footprint = dataclasses.field(repr=False)
+
+    def resident_bytes(self, num_envs: int) -> int:
+        """The memory that a batch will add to the process tree, with workers and step buffers."""
+        return self._footprint.resident_bytes(num_envs)
+
+
+def inspect_environment(env_name: recipe_lib.EnvName, **settings: Any) -> EnvironmentInfo:
+    """Builds one copy of an environment, in a worker if workers are asked for, and closes it.
+
+    It follows the gin bindings of `load_environment`, whose keyword arguments override them.
+    """
+    recipe, bound = _bound_recipe(env_name, settings)
+    num_workers = _count_workers(bound.get("num_workers", 0), recipe)
+    num_threads = _count_threads(bound.get("num_threads"))
+    seeds = _seeds(bound.get("seed") or 0, bound.get("first_index", 0), 1)
+    layout, cost = footprint.probe(recipe, seeds, num_workers, num_threads)
+    _give_notices(recipe, layout)
+    from tfa_ext.environments import batched
+
+    if recipe.atari is not None:
+        kind = "atari"
+    elif any(leaf.image is not None for leaf in layout.leaves):
+        kind = "pixels"
+    else:
+        kind = "continuous" if layout.action.is_continuous else "discrete"
+    return EnvironmentInfo(
+        recipe.name, kind, batched.time_step_spec(layout), batched.action_spec(layout), cost
+    )
+
+
+def _bound_recipe(
+    env_name: recipe_lib.EnvName, overrides: Mapping[str, Any]
+) -> tuple[recipe_lib.Recipe, dict[str, Any]]:
+    """Returns the recipe that `load_environment` would use, and all its arguments."""
+    bound = {**gin.get_bindings(load_environment), **overrides}
+    of_batch = ("env_name", "num_envs", "seed", "num_workers", "num_threads", "first_index")
+    of_recipe = {key: value for key, value in bound.items() if key not in of_batch}
+    return recipe_lib.make_recipe(env_name, **of_recipe), bound
+
+
+def _seeds(seed: int | None, first_index: int, count: int) -> dict[int, int]:
+    if seed is not None:
+        seed = errors.check_int("load_environment.seed", seed, 0)
+    first_index = errors.check_int("load_environment.first_index", first_index, 0)
+    return source.derive_seeds(seed, first_index, count)
+
+
+def _count_workers(num_workers: int | str, recipe: recipe_lib.Recipe) -> int:
+    setting = "load_environment.num_workers"
+    if isinstance(num_workers, str) and num_workers != "auto":
+        raise errors.refuse(setting, num_workers, "a whole number, or 'auto'")
+    count = (
+        _count_threads(None) if num_workers == "auto" else errors.check_int(setting, num_workers, 0)
+    )
+    if count and recipe.is_native_atari:
+        notices.notify(f"{setting} has no effect: Atari runs in native threads, which is faster.")
+        return 0
+    return count
+
+
+def _count_threads(num_threads: int | None) -> int:
+    if num_threads is None:
+        return limits.cpu_limit()
+    return errors.check_int("load_environment.num_threads", num_threads)
+
+
+def _give_notices(recipe: recipe_lib.Recipe, layout: layout_lib.Layout) -> None:
+    if layout.dropped:
+        notices.notify(
+            f"{recipe.name}: text is left out of observations: {', '.join(layout.dropped)}."
+        )
+    if recipe.atari is not None and not recipe.is_native_atari:
+        causes = [*recipe.atari.other_kwargs, *(["wrappers"] if recipe.wrappers else [])]
+        notices.notify(
+            f"{recipe.name}: the native vector path does not support {' or '.join(causes)}, so "
+            "each game runs on an emulator of its own, by the same rules but more slowly. Set "
+            "load_environment.num_workers = 'auto' to use every CPU."
+        )
+
+
+def _protocol(recipe: recipe_lib.Recipe, layout: layout_lib.Layout, place: str) -> str:
+    parts = [place, layout.summary()]
+    if recipe.atari is not None:
+        parts.insert(0, recipe.atari.summary())
+    elif cap := recipe.max_episode_steps or getattr(recipe.origin, "max_episode_steps", None):
+        parts.insert(0, f"episodes capped at {cap:,} steps")
+    return f"{recipe.name}: {'; '.join(parts)}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' if number > 1 else ''}"

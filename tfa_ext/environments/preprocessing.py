@@ -1,0 +1,86 @@
+"""Turns one image of any layout into a small uint8 frame, channels last."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import gin
+import numpy as np
+
+from tfa_ext import errors
+
+
+@gin.configurable(module="tfa_ext")
+class Preprocessing:
+    """How observations are reduced before an agent sees them.
+
+    Args:
+        grayscale: Whether images with three channels become grey.
+        size: The largest `(height, width)` of an image, or None to keep its size. Nothing is
+            ever enlarged.
+        frame_stack: How many frames each observation holds. None means 4 for images and 1 for
+            everything else; a number applies to grids and vectors too.
+    """
+
+    def __init__(
+        self,
+        grayscale: bool = True,
+        size: Sequence[int] | None = (84, 84),
+        frame_stack: int | None = None,
+    ) -> None:
+        self.grayscale = errors.check_bool("Preprocessing.grayscale", grayscale)
+        self.size = None if size is None else _check_size(size)
+        if frame_stack is not None:
+            frame_stack = errors.check_int("Preprocessing.frame_stack", frame_stack)
+        self.frame_stack = frame_stack
+
+
+def _check_size(size: Sequence[int]) -> tuple[int, int]:
+    try:
+        height, width = (errors.check_int("Preprocessing.size", side) for side in size)
+    except (TypeError, ValueError):
+        wanted = "(height, width) in pixels, such as (84, 84), or None"
+        raise errors.refuse("Preprocessing.size", size, wanted) from None
+    return height, width
+
+
+def has_channels_first(shape: tuple[int, ...]) -> bool:
+    """Whether `shape` is clearly `[C, H, W]`. An ambiguous one is taken as `[H, W, C]`."""
+    if len(shape) != 3:
+        return False
+    first, middle, last = shape
+    return first < min(middle, last) and last > 4 and (first <= 4 or middle == last)
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageConverter:
+    """Quantises, greys and shrinks an `[H, W, C]` image to `shape`, in that order."""
+
+    shape: tuple[int, int, int]
+    scale: float  # what takes the environment's values to [0, 255]
+
+    @classmethod
+    def plan(cls, shape: tuple[int, ...], scale: float, wanted: Preprocessing) -> "ImageConverter":
+        """Returns the converter that does what is `wanted` to images of this shape."""
+        height, width, channels = shape
+        if wanted.size is not None:
+            height, width = min(height, wanted.size[0]), min(width, wanted.size[1])
+        return cls((height, width, 1 if wanted.grayscale and channels == 3 else channels), scale)
+
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        import cv2  # Tens of megabytes in each worker, which only image environments should pay.
+
+        height, width, channels = self.shape
+        if image.dtype != np.uint8 or self.scale != 1:
+            scaled = np.multiply(image, self.scale, dtype=np.float32)
+            image = np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+        image = np.ascontiguousarray(image)
+        if image.shape[2] != channels:
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
+        if image.shape[:2] == (height, width):
+            return image
+        # OpenCV's area filter takes at most four channels at a time.
+        parts = [
+            cv2.resize(image[..., start : start + 4], (width, height), interpolation=cv2.INTER_AREA)
+            for start in range(0, channels, 4)
+        ]
+        return np.dstack(parts)

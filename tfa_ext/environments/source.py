@@ -1,0 +1,59 @@
+"""What the three ways of running environments (in-process, workers, native Atari) share."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tfa_ext import console, errors
+from tfa_ext.environments import layout as layout_lib
+
+FIRST, MID, LAST = 0, 1, 2  # TF-Agents' step types, which workers cannot import
+
+
+class Steps(NamedTuple):
+    """One step of B environments, in new arrays, before frames are stacked."""
+
+    step_type: np.ndarray  # int32 [B]
+    reward: np.ndarray  # float32 [B]
+    discount: np.ndarray  # float32 [B]; 0 only on termination
+    frames: list[np.ndarray]  # [B, ...] for each leaf of the layout
+
+
+class Source(Protocol):
+    """Steps B environments. One whose last step was LAST ignores its action and restarts."""
+
+    layout: layout_lib.Layout
+
+    def reset(self) -> Steps: ...
+
+    def step(self, actions: np.ndarray) -> Steps: ...
+
+    def close(self) -> None: ...
+
+
+def close_after_failure(source: Source) -> None:
+    """Closes `source` without letting a second failure hide the one being handled."""
+    try:
+        source.close()
+    except errors.Error as error:
+        console.warn(str(error))
+
+
+def first_steps(frames: list[np.ndarray]) -> Steps:
+    """Returns the steps of environments that have all been reset."""
+    count = len(frames[0])
+    return Steps(
+        np.full(count, FIRST, np.int32),
+        np.zeros(count, np.float32),
+        np.ones(count, np.float32),
+        frames,
+    )
+
+
+def derive_seeds(seed: int | None, first_index: int, count: int) -> dict[int, int]:
+    """Maps each environment's index to a 31-bit seed that depends on nothing else but `seed`."""
+    entropy = np.random.SeedSequence(seed).entropy
+    return {
+        index: int(np.random.SeedSequence(entropy, spawn_key=(index,)).generate_state(1)[0] >> 1)
+        for index in range(first_index, first_index + count)
+    }

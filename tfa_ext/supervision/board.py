@@ -18,20 +18,19 @@ PHASE_CHANGES: Final = 3
 PATIENT: Final = 4  # inside a phase with the long deadline
 SHIELDED: Final = 5  # inside a phase that a stop does not cut short
 UNDER_WAY: Final = 6  # start-up is over, so there may be work to save
-STOP: Final = 7  # 0, a signal number, FOR_MEMORY or FOR_STALL
+STOP: Final = 7  # 0, a signal number or FOR_MEMORY
 STOP_HEARD: Final = 8  # the training code has been told of the stop
 STALL_MILLISECONDS: Final = 9
 LIMIT_BYTES: Final = 10  # `train_eval.memory_limit_gb`, or 0
 PLANNED_BYTES: Final = 11  # the planned peak, or 0
 PEAK_BYTES: Final = 12
 SUPERVISOR_PID: Final = 13  # 0 in library use
-TRAINER_PID: Final = 14
+TRAINER_PID: Final = 14  # 0 when nothing is being watched
 RETURNED: Final = 15  # the supervised function has returned EXIT_STATUS
 EXIT_STATUS: Final = 16
 
 NOBODY: Final = -1
 FOR_MEMORY: Final = -1
-FOR_STALL: Final = -2
 
 DEFAULT_STALL_TIMEOUT_SECS: Final = 120.0
 SIZE: Final = 8192
@@ -83,6 +82,25 @@ class Board:
         is_hang_up = number == getattr(signal, "SIGHUP", None)
         cause = signal.SIGTERM if is_hang_up else number
         self.request_stop(cause, f"received {signal.Signals(number).name}")
+
+    def name_process(self, pid: int) -> str:
+        """Returns a process's role in the run, and its id."""
+        roles = {
+            self.slots[SUPERVISOR_PID]: "the supervisor",
+            self.slots[TRAINER_PID]: "the trainer",
+        }
+        return f"{roles.get(pid, 'a worker')} (pid {pid})"
+
+    @property
+    def phase(self) -> str:
+        """The innermost open phase, for a message."""
+        return self.read(Text.PHASE) or "code between phases"
+
+    @property
+    def culprit(self) -> str:
+        """A clause that names the environment being waited for, or nothing."""
+        index = self.slots[ENVIRONMENT]
+        return "" if index == NOBODY else f", waiting for environment {index}"
 
     @property
     def stall_timeout(self) -> float:

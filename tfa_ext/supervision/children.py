@@ -1,14 +1,19 @@
-"""Ties a child process to its parent's life, and lets the watchdog see its stacks."""
+"""Sets up child processes: their signals, their stacks, and their death with the parent."""
 
 import contextlib
 import ctypes
 import faulthandler
 import multiprocessing
+import multiprocessing.spawn
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
 
 import psutil
 
@@ -34,6 +39,7 @@ def prepare_child(parent_pid: int) -> None:
     """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    release_stop_signals()
     offer_stacks()
     from_main_thread = os.getpid() in tree.children_of_thread(parent_pid, parent_pid)
     die_with_parent(parent_pid, starting_thread_lasts=from_main_thread)
@@ -55,14 +61,65 @@ def request_stacks(pid: int) -> None:
 
 def offers_stacks(pid: int) -> bool:
     """Whether `request_stacks` may get an answer. Only Linux can rule a process out."""
-    if _STACKS_SIGNAL is None or sys.platform != "linux":
-        return _STACKS_SIGNAL is not None
+    return _STACKS_SIGNAL is not None and _has_stacks_signal(pid, b"SigCgt:") is not False
+
+
+def stacks_pending(pid: int) -> bool:
+    """Whether a process is known not to have acted on `request_stacks` yet."""
+    return _has_stacks_signal(pid, b"ShdPnd:") is True
+
+
+@contextlib.contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """Children started in this block get no stop signal until they are ready for it.
+
+    Without it, Ctrl+C makes a child that is still importing print a KeyboardInterrupt traceback.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        with open(f"/proc/{pid}/status", "rb") as status:
-            caught = status.read().partition(b"SigCgt:")[2].split()
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return False
-    return not caught or bool(int(caught[0], 16) >> (_STACKS_SIGNAL - 1) & 1)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def release_stop_signals() -> None:
+    """Ends the effect of `stop_signals_held` in the child."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
+    """Installs `handler` for the stop signals, and returns the handlers that it replaced."""
+    replaced = {}
+    for number in STOP_SIGNALS:
+        before = signal.getsignal(number)
+        under_nohup = before == signal.SIG_IGN and number not in (signal.SIGINT, signal.SIGTERM)
+        if before is not None and not under_nohup:  # None is a C handler, which cannot be put back
+            replaced[number] = signal.signal(number, handler)
+    return replaced
+
+
+def start_python(code: str, *args: str, **options: Any) -> "subprocess.Popen[bytes]":
+    """Runs `code` in a new interpreter with this one's flags and `sys.path`.
+
+    `options` go to Popen. The code finds `os` and `sys` imported, and `args` in `sys.argv[1:]`.
+    """
+    interpreter = multiprocessing.spawn.get_command_line()[:-3]  # without its own `-c` program
+    preamble = "import os, sys; sys.path[:] = os.environ.pop('TFA_EXT_PATH').split(os.pathsep); "
+    environment = {**os.environ, "TFA_EXT_PATH": os.pathsep.join(map(str, sys.path))}
+    command = [*map(os.fsdecode, interpreter), "-c", preamble + code, *args]
+    return subprocess.Popen(command, env=environment, **options)
+
+
+def describe_exit(returncode: int) -> str:
+    """Returns how a process ended, such as `was killed by SIGSEGV`."""
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    names = {int(member): member.name for member in signal.Signals}
+    return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
 
 
 def die_with_parent(parent_pid: int, *, starting_thread_lasts: bool) -> None:
@@ -71,7 +128,11 @@ def die_with_parent(parent_pid: int, *, starting_thread_lasts: bool) -> None:
     Linux's parent-death signal fires when the *thread* that started this process ends, so it is
     used only if that thread lasts as long as the parent needs this process.
     """
-    if sys.platform == "linux" and starting_thread_lasts and _prctl(_PR_SET_PDEATHSIG, 9):
+    if (
+        sys.platform == "linux"
+        and starting_thread_lasts
+        and _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    ):
         if os.getppid() != parent_pid:  # it died before the request
             os._exit(1)
         return
@@ -96,6 +157,18 @@ def missing_guards() -> list[str]:
     if _STACKS_SIGNAL is None:
         missing.append("a stall report has no stacks from other processes")
     return missing
+
+
+def _has_stacks_signal(pid: int, key: bytes) -> bool | None:
+    """Looks in one of the signal sets that Linux shows for a process. None if there is none."""
+    try:
+        with open(f"/proc/{pid}/status", "rb") as status:
+            words = status.read().partition(key)[2].split()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    if not words or _STACKS_SIGNAL is None:
+        return None
+    return bool(int(words[0], 16) >> (_STACKS_SIGNAL - 1) & 1)
 
 
 def _prctl(option: int, value: int) -> bool:

@@ -39,9 +39,10 @@ def require_memory(nbytes: int, what: str, fix: str, *settings: str) -> None:
     used = tree_rss()
     limit = limits.memory_limit(board.current.limit_gb, own_bytes=used)
     if used + nbytes > limit.usable:
+        left = format_bytes(max(0, limit.usable - used))
         raise ConfigError(
-            f"{what} would take {format_bytes(nbytes)} of memory, but only "
-            f"{format_bytes(max(0, limit.usable - used))} is left under the limit of {limit}. {fix}",
+            f"{what} would take {format_bytes(nbytes)} of memory, but only {left} is left under "
+            f"the limit of {limit}. {fix}",
             *settings,
         )
 

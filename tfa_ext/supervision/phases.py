@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tfa_ext.errors import TrainingError
 from tfa_ext.supervision import board
 from tfa_ext.supervision.board import ENVIRONMENT, MOVED, NOBODY, STOP
 
@@ -136,9 +135,6 @@ def check_stop() -> None:
         return
     slots[board.STOP_HEARD] = 1
     reason = board.current.read(board.Text.STOP_REASON)
-    if cause == board.FOR_STALL:
-        slots[STOP] = slots[board.STOP_HEARD] = 0
-        raise TrainingError(reason)
     raise StopRequested(None if cause == board.FOR_MEMORY else cause, reason)
 
 

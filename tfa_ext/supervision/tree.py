@@ -1,7 +1,10 @@
 """Finds the processes of a run and measures their resident memory."""
 
+import collections
+import contextlib
 import os
 import sys
+from collections.abc import Container
 from typing import NamedTuple
 
 import psutil
@@ -19,16 +22,12 @@ class Usage(NamedTuple):
     peak: int
 
 
-def family(root: int) -> list[int]:
-    """Returns the ids of `root` and all its descendants, parents first."""
-    if not _PROC_LISTS_CHILDREN:
-        try:
-            return [root, *(child.pid for child in psutil.Process(root).children(recursive=True))]
-        except _GONE:
-            return [root]
+def family(root: int, *, without: Container[int] = ()) -> list[int]:
+    """Returns the ids of `root` and its descendants, parents first, leaving out some branches."""
+    children = _listed_children if _PROC_LISTS_CHILDREN else _scan_for_children(root).__getitem__
     pids = [root]
     for pid in pids:
-        pids.extend(_children(pid))
+        pids.extend(child for child in children(pid) if child not in without and child not in pids)
     return pids
 
 
@@ -56,7 +55,16 @@ def total_rss(usages: dict[int, Usage]) -> int:
     return sum(usage.rss for usage in usages.values())
 
 
-def _children(pid: int) -> list[int]:
+def _scan_for_children(root: int) -> dict[int, list[int]]:
+    children = collections.defaultdict(list)
+    with contextlib.suppress(*_GONE):
+        for process in psutil.Process(root).children(recursive=True):
+            with contextlib.suppress(*_GONE, *_NOT_OURS):
+                children[process.ppid()].append(process.pid)
+    return children
+
+
+def _listed_children(pid: int) -> list[int]:
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except _GONE + _NOT_OURS:

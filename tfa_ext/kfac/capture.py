@@ -1,0 +1,75 @@
+"""Records the inputs and pre-activations of layers while a model runs, without changing it."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tf_keras
+
+Layer = tf_keras.layers.Layer
+
+
+class Call(NamedTuple):
+    """One call of a layer."""
+
+    inputs: tf.Tensor
+    preactivations: tf.Tensor
+
+
+class _WithoutActivation:
+    """Stands in for a layer as `self`, so that its own `call` stops before the activation."""
+
+    activation = None
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+# Replicas run in threads and share their layers, so hooks are counted and records are per thread.
+_lock = threading.Lock()
+_hook_users: collections.Counter[int] = collections.Counter()
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def record_calls(layers: Sequence[Layer]) -> Iterator[dict[int, list[Call]]]:
+    """Yields the calls that this thread makes to each of `layers`, by `id(layer)`.
+
+    Calls inside a nested graph (`tf.function`, `tf.cond`, `tf.while_loop`) are left out: their
+    tensors cannot be used outside it.
+    """
+    calls: dict[int, list[Call]] = {id(layer): [] for layer in layers}
+    outer = getattr(_thread, "recording", (None, {}))
+    _thread.recording = (tf.compat.v1.get_default_graph(), calls)
+    with _lock:
+        for layer in layers:
+            _hook_users[id(layer)] += 1
+            vars(layer)["call"] = _hook(layer)
+    try:
+        yield calls
+    finally:
+        _thread.recording = outer
+        with _lock:
+            for layer in layers:
+                _hook_users[id(layer)] -= 1
+                if not _hook_users[id(layer)]:
+                    del _hook_users[id(layer)], vars(layer)["call"]
+
+
+def _hook(layer: Layer) -> Callable[[tf.Tensor], tf.Tensor]:
+    @tf.autograph.experimental.do_not_convert
+    def call(inputs: tf.Tensor) -> tf.Tensor:
+        preactivations = type(layer).call(_WithoutActivation(layer), inputs)
+        graph, calls = getattr(_thread, "recording", (None, {}))
+        is_dense = isinstance(inputs, tf.Tensor)
+        if is_dense and id(layer) in calls and graph is tf.compat.v1.get_default_graph():
+            calls[id(layer)].append(Call(inputs, preactivations))
+        return preactivations if layer.activation is None else layer.activation(preactivations)
+
+    return call

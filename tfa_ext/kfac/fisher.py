@@ -1,0 +1,115 @@
+"""Turns one recorded forward pass into sums of Fisher factors."""
+
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from tfa_ext.errors import ConfigError
+from tfa_ext.kfac.blocks import DiagonalBlock, Samples
+from tfa_ext.kfac.capture import Call
+from tfa_ext.kfac.plan import Plan
+
+
+@tf.autograph.experimental.do_not_convert
+def sum_factors(
+    plan: Plan,
+    tape: tf.GradientTape,
+    calls: Mapping[int, Sequence[Call]],
+    log_likelihood: tf.Tensor,
+    weights: tf.Tensor | None,
+    seeds: tf.Tensor,
+) -> dict[str, tf.Tensor]:
+    """Returns `count` and every factor's sum over the samples whose weight is not zero.
+
+    Args:
+      plan: The blocks.
+      tape: A persistent tape that recorded the forward pass.
+      calls: The layers' calls in that pass.
+      log_likelihood: Of labels sampled from the model, [N].
+      weights: 0 or 1 for each sample, [N], or None for all ones.
+      seeds: Choose each sample's patches. Either [N], or a scalar that they count up from.
+    """
+    if not tf.is_tensor(log_likelihood) or log_likelihood.shape.rank not in (1, None):
+        raise ConfigError(
+            "Kfac needs one log-likelihood per sample, a tensor of shape [N], and got "
+            f"{getattr(log_likelihood, 'shape', type(log_likelihood).__name__)}. "
+            "Sum over a sample's outputs, but not over the batch."
+        )
+    size = tf.size(log_likelihood)
+    if seeds.shape.rank == 0:
+        seeds += tf.range(size)
+    if weights is None:
+        mask = tf.ones_like(log_likelihood)
+        samples = Samples(size, None, tf.cast(size, tf.float32), seeds)
+    else:
+        counts = tf.reshape(tf.cast(weights, tf.bool), [size])
+        mask = tf.cast(counts, log_likelihood.dtype)
+        kept = tf.cast(tf.reshape(tf.where(counts), [-1]), tf.int32)
+        samples = Samples(size, kept, tf.cast(tf.size(kept), tf.float32), seeds)
+
+    sources = {}
+    for block in plan.layer_blocks:
+        seen = calls[id(block.layer)]
+        sources[block.key] = [call.preactivations for call in seen] or [block.layer.kernel]
+    fallbacks = [block for block in plan.diagonal_blocks if block.fallback_reason]
+    sources.update({block.key: [block.variable] for block in fallbacks})
+    derivatives = tape.gradient(log_likelihood, sources, output_gradients=mask) if sources else {}
+
+    sums = {}
+    for block in plan.layer_blocks:
+        seen = calls[id(block.layer)]
+        used = [i for i, delta in enumerate(derivatives[block.key]) if delta is not None]
+        if used and not seen:
+            raise ConfigError(
+                f"Kfac cannot see the calls of layer {block.name}: it runs inside a nested "
+                "tf.function, tf.cond or tf.while_loop, or on sparse input. Call the model "
+                "directly, and put tf.function around the whole step."
+            )
+        if used:
+            deltas = [tf.convert_to_tensor(derivatives[block.key][i]) for i in used]
+            sums.update(block.sums([seen[i] for i in used], deltas, samples))
+    for fallback in fallbacks:
+        (total,) = derivatives[fallback.key]
+        if total is not None:  # squared only once all the chunks are merged
+            sums[fallback.factor_name] = tf.cast(tf.convert_to_tensor(total), tf.float32)
+    exact = [block for block in plan.diagonal_blocks if not block.fallback_reason]
+    if exact:
+        sums.update(_squared_gradients(exact, tape, log_likelihood, samples))
+    if not sums:
+        raise ConfigError(
+            "The log-likelihood given to Kfac depends on none of the model's variables. "
+            "Run the model inside the function that returns it."
+        )
+    # What the likelihood does not depend on has no curvature, and is left to the damping.
+    return {"count": samples.count} | {
+        name: tf.ensure_shape(sums[name], shape) if name in sums else tf.zeros(shape)
+        for name, shape in plan.factor_shapes.items()
+    }
+
+
+def _squared_gradients(
+    blocks: Sequence[DiagonalBlock],
+    tape: tf.GradientTape,
+    log_likelihood: tf.Tensor,
+    samples: Samples,
+) -> dict[str, tf.Tensor]:
+    """Sums squared per-sample gradients.
+
+    The gradient of Σ uᵢ·ℓᵢ is linear in u, so the derivative of one of its elements with respect
+    to u holds that element's gradient for every sample.
+    """
+    mix = tf.ones_like(log_likelihood)
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as outer:
+        outer.watch(mix)
+        totals = tape.gradient(log_likelihood, [b.variable for b in blocks], output_gradients=mix)
+        elements = {
+            block: tf.unstack(tf.reshape(total, [block.variable.shape.num_elements()]))
+            for block, total in zip(blocks, totals, strict=True)
+            if total is not None
+        }
+    sums = {}
+    for block, scalars in elements.items():
+        columns = [outer.gradient(one, mix, unconnected_gradients="zero") for one in scalars]
+        rows = samples.select(tf.stack(columns, 1), len(columns))
+        sums[block.factor_name] = tf.reshape(tf.reduce_sum(rows**2, 0), block.variable.shape)
+    return sums

@@ -1,0 +1,376 @@
+"""The K-FAC optimiser."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tfa_ext import console
+from tfa_ext.errors import ConfigError, TrainingError, check_choice, check_float, check_int
+from tfa_ext.kfac import inverses
+from tfa_ext.kfac.capture import record_calls
+from tfa_ext.kfac.fisher import sum_factors
+from tfa_ext.kfac.plan import Limits, make_plan, state_shapes
+from tfa_ext.supervision.memory import require_memory
+
+_COLD_GRADIENT_NORM = 0.5
+_MAX_FAILURES_IN_A_ROW = 10
+_SEED_STRIDE = 1_000_003  # between the default patch seeds of successive updates
+_COUNTERS = (
+    *("step", "factor_updates", "refreshes", "skipped_steps", "skipped_factor_updates"),
+    *("step_streak", "step_culprit", "factor_streak", "factor_culprit"),
+)
+
+# AutoGraph has nothing to do in the optimiser's own code, and would make tracing slow.
+_plain_python = tf.autograph.experimental.do_not_convert
+
+
+@gin.configurable
+class Kfac(tf.Module):
+    """Natural-gradient descent with Kronecker-factored curvature, in a trust region.
+
+    `minimize` makes one update. It composes `factor_sums`, `update_factors`, `refresh_inverses`,
+    `apply_gradients` and `raise_if_failing`, which a caller that works in chunks or on several
+    devices runs in that order. Under `tf.distribute`, `factor_sums` runs in each replica and the
+    others run in cross-replica context on reduced tensors.
+
+    Args:
+      model: A built Keras 2 model or layer, a TF-Agents network, or a list of these and of
+        variables. The variables that are trainable now are the ones trained.
+      learning_rate: A number, or a schedule or function of the update count.
+      damping: Added to every eigenvalue of the Fisher matrix.
+      kl_clip: Twice the largest KL divergence that a step is predicted to cause.
+      momentum: Decay of the running average of steps.
+      factor_decay: Decay of the running average of factors.
+      inverse_period: Updates between two decompositions of a factor.
+      max_factor_width: A layer's inputs or outputs get a cheaper structure if they are wider.
+      wide_input: That structure for a flattened map or a patch: "kronecker" or "block_diagonal".
+      wide_output_rank: A layer with a wide input keeps this many eigenvalues of its output
+        factor and averages the others, if that saves work. None keeps all.
+      patches_per_sample: Patches of each image that enter a convolution's input factor.
+      input_spec: `tf.TensorSpec`s of one sample, for a model that has not recorded its input.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        learning_rate: float | Callable[[tf.Tensor], Any] = 0.25,
+        damping: float = 0.01,
+        kl_clip: float = 0.001,
+        momentum: float = 0.9,
+        factor_decay: float = 0.99,
+        inverse_period: int = 10,
+        max_factor_width: int = 1024,
+        wide_input: str = "kronecker",
+        wide_output_rank: int | None = 64,
+        patches_per_sample: int = 4,
+        input_spec: Any = None,
+    ) -> None:
+        super().__init__(name="kfac")
+        if not callable(learning_rate):
+            learning_rate = check_float("Kfac.learning_rate", learning_rate)
+        self._learning_rate = learning_rate
+        self._damping = check_float("Kfac.damping", damping, low_open=True)
+        self._kl_clip = check_float("Kfac.kl_clip", kl_clip, low_open=True)
+        self._momentum = check_float("Kfac.momentum", momentum, high=1, high_open=True)
+        self._factor_decay = check_float("Kfac.factor_decay", factor_decay, high=1, high_open=True)
+        self._inverse_period = check_int("Kfac.inverse_period", inverse_period)
+        if wide_output_rank is not None:
+            wide_output_rank = check_int("Kfac.wide_output_rank", wide_output_rank)
+        limits = Limits(
+            check_int("Kfac.max_factor_width", max_factor_width),
+            check_choice("Kfac.wide_input", wide_input, ("kronecker", "block_diagonal")),
+            wide_output_rank,
+            check_int("Kfac.patches_per_sample", patches_per_sample),
+        )
+        self._plan = make_plan(model, input_spec, limits)
+        require_memory(
+            self.state_bytes + self.workspace_bytes(1),
+            "K-FAC",
+            "Lower Kfac.max_factor_width, or use a smaller model or input.",
+            "Kfac.max_factor_width",
+        )
+        for block in self._plan.diagonal_blocks:
+            if block.fallback_reason:
+                console.warn(f"K-FAC trains {block.name} with a {block}.")
+        self._state = self._create_state()
+
+    @property
+    def learning_rate_scale(self) -> tf.Variable:
+        """A float32 variable, at first 1, that multiplies the learning rate."""
+        return self._state["learning_rate_scale"]
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of the factors, their eigenbases and the momentum."""
+        return self._plan.state_bytes
+
+    def workspace_bytes(self, chunk_size: int) -> int:
+        """Returns an upper estimate of the temporaries, with `chunk_size` samples at a time."""
+        return self._plan.workspace_bytes(chunk_size)
+
+    def state_variables(self) -> dict[str, tf.Variable]:
+        """Returns all that is needed to resume, under names that no layer's name affects."""
+        return dict(self._state)
+
+    def describe(self) -> str:
+        """Returns the plan: each layer's structure and size, and every fallback."""
+        return self._plan.describe()
+
+    def minimize(self, fn: Callable[[], tuple[tf.Tensor, tf.Tensor]]) -> dict[str, tf.Tensor]:
+        """Makes one update. Returns `loss` and the statistics of `apply_gradients`.
+
+        Args:
+          fn: Runs the model on a batch. Returns the mean loss, and the log-likelihood [N] of
+            labels sampled from the model's own prediction (not the true labels).
+        """
+        self._refuse_replicas()
+        tape, calls, result = self._record(fn)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ConfigError(
+                "The function given to Kfac.minimize must return (loss, log_likelihood): the mean "
+                "loss, and each sample's log-likelihood of a label drawn from the model."
+            )
+        loss, log_likelihood = result
+        variables = self._plan.variables
+        gradients = tape.gradient(loss, variables)
+        self.update_factors(
+            sum_factors(self._plan, tape, calls, log_likelihood, None, self._first_seed())
+        )
+        self.refresh_inverses()
+        stats = self.apply_gradients([(gradients[i], v) for i, v in enumerate(variables)])
+        self.raise_if_failing()
+        return {"loss": tf.cast(loss, tf.float32), **stats}
+
+    def factor_sums(
+        self,
+        log_likelihood_fn: Callable[[], tf.Tensor],
+        weights: tf.Tensor | None = None,
+        sample_seeds: tf.Tensor | None = None,
+    ) -> dict[str, tf.Tensor]:
+        """Returns one chunk's factors as float32 sums, which merge by addition. Writes nothing.
+
+        Args:
+          log_likelihood_fn: Runs the model on the chunk and returns the log-likelihood [N] of
+            labels sampled from it.
+          weights: [N]. A sample enters if its weight is not zero.
+          sample_seeds: int32 [N], which choose each sample's patches. By default they come from
+            the update count and the sample's place in the chunk.
+        """
+        tape, calls, log_likelihood = self._record(log_likelihood_fn)
+        seeds = self._first_seed() if sample_seeds is None else tf.cast(sample_seeds, tf.int32)
+        return sum_factors(self._plan, tape, calls, log_likelihood, weights, seeds)
+
+    @_plain_python
+    def update_factors(self, sums: Mapping[str, tf.Tensor]) -> None:
+        """Adds merged `factor_sums` to the running averages, unless empty or not finite."""
+        self._refuse_replicas()
+        state, count = self._state, sums["count"]
+        totals = dict(sums)
+        for diagonal in self._plan.diagonal_blocks:
+            if diagonal.fallback_reason:
+                totals[diagonal.factor_name] = tf.square(sums[diagonal.factor_name])
+        checksums = [
+            tf.add_n([tf.reduce_sum(totals[name]) for name in block.factor_shapes])
+            for block in self._plan.blocks
+        ]
+        is_finite = tf.math.is_finite(tf.stack(checksums))
+
+        def blend() -> tf.Tensor:
+            updates = tf.cast(state["factor_updates"].assign_add(1), tf.float32)
+            rate = tf.maximum(1.0 / updates, 1.0 - self._factor_decay)
+            keep, add = 1.0 - rate, rate / count
+            for name in self._plan.factor_shapes:
+                state[name].assign(keep * state[name] + add * totals[name])
+            state["factor_streak"].assign(0)
+            return tf.constant(True)
+
+        def skip() -> tf.Tensor:
+            failed = tf.cast(count != 0, tf.int64)
+            state["skipped_factor_updates"].assign_add(failed)
+            state["factor_streak"].assign_add(failed)
+            culprit = tf.where(count != 0, _first_false(is_finite), state["factor_culprit"])
+            state["factor_culprit"].assign(culprit)
+            return tf.constant(False)
+
+        tf.cond(tf.reduce_all(is_finite) & (count > 0), blend, skip)
+
+    @_plain_python
+    def refresh_inverses(self) -> None:
+        """Runs the decompositions that are due. Call it once per update."""
+        self._refuse_replicas()
+        jobs = inverses.list_jobs(self._plan.layer_blocks)
+        inverses.refresh(jobs, self._inverse_period, self._state)
+
+    @_plain_python
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[tf.Tensor, tf.Variable]]
+    ) -> dict[str, tf.Tensor]:
+        """Steps along the natural gradient, given the mean loss's gradient for every variable.
+
+        Returns:
+          Float32 scalars: `trust_region_scale`, `predicted_kl` (0 until `is_preconditioned`),
+          `learning_rate`, `damping`, `inverse_age` (updates since the oldest decomposition),
+          `is_preconditioned`, and the totals `skipped_steps` and `skipped_factor_updates`.
+        """
+        self._refuse_replicas()
+        state, blocks = self._state, self._plan.blocks
+        gradients = self._gradients_by_block(grads_and_vars)
+        step = tf.convert_to_tensor(state["step"])
+        rate = self._learning_rate(step) if callable(self._learning_rate) else self._learning_rate
+        rate = tf.cast(rate, tf.float32) * self.learning_rate_scale
+        oldest = tf.minimum(tf.reduce_min(state["decomposed_at"]), step + 1)  # 0 means never
+        is_warm = (oldest > 0) & (state["factor_updates"] > 0)
+
+        def precondition() -> list[list[tf.Tensor]]:
+            pairs = zip(blocks, gradients, strict=True)
+            return [block.precondition(state, own, self._damping) for block, own in pairs]
+
+        directions = tf.cond(is_warm, precondition, lambda: gradients)
+        # A direction that is not finite makes its inner product so too.
+        products = tf.stack([_dot(*pair) for pair in zip(directions, gradients, strict=True)])
+        product = tf.reduce_sum(tf.abs(products))
+        length = tf.sqrt(product)
+        limit = tf.where(is_warm, self._kl_clip**0.5 / tf.abs(rate), _COLD_GRADIENT_NORM)
+        is_finite = tf.math.is_finite(product + rate)
+        scale = tf.where(is_finite, tf.where(length > limit, limit / length, 1.0), 0.0)
+
+        def skip() -> tf.Tensor:
+            state["skipped_steps"].assign_add(1)
+            state["step_streak"].assign_add(1)
+            totals = tf.stack([tf.add_n([tf.reduce_sum(g) for g in own]) for own in gradients])
+            suspects = tf.concat([totals, [rate], products, [product]], 0)  # as in _cause
+            state["step_culprit"].assign(_first_false(tf.math.is_finite(suspects)))
+            return tf.constant(False)
+
+        tf.cond(is_finite, lambda: self._move(directions, scale, rate), skip)
+        state["step"].assign_add(1)
+        stats = {
+            "trust_region_scale": scale,
+            "predicted_kl": tf.where(is_warm & is_finite, 0.5 * (scale * rate * length) ** 2, 0.0),
+            "learning_rate": rate,
+            "damping": self._damping,
+            "inverse_age": step + 1 - tf.maximum(oldest, 1),
+            "is_preconditioned": is_warm,
+            "skipped_steps": state["skipped_steps"],
+            "skipped_factor_updates": state["skipped_factor_updates"],
+        }
+        return {name: tf.cast(value, tf.float32) for name, value in stats.items()}
+
+    @_plain_python
+    def raise_if_failing(self) -> None:
+        """Stops the run after ten non-finite steps, factors or decompositions in a row.
+
+        Raises:
+          TrainingError: With the cause. Inside `tf.function` the same message comes as a
+            `tf.errors.InvalidArgumentError`.
+        """
+        state = self._state
+        streaks = [[state["step_streak"], state["factor_streak"]], state["decomposition_streaks"]]
+        is_failing = tf.concat(streaks, 0) >= _MAX_FAILURES_IN_A_ROW
+        if tf.executing_eagerly():
+            if is_failing.numpy().any():
+                raise TrainingError(self._cause(is_failing).numpy().decode())
+        else:
+            tf.cond(
+                tf.reduce_any(is_failing),
+                lambda: tf.debugging.Assert(False, [self._cause(is_failing)]),
+                tf.no_op,
+            )
+
+    def _cause(self, is_failing: tf.Tensor) -> tf.Tensor:
+        names = [block.name for block in self._plan.blocks]
+        steps = [f"the gradient of {name} is not finite" for name in names]
+        steps.append("the learning rate is not finite")
+        steps += [f"the step of {name} overflows" for name in [*names, "the whole model"]]
+        factors = [f"the Fisher factor of {name} is not finite" for name in names]
+        jobs = inverses.list_jobs(self._plan.layer_blocks)
+        causes = [
+            tf.gather(steps, self._state["step_culprit"]),
+            tf.gather(factors, self._state["factor_culprit"]),
+            *(f"the Fisher factor of {job.block.name} cannot be decomposed" for job in jobs),
+        ]
+        return tf.strings.join(
+            [
+                f"K-FAC failed {_MAX_FAILURES_IN_A_ROW} times in a row: ",
+                tf.gather(tf.stack(causes), _first_false(~is_failing)),
+                ". Nothing that was not finite reached the weights. Look for NaN or huge values "
+                "in the inputs and the loss, or lower Kfac.kl_clip or raise Kfac.damping.",
+            ]
+        )
+
+    def _create_state(self) -> dict[str, tf.Variable]:
+        jobs = len(inverses.list_jobs(self._plan.layer_blocks))
+        initial = {"learning_rate_scale": tf.ones([])}
+        initial.update({name: tf.zeros([], tf.int64) for name in _COUNTERS})
+        for name in ("decomposed_at", "decomposition_streaks"):
+            initial[name] = tf.zeros([jobs], tf.int64)
+        state = {k: tf.Variable(v, trainable=False, name=f"kfac/{k}") for k, v in initial.items()}
+        for block in self._plan.blocks:
+            for name, shape in state_shapes(block).items():
+                state[name] = tf.Variable(tf.zeros(shape), trainable=False, name=f"kfac/{name}")
+        return state
+
+    def _record(self, fn: Callable[[], Any]) -> tuple[tf.GradientTape, Any, Any]:
+        layers = [block.layer for block in self._plan.layer_blocks]
+        with record_calls(layers) as calls, tf.GradientTape(persistent=True) as tape:
+            result = fn()
+        return tape, calls, result
+
+    def _first_seed(self) -> tf.Tensor:
+        return tf.cast(self._state["step"] * _SEED_STRIDE % 2**30, tf.int32)
+
+    def _gradients_by_block(
+        self, grads_and_vars: Iterable[tuple[tf.Tensor, tf.Variable]]
+    ) -> list[list[tf.Tensor]]:
+        planned = {id(variable) for variable in self._plan.variables}
+        given = {}
+        for gradient, variable in grads_and_vars:
+            if id(variable) not in planned:
+                raise ConfigError(
+                    f"Kfac was given a gradient for {variable.name}, which was not a trainable "
+                    "variable of its model when it was built. Build a new Kfac that includes it."
+                )
+            if gradient is not None:
+                dense = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+                given[id(variable)] = tf.ensure_shape(dense, variable.shape)
+        missing = [variable.name for variable in self._plan.variables if id(variable) not in given]
+        if missing:
+            raise ConfigError(
+                f"Kfac has no gradient for {', '.join(missing)}. Make the loss depend on every "
+                "trainable variable, or freeze the unused ones before building Kfac."
+            )
+        return [[given[id(v)] for v in block.variables] for block in self._plan.blocks]
+
+    def _move(
+        self, directions: Sequence[Sequence[tf.Tensor]], scale: tf.Tensor, rate: tf.Tensor
+    ) -> tf.Tensor:
+        step_size = (1.0 - self._momentum) * rate
+        for block, own in zip(self._plan.blocks, directions, strict=True):
+            for index, variable in enumerate(block.variables):
+                momentum = self._state[f"{block.key}/momentum{index}"]
+                velocity = self._momentum * momentum + scale * own[index]
+                variable.assign_sub(tf.cast(step_size * velocity, variable.dtype))
+                momentum.assign(velocity)
+                if getattr(variable, "constraint", None) is not None:
+                    variable.assign(variable.constraint(variable))
+        self._state["step_streak"].assign(0)
+        return tf.constant(True)
+
+    def _refuse_replicas(self) -> None:
+        replica = tf.distribute.get_replica_context()
+        if replica is not None and replica.num_replicas_in_sync > 1:
+            raise ConfigError(
+                "Only Kfac.factor_sums may run inside strategy.run. Reduce its result and the "
+                "gradients, then call update_factors, refresh_inverses and apply_gradients."
+            )
+
+
+def _dot(left: Sequence[tf.Tensor], right: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n([tf.reduce_sum(a * b) for a, b in zip(left, right, strict=True)])
+
+
+def _first_false(flags: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.math.cumprod(tf.cast(flags, tf.int64))) % tf.size(flags, tf.int64)

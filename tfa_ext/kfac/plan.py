@@ -1,0 +1,233 @@
+"""Chooses a block for every trainable variable, and sizes it, before anything is allocated."""
+
+import collections
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from tfa_ext.console import format_bytes
+from tfa_ext.errors import ConfigError, refuse
+from tfa_ext.kfac.blocks import Block, DiagonalBlock, LayerBlock
+from tfa_ext.kfac.capture import Layer
+from tfa_ext.kfac.probe import Findings, probe
+from tfa_ext.kfac.structures import BlockDiagonal, Kronecker, Shape, Structure
+
+_MAX_BLOCK_SIZE = 256  # of a block-diagonal factor
+_MAX_EXACT_DIAGONAL = 64  # each element costs a pass from the variable to the likelihood
+_FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The settings of `Kfac` that bound the cost of a layer."""
+
+    max_factor_width: int
+    wide_input: str
+    wide_output_rank: int | None
+    patches_per_sample: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The blocks of a model, in the order of its trainable variables."""
+
+    blocks: Sequence[Block]
+    notes: Sequence[str]
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [variable for block in self.blocks for variable in block.variables]
+
+    @property
+    def layer_blocks(self) -> list[LayerBlock]:
+        return [block for block in self.blocks if isinstance(block, LayerBlock)]
+
+    @property
+    def diagonal_blocks(self) -> list[DiagonalBlock]:
+        return [block for block in self.blocks if isinstance(block, DiagonalBlock)]
+
+    @property
+    def factor_shapes(self) -> dict[str, Shape]:
+        return {name: s for block in self.blocks for name, s in block.factor_shapes.items()}
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(map(_state_bytes, self.blocks))
+
+    def workspace_bytes(self, chunk_size: int) -> int:
+        """Adds up the temporaries of all the pieces, as if they were alive together."""
+        floats = 4 * sum(map(math.prod, self.factor_shapes.values()))  # chunk, total, mean, blend
+        floats += 8 * sum(variable.shape.num_elements() for variable in self.variables)
+        for block in self.layer_blocks:
+            floats += 5 * sum(map(math.prod, block.matrix_shapes.values()))  # decomposition
+            per_sample = 4 * block.floats_per_sample  # values, derivatives and copies of both
+            if isinstance(block.layer, tf_keras.layers.Conv2D):
+                patch = block.layer.kernel.shape[:-1].num_elements()
+                per_sample += 6 * block.patches_per_sample * patch
+            floats += chunk_size * per_sample
+        for diagonal in self.diagonal_blocks:
+            if diagonal.fallback_reason is None:
+                floats += chunk_size * 4 * diagonal.variable.shape.num_elements() ** 2
+        return _FLOAT_BYTES * floats
+
+    def describe(self) -> str:
+        width = max(len(block.name) for block in self.blocks)
+        lines = [f"K-FAC keeps {format_bytes(self.state_bytes)} of factors, bases and momentum:"]
+        for block in self.blocks:
+            size = format_bytes(_state_bytes(block))
+            lines.append(f"  {block.name:<{width}}  {size:>10}  {block}")
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
+
+
+def state_shapes(block: Block) -> dict[str, Shape]:
+    """Returns the name and shape of each float32 variable that `block` needs."""
+    shapes = dict(block.factor_shapes)
+    for name, shape in block.matrix_shapes.items():
+        shapes[f"{name}/vectors"] = shape
+        shapes[f"{name}/values"] = shape[:-1]
+    for index, variable in enumerate(block.variables):
+        shapes[f"{block.key}/momentum{index}"] = tuple(variable.shape)
+    return shapes
+
+
+def make_plan(model: Any, input_spec: Any, limits: Limits) -> Plan:
+    """Returns the plan for `model`, or for a list of models and variables."""
+    members = list(model) if isinstance(model, list | tuple) else [model]
+    variables = {id(v): v for member in members for v in _trainable_variables(member)}
+    if not variables:
+        raise ConfigError("Kfac was given a model with no trainable variables.")
+    models = [member for member in members if isinstance(member, Layer)]
+    layers = {id(layer): layer for model in models for layer in model._flatten_layers()}
+    owners = collections.defaultdict(list)
+    for layer in layers.values():
+        for key in {id(variable) for variable in layer._trainable_weights}:
+            owners[key].append(layer)
+    obstacles = {key: _obstacle(layer, variables, owners) for key, layer in layers.items()}
+
+    findings = Findings()
+    for model in models:
+        candidates = [layer for layer in model._flatten_layers() if not obstacles[id(layer)]]
+        if candidates:
+            probe(model, candidates, input_spec, findings)
+    obstacles.update(findings.obstacles)
+
+    blocks: list[Block] = []
+    planned: set[int] = set()
+    for variable in variables.values():
+        if id(variable) in planned:
+            continue
+        name = f"block{len(blocks)}"
+        owner = owners[id(variable)][-1] if owners[id(variable)] else None
+        if owner is not None and not obstacles[id(owner)]:
+            blocks.append(_layer_block(name, owner, findings, limits))
+        else:
+            obstacle = obstacles[id(owner)] if _is_keras_layer(owner) else None
+            if obstacle is None and variable.shape.num_elements() > _MAX_EXACT_DIAGONAL:
+                obstacle = f"a free variable of more than {_MAX_EXACT_DIAGONAL} elements"
+            blocks.append(DiagonalBlock(name, variable, obstacle))
+        planned.update(map(id, blocks[-1].variables))
+    return Plan(blocks, findings.notes)
+
+
+def _state_bytes(block: Block) -> int:
+    return _FLOAT_BYTES * sum(map(math.prod, state_shapes(block).values()))
+
+
+def _trainable_variables(member: Any) -> list[tf.Variable]:
+    if isinstance(member, tf.Variable):
+        variables = [member] if member.trainable else []
+    elif isinstance(member, Layer):
+        if not member.built:
+            raise ConfigError(
+                f"Kfac needs a built model, and {member.name} is not built. Call it once on a "
+                "batch, or call create_variables() if it is a TF-Agents network."
+            )
+        variables = member.trainable_variables
+    elif any(cls.__module__.startswith("keras.") for cls in type(member).__mro__):
+        raise ConfigError(
+            f"Kfac needs a Keras 2 model, and this {type(member).__name__} comes from the keras "
+            "package (Keras 3). Build it with `import tf_keras`."
+        )
+    else:
+        wanted = "a built tf_keras model or layer, a TF-Agents network, or a list of them"
+        raise refuse("Kfac.model", member, wanted)
+    for variable in variables:
+        if not variable.dtype.is_floating:
+            raise ConfigError(
+                f"Kfac cannot train {variable.name}, whose type is {variable.dtype.name}. "
+                "Make it a float or set trainable=False."
+            )
+    return variables
+
+
+def _is_keras_layer(layer: Layer | None) -> bool:
+    """Whether `layer` derives from one of Keras' own layers that has weights."""
+    modules = [cls.__module__ for cls in type(layer).__mro__]
+    return any(module.startswith("tf_keras.") and ".layers." in module for module in modules)
+
+
+def _obstacle(
+    layer: Layer, trainable: dict[int, tf.Variable], owners: dict[int, list[Layer]]
+) -> str | None:
+    """Returns why `layer` cannot have Kronecker factors, or None if it can."""
+    cls = type(layer)
+    base = next((b for b in (tf_keras.layers.Dense, tf_keras.layers.Conv2D) if b in cls.mro()), 0)
+    if not base:
+        return f"{cls.__name__} has no Kronecker factors"
+    methods = [name for name in ("call", "convolution_op") if hasattr(base, name)]
+    if "call" in vars(layer) or any(getattr(cls, m) is not getattr(base, m) for m in methods):
+        return f"{cls.__name__} overrides the computation of {base.__name__}"
+    if not layer.built:
+        return "not built"
+    if getattr(layer, "groups", 1) != 1:
+        return "grouped convolution"
+    if getattr(layer, "data_format", None) == "channels_first":
+        return "channels_first convolution"
+    weights = {id(layer.kernel), id(layer.bias)} if layer.use_bias else {id(layer.kernel)}
+    if weights != set(map(id, layer._trainable_weights)) or not weights <= set(trainable):
+        return "its trainable weights are not just its kernel and bias"
+    if any(len(owners[weight]) > 1 for weight in weights):
+        return "weights shared between layers"
+    return None
+
+
+def _layer_block(key: str, layer: Layer, findings: Findings, limits: Limits) -> LayerBlock:
+    *input_shape, outputs = layer.kernel.shape
+    width = math.prod(input_shape)
+    is_wide = width > limits.max_factor_width
+    inputs: list[Structure] = [BlockDiagonal(width + layer.use_bias)]
+    if is_wide:
+        layout = [tuple(input_shape)]
+        if len(input_shape) == 1:
+            layout = findings.layouts.get(id(layer), layout)
+        inputs = [_wide_structure(shape, limits) for shape in layout]
+    output = _block_diagonal(outputs, limits)
+    rank = limits.wide_output_rank
+    if not (is_wide and output.count == 1 and rank is not None and 2 * rank < outputs):
+        rank = None
+    floats = findings.floats_per_sample.get(id(layer))
+    if floats is None:
+        built_for = getattr(layer, "_build_input_shape", None) or [None, input_shape[-1]]
+        positions = math.prod(dim or 1 for dim in list(built_for)[1:-1])
+        floats = positions * (input_shape[-1] + outputs)
+    return LayerBlock(key, layer, inputs, output, is_wide, rank, limits.patches_per_sample, floats)
+
+
+def _wide_structure(shape: Shape, limits: Limits) -> Structure:
+    if limits.wide_input == "kronecker":
+        space_and_channels = (math.prod(shape[:-1]), shape[-1])
+        for candidate in (space_and_channels, shape):
+            dims = tuple(dim for dim in candidate if dim > 1)
+            if len(dims) > 1 and max(dims) <= limits.max_factor_width:
+                return Kronecker(dims)
+    return _block_diagonal(math.prod(shape), limits)
+
+
+def _block_diagonal(width: int, limits: Limits) -> BlockDiagonal:
+    if width <= limits.max_factor_width:
+        return BlockDiagonal(width)
+    return BlockDiagonal(width, -(-width // min(limits.max_factor_width, _MAX_BLOCK_SIZE)))

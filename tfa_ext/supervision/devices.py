@@ -112,9 +112,9 @@ def _read(kind: str, outcome: Outcome) -> tuple[list[Device], list[str]]:
         return [], [f"A {kind} driver is installed, but TensorFlow finds no {kind} it can use."]
     if outcome.failure:
         results.append({"error": outcome.failure})
+    results += [{"error": "was not reached"}] * len(listing["names"])
     usable, problems = [], []
-    for number, name in enumerate(listing["names"]):
-        result = results[number] if number < len(results) else {"error": "was not reached"}
+    for number, (name, result) in enumerate(zip(listing["names"], results, strict=False)):
         if "error" in result:
             problems.append(f"The test of {kind} {number} ({name}) {result['error']}.")
         else:

@@ -34,7 +34,7 @@ class MemoryGuard:
         self._over_limit = Deadline(_OVER_LIMIT_SECS)
 
     def check(self) -> str | None:
-        """Warns or requests a stop if need be. Returns an error message if the stop went unheard."""
+        """Warns or requests a stop if need be. Returns an error if the stop went unheard."""
         now = time.monotonic()
         if now < self._next_sample:
             return None

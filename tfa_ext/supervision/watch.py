@@ -51,7 +51,7 @@ class Watching:
             slots[board.PLANNED_BYTES] = int(planned_peak_bytes)
 
     def on_abort(self, summary_path: str | os.PathLike[str]) -> None:
-        """Names the JSON file whose "status" and "error" the supervisor sets if the trainer dies."""
+        """Names the JSON file where the supervisor sets "status" and "error" after a kill."""
         board.current.write(board.Text.SUMMARY_PATH, os.path.abspath(summary_path))
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from ale_py import roms, vector_env
 from gymnasium import spaces
 
-from tfa_ext.environments import atari_protocol, preprocessing, source
+from tfa_ext import errors
+from tfa_ext.environments import atari_protocol, ids, preprocessing, source
 from tfa_ext.environments import layout as layout_lib
 from tfa_ext.supervision import phases
 
@@ -16,7 +17,11 @@ def describe(rules: atari_protocol.Rules, wanted: preprocessing.Preprocessing) -
     """Returns a game's layout. Screens differ in height, so this loads the game once."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner
     ale = ale_py.ALEInterface()
-    ale.loadROM(roms.get_rom_path(rules.game))
+    rom = roms.get_rom_path(rules.game)
+    if rom is None:
+        message = f"There is no ROM for the game {rules.game!r}. Run: pip install -U ale-py"
+        raise errors.ConfigError(message, ids.SETTING)
+    ale.loadROM(rom)
     screen = spaces.Box(0, 255, (*ale.getScreenDims(), 3), np.uint8)
     actions = ale.getLegalActionSet() if rules.full_action_space else ale.getMinimalActionSet()
     return layout_lib.describe(screen, spaces.Discrete(len(actions)), wanted, {})

@@ -8,7 +8,7 @@ from tf_agents.specs import array_spec
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import fields, group, ids, stacking
+from tfa_ext.environments import fields, group, ids, quiet, stacking
 from tfa_ext.environments import layout as layout_lib
 from tfa_ext.environments import source as source_lib
 
@@ -88,7 +88,8 @@ class Viewer(BatchedEnvironment):
         """Returns the current picture as uint8 `[H, W, 3]`, before any preprocessing."""
         errors.check_choice("mode", mode, ["rgb_array"])
         self._open_source()
-        frame = self._env.render() if self._env.render_mode == "rgb_array" else None
+        with quiet.offscreen():
+            frame = self._env.render() if self._env.render_mode == "rgb_array" else None
         if frame is None:
             raise errors.ConfigError(
                 "This environment draws no frames, so it cannot be filmed. It needs a render() "

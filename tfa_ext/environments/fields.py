@@ -58,6 +58,7 @@ class Field:
     depth: int = 1  # frames in a stack
     channels_first: bool = False
     image: preprocessing.ImageConverter | None = None
+    raw_itemsize: int = 8  # bytes in each of the environment's own numbers
 
     @property
     def label(self) -> str:

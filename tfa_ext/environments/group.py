@@ -1,5 +1,6 @@
 """Steps several Gymnasium environments one after another, in this process."""
 
+import contextlib
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from tfa_ext import console, errors
 from tfa_ext.environments import fields, preprocessing, source
 from tfa_ext.environments import layout as layout_lib
 from tfa_ext.environments.source import FIRST, LAST, MID
+from tfa_ext.supervision import phases
 
 
 class Group:
@@ -54,8 +56,9 @@ class Group:
             raise
 
     def reset(self) -> source.Steps:
+        early, self._early_resets = self._early_resets, {}
         results = [
-            self._early_resets.pop(index, None) or self._reset_one(index, env)
+            early[index] if index in early else self._reset_one(index, env)
             for index, env in zip(self._indices, self.envs, strict=True)
         ]
         self._poll(None)
@@ -104,15 +107,18 @@ class Group:
 
     def close(self) -> None:
         """Closes every environment, and then raises the first failure, if any."""
-        failures = []
+        failures: list[BaseException] = []
         envs, self.envs = self.envs, []
         for index, env in zip(self._indices, envs, strict=False):
-            self._poll(index)
+            # A stop request stays pending, and must not leave the other environments open.
+            with contextlib.suppress(phases.StopRequested):
+                self._poll(index)
             try:
                 self._call(index, "while it was being closed", env.close)
             except errors.Error as error:
                 failures.append(error)
-        self._poll(None)
+        with contextlib.suppress(phases.StopRequested):
+            self._poll(None)
         for failure in failures[1:]:
             console.warn(str(failure))
         if failures:

@@ -4,6 +4,8 @@ import dataclasses
 import difflib
 import importlib
 import re
+import sys
+from typing import Any
 
 import gymnasium
 from gymnasium.envs import registration
@@ -43,6 +45,14 @@ def resolve(env_name: str) -> registration.EnvSpec:
         ram = " with RAM observations" if spec.kwargs.get("obs_type") == "ram" else ""
         notices.notify(f"{env_id} has been retired. Loading its successor, {spec.id}{ram}.")
     return spec
+
+
+def portable_entry_point(spec: registration.EnvSpec) -> Any:
+    """Returns the entry point in a form that a worker, which has another `__main__`, can use."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        name = spec.entry_point.partition(":")[2]
+        return getattr(sys.modules["__main__"], name, spec.entry_point)
+    return spec.entry_point
 
 
 def missing_package(name: str, error: BaseException) -> errors.ConfigError:
@@ -103,14 +113,15 @@ def _atari_successor(env_id: str) -> registration.EnvSpec | None:
 
 
 def _latest_version(env_id: str) -> registration.EnvSpec | None:
-    name, version = re.fullmatch(r"(.*?)(?:-v(\d+))?", env_id, re.DOTALL).groups()  # type: ignore[union-attr]
+    match = re.fullmatch(r"(.*)-v(\d+)", env_id)
+    name, version = (match[1], int(match[2])) if match else (env_id, -1)
     family = [
         spec
         for spec in gymnasium.registry.values()
         if spec.version is not None and spec.id == f"{name}-v{spec.version}"
     ]
     latest = max(family, key=lambda spec: spec.version or 0, default=None)
-    if latest is None or (version is not None and int(version) >= (latest.version or 0)):
+    if latest is None or version >= (latest.version or 0):
         return None
     return latest
 

@@ -96,7 +96,7 @@ def _describe_leaf(
         return _describe_box(space, path, wanted)
     bounds = actions.integer_bounds(space)
     if bounds is None:
-        raise _unsupported(space, "only Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple are")
+        raise _unsupported(space, "it is not made of arrays of a fixed shape")
     depth = wanted.frame_stack or 1
     raw_shape = bounds[0].shape
     shape = raw_shape or ((1,) if depth > 1 else ())
@@ -130,7 +130,18 @@ def _describe_box(
         image = preprocessing.ImageConverter.plan(shape, scale, wanted)
         shape, dtype, depth = image.shape, np.dtype(np.uint8), wanted.frame_stack or _IMAGE_STACK
         low, high = np.array(0), np.array(255)
-    return fields.Field(path, space.shape, shape, dtype, low, high, depth, channels_first, image)
+    return fields.Field(
+        path,
+        space.shape,
+        shape,
+        dtype,
+        low,
+        high,
+        depth,
+        channels_first,
+        image,
+        space.dtype.itemsize,
+    )
 
 
 def _pixel_scale(space: spaces.Box) -> float | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import gin
 
 from tfa_ext import errors
-from tfa_ext.environments import footprint, group, notices, source
+from tfa_ext.environments import footprint, group, notices, pool, source
 from tfa_ext.environments import layout as layout_lib
 from tfa_ext.environments import recipe as recipe_lib
 from tfa_ext.environments.atari_protocol import AtariProtocol
@@ -76,8 +76,6 @@ def load_environment(
         running = atari_vector.AtariVector(recipe.atari, seeds, recipe.preprocessing, num_threads)
         place = f"native vector path, {_count(num_threads, 'thread')}"
     elif num_workers:
-        from tfa_ext.environments import pool
-
         running, place = pool.Pool(recipe, seeds, num_workers), _count(num_workers, "worker")
     else:
         running = group.Group(recipe.make, seeds, recipe.preprocessing, phases.poll)
@@ -133,7 +131,18 @@ def inspect_environment(env_name: recipe_lib.EnvName, **settings: Any) -> Enviro
     num_workers = _count_workers(bound.get("num_workers", 0), recipe)
     num_threads = _count_threads(bound.get("num_threads"))
     seeds = _seeds(bound.get("seed") or 0, bound.get("first_index", 0), 1)
-    layout, cost = footprint.probe(recipe, seeds, num_workers, num_threads)
+    if recipe.atari is not None and recipe.is_native_atari:
+        from tfa_ext.environments import atari_vector
+
+        layout = atari_vector.describe(recipe.atari, recipe.preprocessing)
+        cost = footprint.Footprint.of_native_atari(layout, num_threads)
+    else:
+        measured = (
+            pool.measure(recipe, seeds)
+            if num_workers
+            else footprint.measure(recipe, seeds, phases.poll)
+        )
+        layout, cost = measured.layout, footprint.Footprint.of_measured(measured, num_workers)
     _give_notices(recipe, layout)
     from tfa_ext.environments import batched
 

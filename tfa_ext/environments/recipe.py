@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import pkgutil
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from gymnasium.envs import registration
 
 from tfa_ext import errors
 from tfa_ext.environments import atari_protocol as protocol_lib
-from tfa_ext.environments import ids, py_adapter
+from tfa_ext.environments import ids, py_adapter, quiet
 from tfa_ext.environments import preprocessing as preprocessing_lib
 
 EnvName = str | Callable[..., Any]
@@ -27,6 +28,7 @@ class Recipe:
     """All that is needed to build one environment, here or in a worker."""
 
     name: str
+    module: str | None  # that of `module:Id`, whose import may prepare more than the id
     origin: registration.EnvSpec | Callable[..., Any]
     kwargs: dict[str, Any]
     wrappers: tuple[Callable[[gymnasium.Env], gymnasium.Env], ...]
@@ -45,6 +47,8 @@ class Recipe:
             return self.origin
         entry_point = self.origin.entry_point
         with self._blaming(None):
+            if self.module:
+                importlib.import_module(self.module)
             return entry_point if callable(entry_point) else pkgutil.resolve_name(str(entry_point))
 
     def with_rendering(self) -> "Recipe":
@@ -56,6 +60,8 @@ class Recipe:
 
     def make(self) -> gymnasium.Env:
         """Returns a new environment inside its wrappers."""
+        self.import_code()
+        quiet.route_mujoco_warnings()
         with self._blaming(_KWARGS if self.kwargs else None):
             env = self._make_bare()
         for wrapper in self.wrappers:
@@ -139,6 +145,7 @@ def make_recipe(
         rules = protocol_lib.merge_rules(origin.kwargs, kwargs, protocol, max_episode_steps)
     return Recipe(
         name=name,
+        module=env_name.rpartition(":")[0] if isinstance(env_name, str) else None,
         origin=origin,
         kwargs=dict(kwargs),
         wrappers=tuple(map(_find_wrapper, wrappers)),
@@ -151,10 +158,7 @@ def make_recipe(
 def _find(env_name: EnvName) -> tuple[str, registration.EnvSpec | Callable[..., Any]]:
     if isinstance(env_name, str):
         spec = ids.resolve(env_name)
-        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            # A worker has another __main__, so it needs the class itself.
-            spec = dataclasses.replace(spec, entry_point=pkgutil.resolve_name(spec.entry_point))
-        return spec.id, spec
+        return spec.id, dataclasses.replace(spec, entry_point=ids.portable_entry_point(spec))
     if not callable(env_name):
         wanted = "a Gymnasium id, or a function that returns a new environment"
         raise errors.refuse(ids.SETTING, env_name, wanted)

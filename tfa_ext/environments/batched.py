@@ -119,7 +119,7 @@ def time_step_spec(layout: layout_lib.Layout) -> ts.TimeStep:
 def action_spec(layout: layout_lib.Layout) -> array_spec.BoundedArraySpec:
     """Returns the spec of one environment's action."""
     action = layout.action
-    low, high = _compact(action.low), _compact(action.high)
+    low, high = _compact(action.low, action.dtype), _compact(action.high, action.dtype)
     return array_spec.BoundedArraySpec(action.shape, action.dtype, low, high, "action")
 
 
@@ -130,18 +130,20 @@ def _safe_name(path: tuple[Any, ...]) -> str:
 
 
 def _leaf_spec(leaf: fields.Field, name: str) -> array_spec.ArraySpec:
-    shape, low, high = leaf.shape, _compact(leaf.low), _compact(leaf.high)
+    shape, low, high = leaf.shape, _compact(leaf.low, leaf.dtype), _compact(leaf.high, leaf.dtype)
     if leaf.depth > 1:
         shape = (*shape[:-1], shape[-1] * leaf.depth)
         low, high = np.minimum(low, 0), np.maximum(high, 0)  # the padding after a reset
         low, high = (np.tile(bound, leaf.depth) if bound.ndim else bound for bound in (low, high))
     name = specs.stacked_name(name, leaf.depth)
-    if np.any(low.astype(np.float64) < -_HUGE) or np.any(high.astype(np.float64) > _HUGE):
+    if np.any(low < -_HUGE) or np.any(high > _HUGE):
         return array_spec.ArraySpec(shape, leaf.dtype, name)
     return array_spec.BoundedArraySpec(shape, leaf.dtype, low, high, name)
 
 
-def _compact(bound: np.ndarray) -> np.ndarray:
+def _compact(bound: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Returns a scalar for a bound that is the same everywhere, as stock networks prefer."""
+    if dtype.kind == "f":
+        bound = bound.astype(np.float64)  # TF-Agents warns of integer bounds on a float spec.
     values = np.unique(bound)
     return values.reshape(()) if len(values) == 1 else bound

@@ -64,7 +64,7 @@ class LayerBlock:
     @property
     def matrix_shapes(self) -> dict[str, Shape]:
         """The factors that are decomposed."""
-        shapes = {}
+        shapes: dict[str, Shape] = {}
         for part, structure in enumerate(self.inputs):
             shapes.update(zip(self._input_names(part), structure.shapes, strict=True))
         return {**shapes, f"{self.key}/output": self.output.shapes[0]}

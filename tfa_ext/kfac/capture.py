@@ -4,12 +4,12 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 import tf_keras
 
-Layer = tf_keras.layers.Layer
+Layer: TypeAlias = tf_keras.layers.Layer
 
 
 class Call(NamedTuple):
@@ -31,10 +31,16 @@ class _WithoutActivation:
         return getattr(self._layer, name)
 
 
+class _Recording(threading.local):
+    def __init__(self) -> None:
+        self.graph: tf.Graph | None = None
+        self.calls: dict[int, list[Call]] = {}
+
+
 # Replicas run in threads and share their layers, so hooks are counted and records are per thread.
 _lock = threading.Lock()
 _hook_users: collections.Counter[int] = collections.Counter()
-_thread = threading.local()
+_thread = _Recording()
 
 
 @contextlib.contextmanager
@@ -45,28 +51,28 @@ def record_calls(layers: Sequence[Layer]) -> Iterator[dict[int, list[Call]]]:
     tensors cannot be used outside it.
     """
     calls: dict[int, list[Call]] = {id(layer): [] for layer in layers}
-    outer = getattr(_thread, "recording", (None, {}))
-    _thread.recording = (tf.compat.v1.get_default_graph(), calls)
+    outer = _thread.graph, _thread.calls
+    _thread.graph, _thread.calls = tf.compat.v1.get_default_graph(), calls
     with _lock:
         for layer in layers:
             _hook_users[id(layer)] += 1
-            vars(layer)["call"] = _hook(layer)
+            layer.__dict__["call"] = _hook(layer)
     try:
         yield calls
     finally:
-        _thread.recording = outer
+        _thread.graph, _thread.calls = outer
         with _lock:
             for layer in layers:
                 _hook_users[id(layer)] -= 1
                 if not _hook_users[id(layer)]:
-                    del _hook_users[id(layer)], vars(layer)["call"]
+                    del _hook_users[id(layer)], layer.__dict__["call"]
 
 
 def _hook(layer: Layer) -> Callable[[tf.Tensor], tf.Tensor]:
     @tf.autograph.experimental.do_not_convert
     def call(inputs: tf.Tensor) -> tf.Tensor:
         preactivations = type(layer).call(_WithoutActivation(layer), inputs)
-        graph, calls = getattr(_thread, "recording", (None, {}))
+        graph, calls = _thread.graph, _thread.calls
         is_dense = isinstance(inputs, tf.Tensor)
         if is_dense and id(layer) in calls and graph is tf.compat.v1.get_default_graph():
             calls[id(layer)].append(Call(inputs, preactivations))

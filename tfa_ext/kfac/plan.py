@@ -175,8 +175,8 @@ def _obstacle(
 ) -> str | None:
     """Returns why `layer` cannot have Kronecker factors, or None if it can."""
     cls = type(layer)
-    base = next((b for b in (tf_keras.layers.Dense, tf_keras.layers.Conv2D) if b in cls.mro()), 0)
-    if not base:
+    base = tf_keras.layers.Dense if hasattr(layer, "units") else tf_keras.layers.Conv2D
+    if not isinstance(layer, base):
         return f"{cls.__name__} has no Kronecker factors"
     methods = [name for name in ("call", "convolution_op") if hasattr(base, name)]
     if "call" in vars(layer) or any(getattr(cls, m) is not getattr(base, m) for m in methods):

@@ -36,8 +36,12 @@ def probe(model: Layer, layers: Sequence[Layer], input_spec: Any, findings: Find
 
     def run() -> None:
         inputs = tf.nest.map_structure(_placeholder, spec)
+        arguments = {}
+        if hasattr(model, "state_spec"):  # a TF-Agents network
+            arguments["step_type"] = tf.zeros([_BATCH], tf.int32)
+            arguments["network_state"] = model.get_initial_state(_BATCH)
         with record_calls(layers) as recorded:
-            model(inputs)
+            model(inputs, **arguments)
         calls.update(recorded)
 
     try:

@@ -15,7 +15,7 @@ from tfa_ext.environments import recipe as recipe_lib
 from tfa_ext.supervision import tree
 
 _KIB, _MIB = 2**10, 2**20
-_ATARI_GAME_BYTES = 1400 * _KIB  # measured: an emulator and its two raw screens
+_ATARI_GAME_BYTES = 1450 * _KIB  # measured: an emulator and its two raw screens
 _ATARI_THREAD_BYTES = _MIB
 _SMALL_COPY_BYTES = 32 * _KIB  # Below this, resident memory is too coarse to tell.
 _OBJECT_BYTES = 64  # a typical Python object

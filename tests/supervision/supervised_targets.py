@@ -32,16 +32,16 @@ def hold_the_gil():
         ctypes.PyDLL(None).sleep(1000)
 
 
-def stuck_worker(parent_pid, connection):
+def stuck_worker(parent_pid, connection, block):
     children.prepare_child(parent_pid)
     connection.send("prepared")
-    hold_the_gil()
+    block()
 
 
-def start_stuck_worker():
+def start_stuck_worker(block=hold_the_gil):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    worker = context.Process(target=stuck_worker, args=(os.getpid(), theirs), daemon=True)
+    worker = context.Process(target=stuck_worker, args=(os.getpid(), theirs, block), daemon=True)
     worker.start()
     ours.recv()
     return worker
@@ -176,7 +176,7 @@ def terminates_a_fork(folder):
 
 def starts_worker_from_a_thread(folder):
     workers = []
-    thread = threading.Thread(target=lambda: workers.append(start_stuck_worker()))
+    thread = threading.Thread(target=lambda: workers.append(start_stuck_worker(signal.pause)))
     thread.start()
     thread.join()
     time.sleep(0.3)

@@ -86,7 +86,7 @@ def _check_keras(timeout: float) -> Iterator[Finding]:
         yield Finding(
             "Keras",
             "tf.keras is Keras 3, but TF-Agents needs Keras 2",
-            "Install tf-keras, and unset TF_USE_LEGACY_KERAS or set it to 1.",
+            "Install the tf-keras that has the same minor version as tensorflow.",
         )
     elif outcome.failure:
         yield Finding(

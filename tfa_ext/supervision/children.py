@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import multiprocessing
 import multiprocessing.spawn
 import os
 import signal
@@ -126,7 +125,8 @@ def die_with_parent(parent_pid: int, *, starting_thread_lasts: bool) -> None:
     """Ends this process when its parent ends, however that happens.
 
     Linux's parent-death signal fires when the *thread* that started this process ends, so it is
-    used only if that thread lasts as long as the parent needs this process.
+    used only if that thread lasts as long as the parent needs this process. Otherwise a thread
+    keeps watch, which needs the GIL.
     """
     if (
         sys.platform == "linux"
@@ -136,7 +136,6 @@ def die_with_parent(parent_pid: int, *, starting_thread_lasts: bool) -> None:
         if os.getppid() != parent_pid:  # it died before the request
             os._exit(1)
         return
-    _die_when_parent_pipe_closes()
     threading.Thread(target=_exit_after, args=(parent_pid,), name="parent", daemon=True).start()
 
 
@@ -174,18 +173,6 @@ def _has_stacks_signal(pid: int, key: bytes) -> bool | None:
 def _prctl(option: int, value: int) -> bool:
     """Returns whether the kernel accepted the option. Some sandboxes do not."""
     return ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0
-
-
-def _die_when_parent_pipe_closes() -> None:
-    """Has Linux send SIGKILL when the pipe that multiprocessing keeps to the parent closes."""
-    parent = multiprocessing.parent_process()
-    if sys.platform == "linux" and parent is not None:
-        import fcntl
-
-        pipe = parent.sentinel
-        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def _exit_after(parent_pid: int) -> None:

@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -190,7 +191,7 @@ def _crash(child: trainer.Trainer) -> _Abort:
     code = child.process.returncode
     if code >= 0:
         cause = "Something in it ended the process, perhaps an environment or a native library."
-    elif code == -signal.SIGKILL:
+    elif sys.platform != "win32" and code == -signal.SIGKILL:
         cause = (
             "The system probably ran out of memory (the OOM killer). Set "
             "train_eval.memory_limit_gb, or lower --num_parallel_environments."

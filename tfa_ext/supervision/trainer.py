@@ -14,7 +14,7 @@ import tempfile
 import traceback
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 from tfa_ext import console
 from tfa_ext.errors import ConfigError, Error
@@ -92,7 +92,7 @@ def _new_board(memory: mmap.mmap) -> board.Board:
     return run
 
 
-def _nameless_file() -> io.BufferedRandom:
+def _nameless_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("tfa-ext-board"), "r+b")
     return tempfile.TemporaryFile()

@@ -122,6 +122,12 @@ def test_ram_ids_fall_back_to_single_emulators_with_a_notice(load, capsys):
     assert "does not support obs_type" in capsys.readouterr().err
 
 
+def test_a_mode_that_the_game_lacks_is_refused():
+    with pytest.raises(errors.ConfigError, match="mode") as caught:
+        loading.load_environment("Pong-v4", env_kwargs={"mode": 99})
+    assert caught.value.settings == ("load_environment.env_kwargs",)
+
+
 def test_frames_are_never_skipped_twice():
     with pytest.raises(errors.ConfigError) as caught:
         wrappers = [gymnasium.wrappers.AtariPreprocessing]

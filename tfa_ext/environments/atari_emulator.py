@@ -24,13 +24,16 @@ class AtariEmulator(gymnasium.Wrapper):
             "render_mode": "rgb_array",
             **rules.other_kwargs,
         }
-        self._game = ale_env.AtariEnv(
-            rules.game,
-            frameskip=1,
-            repeat_action_probability=rules.sticky_action_probability,
-            full_action_space=rules.full_action_space,
-            **kwargs,
-        )
+        try:
+            self._game = ale_env.AtariEnv(
+                rules.game,
+                frameskip=1,
+                repeat_action_probability=rules.sticky_action_probability,
+                full_action_space=rules.full_action_space,
+                **kwargs,
+            )
+        except RuntimeError as error:  # how ALE refuses a mode or a difficulty
+            raise ValueError(str(error)) from error
         super().__init__(self._game)
         if not isinstance(self.observation_space, gymnasium.spaces.Box):
             raise ValueError("sound_obs is not supported")

@@ -21,6 +21,7 @@ EnvName = str | Callable[..., Any]
 
 _KWARGS = "load_environment.env_kwargs"
 _WRAPPERS = "load_environment.wrappers"
+_BAD_ARGUMENT = (TypeError, ValueError, LookupError, AssertionError, gymnasium.error.Error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Recipe:
             yield
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
             raise ids.missing_package(self.name, error) from error
-        except (TypeError, ValueError, AssertionError, gymnasium.error.Error) as error:
+        except _BAD_ARGUMENT as error:
             if setting is None or isinstance(error, errors.ConfigError):
                 raise
             place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]

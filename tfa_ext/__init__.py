@@ -1,7 +1,44 @@
-"""RND-PPO and ACKTR (K-FAC) for TF-Agents."""
+"""RND-PPO and ACKTR (K-FAC) for TF-Agents.
 
-import os
+Names load on first use, so that the command line and environment workers, which import this
+package too, do not pay for TensorFlow.
+"""
 
-os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfa_ext import _startup
+from tfa_ext.errors import ConfigError, TrainingError
+
+if TYPE_CHECKING:
+    from tfa_ext._api import *  # noqa: F403
+
+__version__ = "0.1.0"
+__all__ = [  # noqa: F405
+    "AcktrAgent",
+    "ActorCriticNetwork",
+    "AtariProtocol",
+    "ConfigError",
+    "Kfac",
+    "NetworkPair",
+    "Preprocessing",
+    "RndBonus",
+    "RndPpoAgent",
+    "RunResult",
+    "TrainingError",
+    "load_environment",
+    "train_eval",
+]
+
+_startup.select_backends()
+_startup.register_with_gin_on_demand()
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module("tfa_ext._api"), name)
+    raise AttributeError(f"module 'tfa_ext' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,27 @@
+"""The public names that need TensorFlow. Importing this registers every gin configurable."""
+
+import tfa_ext.compat  # noqa: F401  (first, so that TensorFlow loads quietly)
+from tfa_ext.agents.acktr import AcktrAgent
+from tfa_ext.agents.rnd_bonus import RndBonus
+from tfa_ext.agents.rnd_ppo import RndPpoAgent
+from tfa_ext.environments.atari_protocol import AtariProtocol
+from tfa_ext.environments.loading import load_environment
+from tfa_ext.environments.preprocessing import Preprocessing
+from tfa_ext.kfac.optimizer import Kfac
+from tfa_ext.networks.actor_critic import ActorCriticNetwork
+from tfa_ext.networks.pair import NetworkPair
+from tfa_ext.training.train_eval import RunResult, train_eval
+
+__all__ = [
+    "AcktrAgent",
+    "ActorCriticNetwork",
+    "AtariProtocol",
+    "Kfac",
+    "NetworkPair",
+    "Preprocessing",
+    "RndBonus",
+    "RndPpoAgent",
+    "RunResult",
+    "load_environment",
+    "train_eval",
+]

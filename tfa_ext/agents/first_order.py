@@ -1,0 +1,98 @@
+"""Keras optimisers behind the interface that the agents share with `Kfac`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import gin
+import tensorflow as tf
+import tf_keras
+
+from tfa_ext import errors
+from tfa_ext.state import nest_state, numbered, size_in_bytes
+
+_MAX_SKIPS_IN_A_ROW = 10
+
+
+@gin.configurable("Adam", module="tfa_ext")
+def adam(
+    learning_rate: float = 3e-4, epsilon: float = 1e-5, max_gradient_norm: float | None = 0.5
+) -> tf_keras.optimizers.Optimizer:
+    """Adam, PPO's default. `max_gradient_norm` clips the global norm; None does not clip."""
+    return tf_keras.optimizers.Adam(**_options("Adam", learning_rate, epsilon, max_gradient_norm))
+
+
+@gin.configurable("RMSprop", module="tfa_ext")
+def rmsprop(
+    learning_rate: float = 7e-4, epsilon: float = 1e-10, max_gradient_norm: float | None = 0.5
+) -> tf_keras.optimizers.Optimizer:
+    """RMSprop with decay 0.99, for A2C. Keras adds `epsilon` under the square root."""
+    options = _options("RMSprop", learning_rate, epsilon, max_gradient_norm)
+    return tf_keras.optimizers.RMSprop(rho=0.99, **options)
+
+
+def _options(name: str, rate: float, epsilon: float, norm: float | None) -> dict[str, Any]:
+    def positive(setting: str, value: object) -> float:
+        return errors.check_float(f"{name}.{setting}", value, low_open=True)
+
+    return {
+        "learning_rate": positive("learning_rate", rate),
+        "epsilon": positive("epsilon", epsilon),
+        "global_clipnorm": None if norm is None else positive("max_gradient_norm", norm),
+    }
+
+
+class FirstOrder(tf.Module):
+    """Applies already reduced gradients, and skips and counts those that are not finite."""
+
+    def __init__(self, optimizer: Any, variables: Sequence[tf.Variable], setting: str) -> None:
+        super().__init__(name="first_order")
+        if not isinstance(optimizer, tf_keras.optimizers.Optimizer):
+            wanted = "an optimiser from tf_keras.optimizers, such as @tfa_ext.Adam() in gin"
+            raise errors.refuse(setting, optimizer, wanted)
+        self._optimizer, self._setting = optimizer, setting
+        self._strategy = tf.distribute.get_strategy()
+        optimizer.build(list(variables))
+        rate = optimizer.get_config()["learning_rate"]
+        self._base_rate = None if isinstance(rate, dict) else float(rate)  # a dict is a schedule
+        self.learning_rate_scale = tf.Variable(1.0, trainable=False, name="learning_rate_scale")
+        self._skipped = tf.Variable(0.0, trainable=False, name="skipped")
+        self._skipped_in_a_row = tf.Variable(0.0, trainable=False, name="skipped_in_a_row")
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> dict[str, tf.Tensor]:
+        pairs = list(grads_and_vars)
+        norm = tf.linalg.global_norm([gradient for gradient, _ in pairs])
+
+        def step() -> None:
+            if self._base_rate is not None:
+                self._optimizer.learning_rate.assign(self._base_rate * self.learning_rate_scale)
+            self._strategy.run(
+                lambda: self._optimizer.apply_gradients(pairs, skip_gradients_aggregation=True)
+            )
+            self._skipped_in_a_row.assign(0.0)
+
+        def skip() -> None:
+            self._skipped.assign_add(1.0)
+            self._skipped_in_a_row.assign_add(1.0)
+
+        tf.cond(tf.math.is_finite(norm), step, skip)
+        return {"gradient_norm": norm, "skipped_steps": tf.identity(self._skipped)}
+
+    def raise_if_failing(self) -> None:
+        count = int(self._skipped_in_a_row.numpy())
+        if count >= _MAX_SKIPS_IN_A_ROW:
+            raise errors.TrainingError(
+                f"The gradient for {self._setting} was not finite {count} times in a row; those "
+                "steps were skipped. Lower the learning rate, or scale large inputs with the "
+                "agent's reward_transform = 'scale' and normalize_observations = True."
+            )
+
+    @property
+    def state_bytes(self) -> int:
+        return size_in_bytes(self._optimizer.variables)
+
+    def state_variables(self) -> dict[str, tf.Variable]:
+        return nest_state(
+            slots=numbered(self._optimizer.variables),
+            skipped=self._skipped,
+            skipped_in_a_row=self._skipped_in_a_row,
+        )

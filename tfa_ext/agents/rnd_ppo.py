@@ -1,0 +1,168 @@
+"""PPO (Schulman et al. 2017) with the RND bonus (Burda et al. 2018)."""
+
+import functools
+from typing import Any
+
+import gin
+import tensorflow as tf
+from tf_agents.trajectories import trajectory
+
+from tfa_ext import errors
+from tfa_ext.agents import first_order, minibatches
+from tfa_ext.agents.executor import add, repeat
+from tfa_ext.agents.on_policy import Metrics, OnPolicyAgent, means
+from tfa_ext.agents.random_stream import RandomStream
+from tfa_ext.agents.rnd_bonus import RndBonus
+from tfa_ext.networks.actor_critic import ActorCriticNetwork
+
+_SUMMED = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "weight")
+
+
+@gin.configurable(denylist=["time_step_spec", "action_spec", "train_step_counter"])
+class RndPpoAgent(OnPolicyAgent):
+    """RND-PPO. `train` takes a `[B, T + 1]` trajectory of `collect_policy` and runs every epoch.
+
+    Row b of successive trajectories must be the same environment.
+
+    Args:
+        time_step_spec: Of the environment.
+        action_spec: One bounded integer spec, or one float spec.
+        use_rnd: False is plain PPO, which builds nothing of RND.
+        use_rnns: Whether the default network has a GRU.
+        network: A network with the outputs of `ActorCriticNetwork`, or a callable that makes one
+            from `(observation_spec, action_spec, num_values)`, such as a `NetworkPair`.
+        optimizer: A Keras 2 optimiser. None is Adam, set by the gin name `Adam`.
+        bonus: The `RndBonus`. None makes one.
+        num_epochs: Passes over each rollout.
+        num_minibatches: Gradient steps per pass.
+        clip_ratio: How far the probability ratio may leave 1.
+        gamma: The discount of the extrinsic return.
+        gae_lambda: Of both returns.
+        entropy_coefficient: The weight of the entropy bonus.
+        value_coefficient: The weight of each head's mean squared error.
+        normalize_observations: Whether to standardise the policy's inputs. Images never are.
+        normalize_advantages: Whether to standardise advantages over the rollout.
+        reward_transform: 'none', 'sign', or 'scale' to divide by the return's running deviation.
+        anneal_learning_rate: Whether `train_eval` lowers the rate linearly to zero at its budget.
+        chunk_size: Samples that become floats at once. It changes memory and speed, not results.
+        train_step_counter: Counts calls of `train`. None makes one.
+    """
+
+    def __init__(
+        self,
+        time_step_spec: Any,
+        action_spec: Any,
+        *,
+        use_rnd: bool = True,
+        use_rnns: bool = False,
+        network: Any = None,
+        optimizer: Any = None,
+        bonus: RndBonus | None = None,
+        num_epochs: int = 4,
+        num_minibatches: int = 4,
+        clip_ratio: float = 0.2,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        entropy_coefficient: float = 0.001,
+        value_coefficient: float = 0.5,
+        normalize_observations: bool = True,
+        normalize_advantages: bool = True,
+        reward_transform: str = "none",
+        anneal_learning_rate: bool = False,
+        chunk_size: int | None = None,
+        train_step_counter: tf.Variable | None = None,
+    ) -> None:
+        self._num_epochs = errors.check_int("RndPpoAgent.num_epochs", num_epochs)
+        self._num_minibatches = errors.check_int("RndPpoAgent.num_minibatches", num_minibatches)
+        self._clip_ratio = errors.check_float("RndPpoAgent.clip_ratio", clip_ratio, low_open=True)
+        self.passes_per_update = self._num_epochs
+        if not errors.check_bool("RndPpoAgent.use_rnd", use_rnd):
+            bonus = None
+        elif bonus is None:
+            bonus = RndBonus()
+        if errors.check_bool("RndPpoAgent.use_rnns", use_rnns) and network is None:
+            network = functools.partial(ActorCriticNetwork, recurrent=True)
+        super().__init__(
+            "RndPpoAgent",
+            time_step_spec,
+            action_spec,
+            network=network,
+            bonus=bonus,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            entropy_coefficient=entropy_coefficient,
+            value_coefficient=value_coefficient,
+            normalize_observations=normalize_observations,
+            normalize_advantages=normalize_advantages,
+            reward_transform=reward_transform,
+            anneal_learning_rate=anneal_learning_rate,
+            chunk_size=chunk_size,
+            train_step_counter=train_step_counter,
+        )
+        if use_rnns and not self.network.state_spec:
+            raise errors.ConfigError(
+                "use_rnns is on, but the given network has no state. Make it recurrent, or turn "
+                "use_rnns off.",
+                "RndPpoAgent.network",
+                "train_eval.use_rnns",
+            )
+        self.optimizer = first_order.FirstOrder(
+            first_order.adam() if optimizer is None else optimizer,
+            self.network.trainable_weights,
+            "RndPpoAgent.optimizer",
+        )
+        self._random = RandomStream()
+
+    def check_rollout_shape(self, num_envs: int, length: int) -> None:
+        if self.network.state_spec:
+            minibatches.check_sequence_minibatches(num_envs, self._num_minibatches)
+        samples = num_envs * length * self.executor.replicas.num_workers
+        if samples < self._num_minibatches:
+            wanted = f"at most the {samples} samples of a rollout"
+            raise errors.refuse("RndPpoAgent.num_minibatches", self._num_minibatches, wanted)
+
+    def state_variables(self) -> dict[str, tf.Variable]:
+        return super().state_variables() | {"update_random": self._random.state}
+
+    def _policy_terms(
+        self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor
+    ) -> Metrics:
+        # The cap keeps exp finite, so that a zero weight or a clipped ratio gives zero gradient.
+        ratio = tf.exp(tf.minimum(log_prob - old_log_prob, 20.0))
+        clipped = tf.clip_by_value(ratio, 1.0 - self._clip_ratio, 1.0 + self._clip_ratio)
+        return {
+            "policy_loss": -tf.minimum(ratio * advantage, clipped * advantage),
+            "clip_fraction": tf.cast(ratio != clipped, tf.float32),
+        }
+
+    def _update(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Metrics:
+        return self._fused(self._run_epochs, experience, weights)
+
+    def _run_epochs(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Metrics:
+        executor = self.executor
+        targets, novelty, metrics = self._prepare(experience, weights)
+
+        def epoch(_: tf.Tensor, state: Any) -> Any:
+            batches = executor.call(self._shuffle, experience.step_type)
+
+            def minibatch(i: tf.Tensor, state: Any) -> Any:
+                gradients, sums = executor.sum(self._gradient_sums, batches[i], experience, targets)
+                step = executor.call(self._apply, gradients, sums["weight"])
+                return executor.call(add, state[0], sums), step
+
+            return repeat(self._num_minibatches, minibatch, state)
+
+        zero = tf.zeros([])
+        start = (
+            dict.fromkeys(_SUMMED, zero),
+            dict.fromkeys(("gradient_norm", "skipped_steps"), zero),
+        )
+        sums, last_step = repeat(self._num_epochs, epoch, start)
+        metrics |= self._finish(experience, novelty, self._num_epochs, self._num_minibatches)
+        return metrics | executor.call(means, sums) | last_step
+
+    def _shuffle(self, step_type: tf.Tensor) -> tf.Tensor:
+        recurrent = self.network.state_spec
+        shuffle = minibatches.shuffled_sequences if recurrent else minibatches.shuffled_samples
+        seed = self._random.next_seed()
+        return shuffle(step_type, seed, self.executor.replicas, self._num_minibatches)

@@ -1,0 +1,115 @@
+"""The flags of the training commands, in Abseil's syntax like every TF-Agents script."""
+
+import difflib
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from tfa_ext.errors import ConfigError
+
+
+class _Count(flags.ArgumentParser):
+    """Takes 1e6 and 1_000_000 as well. The range is checked with the gin setting's."""
+
+    def parse(self, argument: str) -> Any:
+        try:
+            number = float(argument)
+        except ValueError:
+            raise ValueError("give a whole number, such as 1000000 or 1e6") from None
+        return int(number) if number.is_integer() else number
+
+
+_TEXT, _COUNT, _SWITCH = "text", "count", "switch"
+_RETIRED = "From the 2019 script. Accepted without effect."
+_SETTINGS = {
+    "root_dir": (_TEXT, "The run folder. Repeat a command to resume its run."),
+    "env_name": (_TEXT, "A Gymnasium id, or module:Id. Default: LunarLander-v2. Also --env."),
+    "num_environment_steps": (_COUNT, "Total agent steps, after warm-up. Also --num-timesteps."),
+    "num_parallel_environments": (_COUNT, "Environments stepped together, over all workers."),
+    "num_eval_episodes": (_COUNT, "Episodes per evaluation. 0 turns evaluation off."),
+    "random_seed": (_COUNT, "Repeats a run exactly. Default: 0."),
+    "dry_run": (_SWITCH, "Print the plan and stop, writing nothing."),
+}
+_RND_SETTINGS = {
+    "num_epochs": (_COUNT, "Passes over each rollout."),
+    "use_rnd": (_SWITCH, "On by default. --nouse_rnd is plain PPO."),
+    "use_rnns": (_SWITCH, "Give the policy a GRU."),
+    "collect_episodes_per_iteration": (_COUNT, _RETIRED),
+    "replay_buffer_capacity": (_COUNT, _RETIRED),
+    "norm_init_episodes": (_COUNT, _RETIRED),
+}
+_REPEATABLE = {
+    "gin_file": "A gin file, or a preset such as rnd/atari.gin. Repeatable; later ones win.",
+    "gin_param": 'A binding, such as "Preprocessing.size=(42, 42)". Repeatable.',
+}
+_SWITCHES = {
+    "logtostderr": "Print progress to stderr, not stdout. Also --alsologtostderr.",
+    "help": "Show this list.",
+}
+_ALIASES = {
+    "env": "env_name",
+    "num_timesteps": "num_environment_steps",
+    "alsologtostderr": "logtostderr",
+    "h": "help",
+}
+
+
+class TrainingFlags:
+    """A parsed command line. `overrides` holds only the settings that were given."""
+
+    def __init__(self, algorithm: str, arguments: Sequence[str]) -> None:
+        self._algorithm = algorithm
+        self._settings = _SETTINGS | (_RND_SETTINGS if algorithm == "rnd" else {})
+        values = flags.FlagValues()
+        for name, (kind, text) in self._settings.items():
+            if kind == _SWITCH:
+                flags.DEFINE_bool(name, None, text, values)
+            else:
+                parser = _Count() if kind == _COUNT else flags.ArgumentParser()
+                flags.DEFINE(parser, name, None, text, values)
+        for name, text in _REPEATABLE.items():
+            flags.DEFINE_multi_string(name, [], text, values)
+        for name, text in _SWITCHES.items():
+            flags.DEFINE_bool(name, False, text, values)
+        for alias, name in _ALIASES.items():
+            flags.DEFINE_alias(alias, name, values)
+        _parse(values, [_with_underscores(argument) for argument in arguments])
+
+        self.gin_files, self.gin_params = values.gin_file, values.gin_param
+        self.log_to_stderr, self.wants_help = values.logtostderr, values.help
+        given = {name: values[name].value for name in self._settings}
+        self.overrides = {name: value for name, value in given.items() if value is not None}
+
+    def usage(self) -> str:
+        texts = {name: text for name, (_, text) in self._settings.items()} | _REPEATABLE | _SWITCHES
+        return "\n".join(
+            [
+                f"usage: tfa-ext {self._algorithm} --root_dir=DIR [flags]",
+                *(f"  --{name:<32}{text}" for name, text in texts.items()),
+            ]
+        )
+
+
+def _with_underscores(argument: str) -> str:
+    if not argument.startswith("--"):
+        return argument
+    name, equals, value = argument[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _parse(values: flags.FlagValues, arguments: list[str]) -> None:
+    try:
+        stray = values(["tfa-ext", *arguments])[1:]
+    except flags.UnrecognizedFlagError as error:
+        near = difflib.get_close_matches(error.flagname, list(values), 1)
+        fix = f"Did you mean --{near[0]}? " if near else ""
+        raise ConfigError(
+            f"--{error.flagname} is not a flag. {fix}Other settings go in --gin_param; see --help."
+        ) from error
+    except flags.Error as error:
+        raise ConfigError(f"{error}. See --help.") from error
+    if stray:
+        raise ConfigError(
+            f"Unexpected argument {stray[0]!r}. Write --flag=value, and quote a value with spaces."
+        )

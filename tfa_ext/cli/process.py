@@ -1,0 +1,37 @@
+"""Set-up that only a process of our own may have, and so is not done by the library."""
+
+import ctypes
+import importlib
+import logging
+import os
+import platform
+import sys
+
+from tfa_ext.errors import ConfigError
+from tfa_ext.supervision import phases
+
+# Parameters of glibc's mallopt.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def load_package() -> None:
+    """Imports everything, and lets `module:Id` and gin's `import` find the working directory."""
+    _tune_allocator()
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    with phases.phase("start-up"):
+        try:
+            importlib.import_module("tfa_ext._api")
+        except ImportError as error:
+            raise ConfigError(f"{error}. `tfa-ext doctor` says what to install.") from error
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def _tune_allocator() -> None:
+    """Makes glibc reuse a chunk's tensors, and not hand them back to be faulted in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 * 2**20)  # the most that glibc allows
+        mallopt(_TRIM_THRESHOLD, 2**30)
+        mallopt(_ARENA_MAX, 1)

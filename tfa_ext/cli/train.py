@@ -1,0 +1,41 @@
+"""`tfa-ext rnd` and `tfa-ext acktr`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tfa_ext
+from tfa_ext import console
+from tfa_ext.cli import process
+from tfa_ext.cli.flags import TrainingFlags
+from tfa_ext.configuration import files
+from tfa_ext.errors import ConfigError
+from tfa_ext.supervision.supervisor import run_supervised
+
+
+def main(algorithm: str, arguments: Sequence[str]) -> int:
+    """Checks what can be checked at once, then trains in a supervised process."""
+    flags = TrainingFlags(algorithm, arguments)
+    if flags.wants_help:
+        console.say(flags.usage())
+        return 0
+    if flags.log_to_stderr:
+        console.send_all_to_stderr()
+    if not (flags.gin_files or flags.gin_params or {"root_dir", "dry_run"} & set(flags.overrides)):
+        raise ConfigError("Say where the run goes, such as --root_dir=runs/first. See --help.")
+    for name in flags.gin_files:
+        files.find(name)
+    console.say(f"tfa-ext {tfa_ext.__version__}: starting {algorithm}. Loading TensorFlow...")
+    overrides = {"algorithm": algorithm, **flags.overrides}
+    return run_supervised(_train, flags.gin_files, flags.gin_params, overrides, flags.log_to_stderr)
+
+
+def _train(
+    gin_files: list[str], gin_params: list[str], overrides: dict[str, Any], log_to_stderr: bool
+) -> int:
+    if log_to_stderr:
+        console.send_all_to_stderr()
+    process.load_package()
+    from tfa_ext.training import assembly, train_eval
+
+    train_eval.execute(assembly.Sources(gin_files, gin_params, overrides, "the flag --{}"), (), [])
+    return 0

@@ -1,0 +1,258 @@
+"""A run's gin bindings: where each came from, and whether it was used.
+
+Gin has no public way to do either, so this is the one module that reads its internals.
+"""
+
+import contextlib
+import difflib
+import inspect
+import os
+import tokenize
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config as gin_config
+from gin import config_parser
+
+from tfa_ext.configuration import files
+from tfa_ext.errors import ConfigError
+
+_Key = tuple[str, str, str]  # scope, complete selector, argument
+_EARLIER = "bound in gin before the run"
+
+
+class _Verbatim:
+    """Gin deep-copies what it injects. This hands over the object itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.value
+
+
+class Bindings:
+    """Adds to gin's configuration. Later bindings replace earlier ones.
+
+    `aliases` maps a name to the one that it stands for.
+    """
+
+    def __init__(self, aliases: Mapping[str, str]) -> None:
+        self._aliases = {_key(name): _key(target) for name, target in aliases.items()}
+        self._origins: dict[_Key, str] = {}
+        self._defaults: set[_Key] = set()
+        self._reading_defaults = False
+        for (scope, selector), values in list(gin_config._CONFIG.items()):
+            for argument in list(values):
+                self._set((scope, selector, argument), values.pop(argument), _EARLIER)
+
+    def read_file(self, name: str | os.PathLike[str], chain: tuple[Path, ...] = ()) -> None:
+        path = files.find(name, chain[-1] if chain else None)
+        if path in chain:
+            raise ConfigError(f"{files.label(path)} includes itself. Remove that include.")
+        self._read(files.read_text(path), files.label(path), (*chain, path))
+
+    def read_text(self, text: str, origin: str) -> None:
+        self._read(text, origin, ())
+
+    def read_defaults(self, preset: str) -> None:
+        """Reads a preset as if it had come first."""
+        self._reading_defaults = True
+        try:
+            self.read_file(files.PRESETS / preset)
+        finally:
+            self._reading_defaults = False
+
+    def bind(self, name: str, value: Any, origin: str) -> None:
+        """Binds any Python object."""
+        with _blaming(origin):
+            key = _key(name)
+        self._set(key, value if _is_literal(value) else _Verbatim(value), origin)
+
+    def record(self, name: str, value: Any) -> None:
+        """Puts a value that the run chose for itself into the saved configuration."""
+        scope, selector, argument = _key(name)
+        gin_config._OPERATIVE_CONFIG.setdefault((scope, selector), {})[argument] = value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        scope, selector, argument = _key(name)
+        value = gin_config._CONFIG.get((scope, selector), {}).get(argument, default)
+        return value.value if isinstance(value, _Verbatim) else value
+
+    def explain(self, error: ConfigError) -> ConfigError:
+        """Returns `error` with the place that set each setting it names."""
+        lines = [str(error).partition("\n  In call to configurable")[0]]
+        for name in error.settings:
+            with contextlib.suppress(ConfigError):  # an argument that gin cannot set
+                key = _key(name)
+                if origin := self._origins.get(self._aliases.get(key, key)):
+                    lines.append(f"  {name} comes from {origin}.")
+        return ConfigError("\n".join(lines), *error.settings)
+
+    def unused(self) -> list[str]:
+        """The user's bindings that nothing has asked gin for, each with its origin."""
+        return [
+            f"{_name(key)} ({origin})"
+            for key, origin in self._origins.items()
+            if key not in self._defaults and not _is_used(key)
+        ]
+
+    def operative_values(self) -> dict[str, str]:
+        """The text of every setting in force, defaults included, by name."""
+        return {
+            _name((scope, selector, argument)): _text(value)
+            for (scope, selector), values in gin_config._OPERATIVE_CONFIG.items()
+            for argument, value in values.items()
+        }
+
+    def operative_text(self) -> str:
+        """A gin file that repeats the run."""
+        for scope, selector, argument in self._aliases:
+            gin_config._OPERATIVE_CONFIG.get((scope, selector), {}).pop(argument, None)
+        objects = [name for name, text in self.operative_values().items() if text.startswith("<")]
+        notes = [f"# {name} was a Python object. Pass it again.\n" for name in objects]
+        return "".join(notes) + gin.operative_config_str()
+
+    def _set(self, key: _Key, value: Any, origin: str) -> None:
+        if key in self._aliases and value is None:
+            return
+        key = self._aliases.get(key, key)
+        if not self._reading_defaults:
+            self._defaults.discard(key)
+        elif key in self._origins and key not in self._defaults:
+            return
+        else:
+            self._defaults.add(key)
+        gin_config._CONFIG.setdefault(key[:2], {})[key[2]] = value
+        self._origins[key] = origin
+
+    def _read(self, text: str, label: str, chain: tuple[Path, ...]) -> None:
+        def place(line: int) -> str:
+            return f"{label}, line {line}" if chain else label
+
+        with gin_config._parse_scope() as context:
+            for statement in _statements(text, place):
+                origin = place(statement.location.line_num)
+                with _blaming(origin):
+                    if isinstance(statement, config_parser.IncludeStatement):
+                        self.read_file(statement.filename, chain)
+                    elif isinstance(statement, config_parser.ImportStatement):
+                        context.process_import(statement)
+                    elif isinstance(statement, config_parser.BindingStatement):
+                        scope, selector, argument, value, _ = statement
+                        if not argument:
+                            scope = f"{scope}/{selector}".lstrip("/")
+                            selector, argument = "gin.macro", "value"
+                        self._set(_key((scope, selector, argument)), value, origin)
+            gin_config._IMPORTS.update(context.imports)
+
+    def check_macros(self) -> None:
+        """Refuses a `%name` that nothing defines, which gin would only notice on use."""
+        for (scope, selector, argument), origin in self._origins.items():
+            value = gin_config._CONFIG[scope, selector][argument]
+            for reference in gin_config.iterate_references({"": {"": value}}, to=gin_config.macro):
+                if reference.config_key not in gin_config._CONFIG:
+                    name = "/".join(reference.scopes)
+                    raise ConfigError(f"{origin}: %{name} is not defined. Add `{name} = ...`.")
+
+
+@contextlib.contextmanager
+def run_bindings(aliases: Mapping[str, str]) -> Iterator[Bindings]:
+    """Starts from gin's present state and restores it after, so a notebook cell can run twice."""
+    stores = (gin_config._CONFIG, gin_config._OPERATIVE_CONFIG)
+    saved = [{key: dict(values) for key, values in store.items()} for store in stores]
+    imports, singletons = set(gin_config._IMPORTS), dict(gin_config._SINGLETONS)
+    gin_config._OPERATIVE_CONFIG.clear()
+    try:
+        bindings = Bindings(aliases)
+        try:
+            yield bindings
+        except ConfigError as error:
+            raise bindings.explain(error).with_traceback(error.__traceback__) from error.__cause__
+    finally:
+        for store, before in zip(
+            (*stores, gin_config._IMPORTS, gin_config._SINGLETONS),
+            (*saved, imports, singletons),
+            strict=True,
+        ):
+            store.clear()
+            store.update(before)
+
+
+def _statements(text: str, place: Any) -> Iterator[Any]:
+    parser = None
+    try:
+        parser = config_parser.ConfigParser(text, gin_config.ParserDelegate())
+        yield from parser
+    except (SyntaxError, ValueError, tokenize.TokenError) as error:
+        line = getattr(error, "lineno", None) or (parser._current_token.start[0] if parser else 1)
+        source = "".join(text.split("\n")[line - 1 : line]).strip()
+        cause = str(getattr(error, "msg", error)).splitlines()[0].rstrip(".")
+        raise ConfigError(
+            f"{place(line)}: cannot read `{source}`: {cause}. Write `Name.setting = value`, with "
+            "the value as in Python: strings in straight quotes, True or False, 0.001 or 1e-3."
+        ) from error
+
+
+@contextlib.contextmanager
+def _blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(f"{origin}: {error}. Install it, or put it on PYTHONPATH.") from error
+    except ConfigError as error:
+        raise ConfigError(f"{origin}: {error}") from error.__cause__
+
+
+def _key(name: str | _Key) -> _Key:
+    try:
+        return gin_config.ParsedBindingKey.parse(name).scope_selector_arg
+    except (ValueError, KeyError) as error:
+        written = name if isinstance(name, str) else f"{name[1]}.{name[2]}"
+        if isinstance(error, KeyError):  # gin lists the configurables that share the name
+            raise ConfigError(f"{written} is ambiguous. {error.args[0]}") from error
+        raise ConfigError(f"{written} is not a setting. {_suggestion(written)}") from error
+
+
+def _suggestion(written: str) -> str:
+    known = [
+        f"{configurable.name}.{argument}"
+        for _, configurable in gin_config._REGISTRY.items()
+        if configurable.selector.startswith("tfa_ext") or written.startswith(configurable.name)
+        for argument in inspect.signature(configurable.wrapped).parameters
+        if argument not in (configurable.denylist or ())
+    ]
+    owner, _, argument = written.rpartition(".")
+    elsewhere = [name for name in known if name.endswith(f".{argument}")]
+    near = difflib.get_close_matches(written, known, 1, 0.8)
+    if owner and any(name.startswith(f"{owner}.") for name in known):
+        near = elsewhere or near
+    near = near or elsewhere or difflib.get_close_matches(written, known, 2)
+    return f"Did you mean {' or '.join(near)}?" if near else "docs/configuration.md lists them."
+
+
+def _name(key: _Key) -> str:
+    scope, selector, argument = key
+    if selector == "gin.macro":
+        return scope
+    return f"{scope}/{gin_config._REGISTRY[selector].name}.{argument}".lstrip("/")
+
+
+def _is_literal(value: Any) -> bool:
+    return not callable(value) and gin_config._is_literally_representable(value)
+
+
+def _text(value: Any) -> str:
+    return "<Python object>" if isinstance(value, _Verbatim) else repr(value)
+
+
+def _is_used(key: _Key) -> bool:
+    scope, selector, argument = key
+    return any(
+        used == selector
+        and argument in values
+        and f"{used_scope}/".startswith(scope and f"{scope}/")
+        for (used_scope, used), values in gin_config._OPERATIVE_CONFIG.items()
+    )

@@ -1,0 +1,70 @@
+"""Finds and decodes gin files."""
+
+import codecs
+import difflib
+import os
+from pathlib import Path
+
+from tfa_ext.errors import ConfigError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_SHIPPED = _PACKAGE / "presets"  # where a wheel has the checkout's gin/ folder
+PRESETS = _SHIPPED if _SHIPPED.is_dir() else _PACKAGE.parent / "gin"
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def preset_names() -> list[str]:
+    return sorted(path.relative_to(PRESETS).as_posix() for path in PRESETS.glob("*/*.gin"))
+
+
+def find(name: str | os.PathLike[str], including: Path | None = None) -> Path:
+    """Looks beside the `including` file, then in the working directory, then among the presets."""
+    path = Path(os.path.expanduser(name))
+    folders = [*([including.parent] if including else []), Path.cwd(), PRESETS]
+    for folder in folders:
+        for spelling in (path, Path(str(path).replace("\\", "/"))):
+            if (folder / spelling).is_file():
+                return (folder / spelling).resolve()
+    near = difflib.get_close_matches(os.fspath(name), preset_names(), 1)
+    fix = f"Did you mean the preset {near[0]}?" if near else "Give a path, or a preset."
+    raise ConfigError(
+        f"The gin file {os.fspath(name)} does not exist. {fix} Presets: {', '.join(preset_names())}."
+    )
+
+
+def label(path: Path) -> str:
+    """How messages name a file."""
+    return path.relative_to(PRESETS).as_posix() if PRESETS in path.parents else str(path)
+
+
+def read_text(path: Path) -> str:
+    """Returns the file as clean text, whichever editor saved it."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(_encoding(data))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the gin file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise ConfigError(f"{path}, line {line}: this is not text. Save it as UTF-8.") from error
+    # A byte-order mark is in mid-file after `cat`, and Ctrl+Z ends files from DOS tools.
+    text = text.replace("\ufeff", "").rstrip("\x1a")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if b"\0" in data[:2]:  # UTF-16 without a mark
+        return "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        data.decode("utf-8")
+    except UnicodeDecodeError:
+        return "cp1252"  # what Notepad calls ANSI
+    return "utf-8"

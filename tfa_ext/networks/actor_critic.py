@@ -1,0 +1,173 @@
+"""The default network of both agents."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gin
+import tensorflow as tf
+import tf_keras
+from tf_agents.networks import network, utils
+from tf_agents.specs import tensor_spec
+from tf_agents.trajectories import time_step
+from tf_agents.utils import nest_utils
+
+from tfa_ext import errors
+from tfa_ext.networks import distributions, encoder
+
+_ACTIVATIONS = ("relu", "tanh", "elu")
+
+
+@gin.configurable(denylist=["input_tensor_spec", "action_spec", "num_values"])
+class ActorCriticNetwork(network.Network):
+    """Maps observations to `(distribution parameters [..., P], values [..., num_values])`.
+
+    Settings left at None follow the observation: a shared 512-unit ReLU layer above the Nature CNN
+    for images, and separate actor and critic towers of two 64-unit tanh layers for the rest.
+
+    Args:
+        input_tensor_spec: The observation spec.
+        action_spec: One bounded integer spec, or one float spec.
+        num_values: Value heads: 2 with the RND bonus, else 1.
+        hidden_sizes: Units in each dense layer above the encoder.
+        activation: 'relu', 'tanh' or 'elu', for the dense layers. Convolutions use ReLU.
+        shared: Whether the actor and the critic share one tower.
+        conv_layers: `(filters, kernel, stride)` of each convolution on images.
+        residual_heads: Whether actor and critic each add `h + ReLU(Wh)`, as in the RND paper.
+        recurrent: Whether a GRU replaces the last dense layer. It has at most 256 units.
+        initial_log_std: For continuous actions, in units of half the action range.
+        encoder_fn: Makes a Keras layer from observations to `[N, F]`, in place of our encoder.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: Any,
+        action_spec: Any,
+        num_values: int = 1,
+        *,
+        hidden_sizes: Sequence[int] | None = None,
+        activation: str | None = None,
+        shared: bool | None = None,
+        conv_layers: encoder.ConvLayers = encoder.NATURE_CONVOLUTIONS,
+        residual_heads: bool = False,
+        recurrent: bool = False,
+        initial_log_std: float = 0.0,
+        encoder_fn: Callable[[], Any] | None = None,
+    ) -> None:
+        spec = tensor_spec.from_spec(input_tensor_spec)
+        pixels = encoder.has_picture(spec)
+        sizes = _check_sizes("hidden_sizes", _or(hidden_sizes, (512,) if pixels else (64, 64)))
+        activation = _or(activation, "relu" if pixels else "tanh")
+        errors.check_choice("ActorCriticNetwork.activation", activation, _ACTIVATIONS)
+        shared = errors.check_bool("ActorCriticNetwork.shared", _or(shared, pixels))
+        errors.check_bool("ActorCriticNetwork.residual_heads", residual_heads)
+        errors.check_bool("ActorCriticNetwork.recurrent", recurrent)
+        errors.check_float("ActorCriticNetwork.initial_log_std", initial_log_std, -10, 10)
+        convolutions = _check_convolutions(conv_layers)
+
+        gru_units = min(sizes[-1], 256) if recurrent else 0
+        num_towers = 1 if shared else 2
+        state_spec = (tf.TensorSpec([gru_units]),) * num_towers if recurrent else ()
+        super().__init__(spec, state_spec, name="actor_critic")
+        self._autocast = False  # under mixed precision, the layers inside cast for themselves
+
+        def make_encoder() -> Any:
+            if encoder_fn is not None:
+                return encoder_fn()
+            return encoder.Encoder(encoder.without_mask(spec), convolutions, tf.nn.relu)
+
+        dense_sizes = sizes[:-1] if recurrent else sizes
+        self._towers = [
+            [make_encoder(), *(encoder.dense(size, activation) for size in dense_sizes)]
+            for _ in range(num_towers)
+        ]
+        self._cells = [tf_keras.layers.GRUCell(gru_units, dtype="float32") for _ in state_spec]
+        self._residuals = [
+            encoder.dense(gru_units or sizes[-1], "relu", 0.1, dtype="float32")
+            for _ in range(2 if residual_heads else 0)
+        ]
+        self._actions = distributions.distribution_for(action_spec)
+        self._log_std = None
+        outputs = self._actions.num_parameters
+        if isinstance(self._actions, distributions.Gaussian):
+            outputs = self._actions.size
+            self._log_std = self.add_weight(
+                "log_std",
+                [outputs],
+                initializer=tf_keras.initializers.Constant(initial_log_std),
+                experimental_autocast=False,
+            )
+        self._actor_head = encoder.dense(outputs, gain=0.01, dtype="float32")
+        value_gain = 0.01 if residual_heads else 1.0
+        self._value_head = encoder.dense(num_values, gain=value_gain, dtype="float32")
+
+    def call(
+        self,
+        observation: Any,
+        step_type: tf.Tensor | None = None,
+        network_state: Any = (),
+        training: bool = False,
+    ) -> tuple[tuple[tf.Tensor, tf.Tensor], Any]:
+        outer_rank = nest_utils.get_outer_rank(observation, self.input_tensor_spec)
+        squash = utils.BatchSquash(outer_rank)
+        flat = encoder.without_mask(tf.nest.map_structure(squash.flatten, observation))
+
+        features, states = [], []
+        for index, tower in enumerate(self._towers):
+            x = flat
+            for layer in tower:
+                x = layer(x)
+            x = tf.cast(x, tf.float32)
+            if self._cells:
+                cell, state = self._cells[index], network_state[index]
+                x, state = _unroll(cell, squash.unflatten(x), step_type, state)
+                x = tf.reshape(x, [-1, cell.units])
+                states.append(state)
+            features.append(x)
+
+        actor, critic = features[0], features[-1]
+        if self._residuals:
+            actor, critic = actor + self._residuals[0](actor), critic + self._residuals[1](critic)
+        parameters = self._actor_head(actor)
+        if self._log_std is not None:
+            parameters = tf.concat([parameters, tf.zeros_like(parameters) + self._log_std], -1)
+        parameters = self._actions.from_unit_scale(parameters)
+        outputs = (squash.unflatten(parameters), squash.unflatten(self._value_head(critic)))
+        return outputs, tuple(states)
+
+
+def _unroll(
+    cell: Any, inputs: tf.Tensor, step_type: tf.Tensor, state: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Runs a GRU over `[B, F]` or `[B, T, F]`, from zeros wherever an episode starts."""
+
+    def advance(state: tf.Tensor, step: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        x, starts = step
+        return cell(x, tf.where(starts[:, None], 0.0, state))[0]
+
+    starts = tf.equal(step_type, time_step.StepType.FIRST)
+    if inputs.shape.rank == 2:
+        state = advance(state, (inputs, starts))
+        return state, state
+    outputs = tf.scan(advance, (tf.transpose(inputs, [1, 0, 2]), tf.transpose(starts)), state)
+    return tf.transpose(outputs, [1, 0, 2]), outputs[-1]
+
+
+def _or(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def _check_sizes(name: str, sizes: Any) -> list[int]:
+    setting = f"ActorCriticNetwork.{name}"
+    if not isinstance(sizes, tuple | list) or not sizes:
+        raise errors.refuse(setting, sizes, "a tuple of whole numbers, such as (64, 64)")
+    return [errors.check_int(setting, size) for size in sizes]
+
+
+def _check_convolutions(layers: Any) -> encoder.ConvLayers:
+    if not isinstance(layers, tuple | list) or not all(
+        isinstance(layer, tuple | list) and len(layer) == 3 for layer in layers
+    ):
+        wanted = "a tuple of (filters, kernel, stride) triples"
+        raise errors.refuse("ActorCriticNetwork.conv_layers", layers, wanted)
+    checked = [_check_sizes("conv_layers", layer) for layer in layers]
+    return [(filters, kernel, stride) for filters, kernel, stride in checked]

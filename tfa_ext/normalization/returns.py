@@ -1,0 +1,49 @@
+"""Scales rewards by the running spread of their discounted sum."""
+
+import tensorflow as tf
+
+from tfa_ext.normalization.moments import Moments
+from tfa_ext.state import nest_state
+
+
+class ReturnScaler(tf.Module):
+    """Follows `u ← γ·u + reward` forward in time, per environment, and keeps the moments of `u`.
+
+    Row b of successive calls must be the same environment. The batch size is not known up front,
+    so `u` has no fixed shape; environments that are new to it start at zero.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__(name="return_scaler")
+        self._gamma = gamma
+        self.running = tf.Variable(
+            tf.zeros([0], tf.float64), shape=[None], trainable=False, name="running"
+        )
+        self.moments = Moments()
+
+    def resize(self, batch_size: int | tf.Tensor) -> None:
+        """Makes room for the batch. It is apart from `update` because XLA cannot resize."""
+        self.running.assign(
+            tf.concat([self.running, tf.zeros([batch_size], tf.float64)], 0)[:batch_size]
+        )
+
+    def update(self, rewards: tf.Tensor, is_real_step: tf.Tensor, episodic: bool) -> None:
+        """Takes in `[B, T]` rewards. Other rows reset `u` if `episodic`, and else leave it be."""
+
+        def advance(running: tf.Tensor, step: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+            reward, is_real = step
+            skipped = tf.zeros_like(running) if episodic else running
+            return tf.where(is_real, self._gamma * running + reward, skipped)
+
+        steps = (tf.transpose(tf.cast(rewards, tf.float64)), tf.transpose(is_real_step))
+        returns = tf.scan(advance, steps, tf.ensure_shape(self.running, rewards.shape[:1]))
+        self.running.assign(returns[-1])
+        self.moments.merge(self.moments.sums(tf.reshape(returns, [-1]), tf.reshape(steps[1], [-1])))
+
+    def scale(self, rewards: tf.Tensor) -> tf.Tensor:
+        """Divides by the standard deviation of `u`. No centring and no clipping."""
+        deviation = tf.sqrt(self.moments.variance + 1e-16)
+        return tf.cast(tf.cast(rewards, tf.float64) / deviation, tf.float32)
+
+    def state_variables(self) -> dict[str, tf.Variable]:
+        return nest_state(running=self.running, moments=self.moments)

@@ -1,0 +1,51 @@
+"""Observations in a rollout, where a stacked leaf may hold each frame only once."""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+class StackedFrames(tf.experimental.ExtensionType):
+    """Stands for a leaf `[B, T, ..., depth × C]` whose stacks are rebuilt on demand."""
+
+    frames: tf.Tensor  # [F, ..., C]
+    index: tf.Tensor  # [B, T, depth]: the frames of each stack, oldest first
+
+
+def gather_rows(nest: Any, rows: tf.Tensor) -> Any:
+    """Picks `rows` `[N]` from a nest of `[B, T, ...]` leaves, where row = b × T + t.
+
+    It runs on the host and keeps dtypes, so that only a chunk is ever cast or sent to a GPU.
+    """
+
+    def gather(leaf: Any) -> tf.Tensor:
+        if isinstance(leaf, StackedFrames):
+            return _join_channels(tf.gather(leaf.frames, gather(leaf.index)))
+        return tf.gather(tf.reshape(leaf, [-1, *leaf.shape[2:]]), rows)
+
+    with tf.device("CPU:0"):
+        return tf.nest.map_structure(gather, nest)
+
+
+def gather_newest(leaf: Any, rows: tf.Tensor, depth: int) -> tf.Tensor:
+    """Like `gather_rows` for one leaf, but only the newest of its `depth` frames."""
+    if isinstance(leaf, StackedFrames):
+        with tf.device("CPU:0"):
+            return tf.gather(leaf.frames, gather_rows(leaf.index, rows)[:, -1])
+    stack = gather_rows(leaf, rows)
+    return stack if depth == 1 else stack[..., -(stack.shape[-1] // depth) :]
+
+
+def _join_channels(frames: tf.Tensor) -> tf.Tensor:
+    """`[N, depth, ..., C]` to `[N, ..., depth × C]`."""
+    depth, channels = frames.shape[1], frames.shape[-1]
+    if (frames.dtype, depth, channels) == (tf.uint8, 4, 1):
+        return tf.bitcast(_pack_four_bytes(frames), tf.uint8)
+    return tf.concat(tf.unstack(frames, axis=1), -1)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _pack_four_bytes(frames: tf.Tensor) -> tf.Tensor:
+    """Interleaves four grey frames as little-endian words, several times faster than transposing."""
+    words = tf.cast(frames[..., 0], tf.int32)
+    return words[:, 0] + words[:, 1] * 2**8 + words[:, 2] * 2**16 + words[:, 3] * 2**24

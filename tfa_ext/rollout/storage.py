@@ -1,0 +1,89 @@
+"""The rollout buffer: allocated once, written by NumPy, and read by TensorFlow without a copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.trajectories import time_step as ts
+from tf_agents.trajectories import trajectory
+
+from tfa_ext import compat, specs
+from tfa_ext.rollout.frames import StackedFrames
+
+
+def rollout_bytes(spec: trajectory.Trajectory, num_envs: int, length: int) -> int:
+    """The size of `RolloutStorage(spec, num_envs, length)`."""
+    total = 0
+    for leaf in tf.nest.flatten(spec):
+        depth = specs.stack_depth(leaf)
+        frame = leaf.shape.num_elements() * leaf.dtype.size // depth
+        total += num_envs * (length + depth) * (frame + (4 * depth if depth > 1 else 0))
+    return total
+
+
+class RolloutStorage:
+    """`length` transitions of every environment, plus one row that is only bootstrapped from."""
+
+    def __init__(self, spec: trajectory.Trajectory, num_envs: int, length: int) -> None:
+        outer = (num_envs, length + 1)
+
+        def column(leaf: tf.TensorSpec) -> _Column:
+            return (_FrameColumn if specs.stack_depth(leaf) > 1 else _Column)(leaf, outer)
+
+        columns = tf.nest.map_structure(column, spec)
+        self.arrays = tf.nest.map_structure(lambda c: c.array, columns._replace(observation=()))
+        self._tensors = tf.nest.map_structure(lambda c: c.tensor, columns)
+        self._observations = tf.nest.flatten(columns.observation)
+        self._decisions = tf.nest.flatten((self.arrays.action, self.arrays.policy_info))
+
+    def write_decision(
+        self, t: int, step_type: np.ndarray, observation: Sequence[Any], decision: Sequence[Any]
+    ) -> None:
+        """Stores row t's flat observation, and its flat action and policy info."""
+        self.arrays.step_type[:, t] = step_type
+        for column, value in zip(self._observations, observation, strict=True):
+            column.write(t, value, step_type)
+        for array, value in zip(self._decisions, decision, strict=True):
+            array[:, t] = value
+
+    def write_outcome(self, t: int, following: ts.TimeStep) -> None:
+        """Stores what row t's action led to."""
+        self.arrays.next_step_type[:, t] = following.step_type
+        self.arrays.reward[:, t] = following.reward
+        self.arrays.discount[:, t] = following.discount
+
+    def trajectory(self) -> trajectory.Trajectory:
+        """A `[B, length + 1]` view of the buffer, valid until the next write."""
+        return self._tensors
+
+
+class _Column:
+    def __init__(self, leaf: tf.TensorSpec, outer: tuple[int, int]) -> None:
+        self.array, self.tensor = compat.shared_zeros((*outer, *leaf.shape), leaf.dtype.name)
+
+    def write(self, t: int, value: np.ndarray, step_type: np.ndarray) -> None:
+        self.array[:, t] = value
+
+
+class _FrameColumn(_Column):
+    """Keeps the newest frame of each stack. Frame 0 is blank and pads the start of an episode."""
+
+    def __init__(self, leaf: tf.TensorSpec, outer: tuple[int, int]) -> None:
+        self._depth = specs.stack_depth(leaf)
+        num_envs, slots = outer[0], outer[1] + self._depth - 1
+        frame_shape = (*leaf.shape[:-1], leaf.shape[-1] // self._depth)
+        frames, tensor = compat.shared_zeros((1 + num_envs * slots, *frame_shape), leaf.dtype.name)
+        self._index, index = compat.shared_zeros((*outer, self._depth), np.int32)
+        self._first_slot = 1 + slots * np.arange(num_envs)
+        self.array = frames[1:].reshape(num_envs, slots, *frame_shape)
+        self.tensor = StackedFrames(tensor, index)
+
+    def write(self, t: int, value: np.ndarray, step_type: np.ndarray) -> None:
+        depth, channels = self._depth, self.array.shape[-1]
+        for age in range(0 if t == 0 else depth - 1, depth):
+            self.array[:, t + age] = value[..., age * channels : (age + 1) * channels]
+            self._index[:, t, age] = self._first_slot + t + age
+        if t > 0:
+            continues = step_type != ts.StepType.FIRST
+            self._index[:, t, :-1] = self._index[:, t - 1, 1:] * continues[:, None]

@@ -1,0 +1,77 @@
+"""From gin files and arguments to settings, and from settings to an agent."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import tf_keras
+
+from tfa_ext import console
+from tfa_ext.agents.acktr import AcktrAgent
+from tfa_ext.agents.on_policy import OnPolicyAgent
+from tfa_ext.agents.rnd_ppo import RndPpoAgent
+from tfa_ext.configuration.bindings import Bindings
+from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment
+from tfa_ext.errors import ConfigError
+from tfa_ext.training.settings import RETIRED, Settings
+
+_AGENTS = {"rnd": RndPpoAgent, "acktr": AcktrAgent}
+
+
+class Sources(NamedTuple):
+    """What the user asked for, in rising precedence."""
+
+    gin_files: Iterable[str | os.PathLike[str]] = ()
+    gin_params: Iterable[str] | Mapping[str, Any] = ()
+    overrides: Mapping[str, Any] = {}
+    override_origin: str = "the argument {}"
+
+
+def read_sources(bindings: Bindings, sources: Sources) -> Settings:
+    """Binds what the user gave. The defaults for the kind of environment are not in yet."""
+    for name in sources.gin_files:
+        bindings.read_file(name)
+    if isinstance(sources.gin_params, Mapping):
+        for name, value in sources.gin_params.items():
+            bindings.bind(name, value, "gin_param")
+    else:
+        for text in sources.gin_params:
+            bindings.read_text(text.strip(), f"gin_param `{text}`")
+    wanted, bound = sources.overrides.get("algorithm"), bindings.get("train_eval.algorithm")
+    if wanted and bound and wanted != bound:
+        raise ConfigError(
+            f"This configuration is for {bound}, not {wanted}. Run it with `tfa-ext {bound}`.",
+            "train_eval.algorithm",
+        )
+    for name, value in sources.overrides.items():
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        bindings.bind(f"train_eval.{name}", value, sources.override_origin.format(name))
+    bindings.check_macros()
+    return Settings()
+
+
+def complete_settings(bindings: Bindings, given: Settings) -> tuple[Settings, EnvironmentInfo]:
+    """Looks at the environment, and fills in what the user left open with defaults for its kind."""
+    info = inspect_environment(given.env_name)
+    if bindings.get("train_eval.env_name") is None:
+        bindings.bind("train_eval.env_name", given.env_name, "the default")
+    preset = f"{given.algorithm}/{info.kind}.gin"
+    bindings.read_defaults(preset)
+    console.say(f"Defaults for {info.kind} environments come from {preset}.")
+    settings = Settings()
+    for name, successor in RETIRED.items():
+        if getattr(settings, name) is not None:
+            console.warn(f"Notice: {name} has no effect. {successor} replaces it.")
+    return settings, info
+
+
+def build_agent(settings: Settings, info: EnvironmentInfo) -> OnPolicyAgent:
+    """Seeds Python, NumPy and TensorFlow, and makes the agent as gin configures it."""
+    tf_keras.utils.set_random_seed(settings.random_seed)
+    precision = tf_keras.mixed_precision
+    before = precision.global_policy()
+    precision.set_global_policy("float32" if settings.precision == "float32" else "mixed_bfloat16")
+    try:
+        return _AGENTS[settings.algorithm](info.time_step_spec, info.action_spec)
+    finally:
+        precision.set_global_policy(before)

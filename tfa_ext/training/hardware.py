@@ -1,0 +1,107 @@
+"""Chooses threads, devices and the distribution strategy, before TensorFlow runs its first op."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import tensorflow as tf
+
+import tfa_ext
+from tfa_ext import compat, console, errors
+from tfa_ext.supervision import devices, limits
+from tfa_ext.training.cluster import Cluster
+from tfa_ext.training.settings import Settings
+
+_PROBE_SECS = 120.0
+_PACKAGES = ("tensorflow", "tf-keras", "tf-agents", "gymnasium", "ale-py", "numpy")
+
+
+class Hardware(NamedTuple):
+    strategy: tf.distribute.Strategy
+    num_threads: int
+    device: str
+    gpu_free_bytes: int | None  # the least over the GPUs in use; None on a CPU or if unknown
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.device != "CPU"
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": self.device,
+            "replicas": self.strategy.num_replicas_in_sync,
+            "threads": self.num_threads,
+            "cpu": _cpu_name(),
+            "cpu_limit": limits.cpu_limit(),
+            "memory_bytes": psutil.virtual_memory().total,
+            "platform": platform.platform(),
+        }
+
+
+def choose_hardware(settings: Settings, cluster: Cluster | None) -> Hardware:
+    free_bytes = None
+    if not compat.is_initialized():
+        free_bytes = _choose_devices(settings.num_devices)
+        tf.config.threading.set_intra_op_parallelism_threads(
+            settings.num_threads or limits.cpu_limit()
+        )
+        if settings.num_devices == 1 and cluster is None:
+            # Each op already uses every core, so ops side by side would only fight for them.
+            tf.config.threading.set_inter_op_parallelism_threads(1)
+    threads = tf.config.threading.get_intra_op_parallelism_threads() or limits.cpu_limit()
+    if settings.num_threads not in (None, threads):
+        console.warn(
+            f"Notice: TensorFlow already runs {threads} threads, so train_eval.num_threads has no "
+            "effect. Restart Python to change it."
+        )
+    strategy = cluster.join() if cluster else None
+    gpus = tf.config.get_visible_devices("GPU")
+    local = tf.config.list_logical_devices("GPU" if gpus else "CPU")
+    if len(local) < settings.num_devices:
+        wanted = f"at most {len(local)}, the number of usable devices"
+        raise errors.refuse("train_eval.num_devices", settings.num_devices, wanted)
+    if strategy is None and settings.num_devices > 1:
+        strategy = tf.distribute.MirroredStrategy(local[: settings.num_devices])
+    name = (
+        tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")
+        if gpus
+        else "CPU"
+    )
+    return Hardware(strategy or tf.distribute.get_strategy(), threads, name, free_bytes)
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "tfa-ext": tfa_ext.__version__}
+    installed = {d.name.lower().replace("_", "-"): d for d in metadata.distributions()}
+    return found | {name: installed[name].version for name in _PACKAGES if name in installed}
+
+
+def _choose_devices(count: int) -> int | None:
+    """Leaves `count` working GPUs visible, or else splits the CPU. Returns free GPU memory."""
+    probe = devices.probe_gpus(_PROBE_SECS)
+    for problem in probe.problems:
+        fallback = "It is left out." if probe.usable else "Training falls back to the CPU."
+        console.warn(f"Warning: {problem} {fallback} {probe.fix}")
+    chosen = probe.usable[:count]
+    if probe.problems and not chosen:
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # even listing devices can hang on a bad driver
+    gpus = [tf.config.list_physical_devices("GPU")[device.number] for device in chosen]
+    tf.config.set_visible_devices(gpus, "GPU")
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(gpu, True)
+    if not gpus and count > 1:
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * count
+        )
+    return min((device.free_bytes for device in chosen if device.free_bytes), default=None)
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor()

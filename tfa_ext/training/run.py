@@ -1,0 +1,211 @@
+"""One run, from its settings to its last save."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfa_ext import console, errors
+from tfa_ext.configuration.bindings import Bindings
+from tfa_ext.environments.loading import EnvironmentInfo, load_environment
+from tfa_ext.kfac.optimizer import Kfac
+from tfa_ext.supervision import memory, phases
+from tfa_ext.supervision.watch import Watching
+from tfa_ext.reporting import run_files
+from tfa_ext.training import assembly, hardware, restoring
+from tfa_ext.training.atomic import WriteError
+from tfa_ext.training.checkpoints import Checkpoints, Counters, Snapshot
+from tfa_ext.training.cluster import Cluster
+from tfa_ext.training.evaluation import Evaluator
+from tfa_ext.training.loop import Callback, Loop
+from tfa_ext.training.memory_plan import MemoryPlan
+from tfa_ext.training.run_folder import RunFolder, RunWriter
+from tfa_ext.training.settings import Settings
+from tfa_ext.training.team import Team
+
+
+class Run:
+    """Construction builds the agent and the plan, and writes nothing. Then `start` and `train`."""
+
+    def __init__(
+        self, settings: Settings, info: EnvironmentInfo, bindings: Bindings, cluster: Cluster | None
+    ) -> None:
+        self.settings, self._info, self._bindings = settings, info, bindings
+        workers = cluster.size if cluster else 1
+        if settings.num_parallel_environments % workers:
+            wanted = f"a multiple of the {workers} workers, which share them"
+            setting = "train_eval.num_parallel_environments"
+            raise errors.refuse(setting, settings.num_parallel_environments, wanted)
+        self._num_envs = settings.num_parallel_environments // workers
+        self._hardware = hardware.choose_hardware(settings, cluster)
+        with self._hardware.strategy.scope():
+            self.agent = agent = assembly.build_agent(settings, info)
+        agent.check_rollout_shape(self._num_envs, settings.rollout_length)
+        self._team = Team(agent.executor.replicas)
+        self.counters = Counters()
+        self.summary: dict[str, Any] = {}
+        self._evaluator: Evaluator | None = None
+        self._writer: RunWriter | None = None
+
+        self._plan = MemoryPlan(agent, info, settings, self._hardware)
+        self._plan.fit()
+        bindings.record(f"{agent.name}.chunk_size", agent.executor.chunk_size)
+        bindings.record("train_eval.num_threads", self._hardware.num_threads)
+        bindings.record("train_eval.dry_run", False)
+        self._announce()
+
+    def check_environment(self) -> None:
+        """The end of a dry run: shows the protocol and any binding that nothing uses."""
+        with contextlib.ExitStack() as stack:
+            self._describe(self._load(stack, 1, 0, 0))
+
+    def start(self, watching: Watching, stack: contextlib.ExitStack) -> None:
+        """Restores any earlier state, and opens the environments and the folder on `stack`."""
+        settings = self.settings
+        folder = RunFolder(settings.root_dir)
+        values = self._bindings.operative_values() | {
+            "train_eval.env_name": repr(self._info.env_id)
+        }
+        self._restore(folder, values)
+        watching.configure(planned_peak_bytes=self._plan.total)
+        self._env = self._load(stack, self._num_envs, 0, self._team.index * self._num_envs)
+        self._describe(self._env)
+        if not self._team.is_chief:
+            return
+        if settings.num_eval_episodes:
+            env = self._load(stack, settings.num_eval_environments, 1, 0)
+            cap = settings.max_eval_episode_steps
+            self._evaluator = Evaluator(self.agent, env, settings.eval_greedy, cap)
+        self._writer = stack.enter_context(
+            folder.writer(self.agent, values, settings.keep_checkpoints)
+        )
+        self._begin(self._writer)
+        watching.on_abort(settings.root_dir / run_files.SUMMARY)
+
+    def train(self, callbacks: Sequence[Callback]) -> None:
+        """Runs the loop. However it ends, the work is saved if it can be."""
+        self._saved_at = time.monotonic()
+        try:
+            if self.counters.env_steps >= self.settings.num_environment_steps:
+                console.say("The run has spent its budget. Raise --num_environment_steps to go on.")
+            else:
+                parts = (self.counters, self._team, self._evaluator, self._writer, callbacks)
+                Loop(self.agent, self._env, self.settings, *parts).run(self._save_if_due)
+            self._save("finished")
+        except BaseException as error:
+            self._save_after(error)
+            raise
+
+    def _describe(self, env: Any) -> None:
+        console.say(f"Environment {env.protocol}")
+        for binding in self._bindings.unused():
+            console.warn(f"Warning: this run never uses {binding}.")
+
+    def _announce(self) -> None:
+        settings, agent, chosen = self.settings, self.agent, self._hardware
+        replicas = chosen.strategy.num_replicas_in_sync
+        console.say(
+            f"Device: {chosen.device}, {chosen.num_threads} thread{'s' * (chosen.num_threads > 1)}, "
+            f"{settings.precision}" + (f", {replicas} replicas" if replicas > 1 else "")
+        )
+        console.say(
+            f"{agent.name}{' with the RND bonus' if agent.bonus else ''}: {agent.num_weights:,} "
+            f"weights; {settings.num_environment_steps:,} steps in rollouts of "
+            f"{settings.num_parallel_environments} x {settings.rollout_length}, "
+            f"chunks of {agent.executor.chunk_size}"
+        )
+        if isinstance(agent.optimizer, Kfac):
+            console.say(agent.optimizer.describe())
+        console.say(self._plan.describe())
+
+    def _restore(self, folder: RunFolder, values: dict[str, str]) -> None:
+        variables, snapshot = self.agent.state_variables(), None
+        if self._team.is_chief:
+            snapshot = folder.earlier_run()
+            if snapshot is not None:
+                restoring.check_resumable(snapshot, variables, values)
+                console.say(f"Resuming from {snapshot.counters.env_steps:,} steps.")
+            elif self.settings.init_from is not None:
+                source = Checkpoints(self.settings.init_from / "checkpoints")
+                if not source.exist():
+                    wanted = "the root_dir of an earlier run"
+                    raise errors.refuse(
+                        "train_eval.init_from", str(self.settings.init_from), wanted
+                    )
+                restoring.copy_weights(source.latest(), variables, values)
+                console.say(f"Starting from the weights of {self.settings.init_from}.")
+            if snapshot is None and self._team.size > 1:
+                snapshot = Snapshot(self.counters, values, variables)
+        if snapshot is not None or self._team.size > 1:
+            snapshot = self._team.from_chief(snapshot)
+            restoring.restore(snapshot, variables)
+            self.counters = snapshot.counters
+
+    def _load(self, stack: contextlib.ExitStack, count: int, stream: int, first_index: int) -> Any:
+        """Each use, and each resumption, gets environment seeds of its own."""
+        done = self.counters.env_steps + self.counters.warm_up_steps
+        seed = self.settings.random_seed
+        if stream or done:
+            seed = int(np.random.SeedSequence([seed, stream, done]).generate_state(1)[0])
+        env = load_environment(self.settings.env_name, count, seed, first_index=first_index)
+
+        @stack.callback
+        def close() -> None:
+            with phases.phase("close"):
+                env.close()
+
+        return env
+
+    def _begin(self, writer: RunWriter) -> None:
+        try:
+            writer.begin(self.counters, self._bindings.operative_text())
+            self._summarize("running")
+        except WriteError as error:  # nothing has been trained yet
+            raise errors.ConfigError(str(error), "train_eval.root_dir") from error
+
+    def _save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at >= self.settings.checkpoint_interval_secs:
+            self._save("running")
+
+    def _save(self, status: str, error: str | None = None) -> None:
+        if self._writer is not None:
+            self._writer.save(self.counters)
+        self._summarize(status, error)
+        self._saved_at = time.monotonic()
+
+    def _save_after(self, error: BaseException) -> None:
+        """Updates are applied whole or not at all, so the agent is sound whatever went wrong."""
+        by_signal = isinstance(error, KeyboardInterrupt) or getattr(error, "signal_number", None)
+        status = "interrupted" if by_signal else "failed"
+        message = str(error) or type(error).__name__
+        try:
+            if isinstance(error, WriteError):
+                self._summarize(status, message)
+            else:
+                self._save(status, message)
+                if self._writer is not None:
+                    console.say(
+                        f"Saved at {self.counters.env_steps:,} steps. The same command resumes."
+                    )
+        except errors.TrainingError as second:  # the first error is the one to raise
+            console.warn(f"Error: {second}")
+
+    def _summarize(self, status: str, error: str | None = None) -> None:
+        counters = dataclasses.asdict(self.counters)
+        self.summary = {
+            "status": status,
+            "error": error,
+            "algorithm": self.settings.algorithm,
+            "env_name": self._info.env_id,
+            **{name: value for name, value in counters.items() if not name.startswith("recent_")},
+            "peak_rss_bytes": memory.peak_tree_rss(),
+            "planned_peak_bytes": self._plan.total,
+            "memory_plan": self._plan.items,
+            "versions": self.summary.get("versions") or hardware.versions(),
+            "hardware": self.summary.get("hardware") or self._hardware.describe(),
+        }
+        if self._writer is not None:
+            self.summary = self._writer.summarize(self.summary)

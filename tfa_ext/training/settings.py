@@ -1,0 +1,104 @@
+"""The settings of the loop, under the gin name `train_eval`."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from tfa_ext import errors
+from tfa_ext.supervision.board import DEFAULT_STALL_TIMEOUT_SECS
+
+DEFAULT_ENV_NAME = "LunarLander-v2"
+ALIASES = {
+    f"train_eval.{name}": f"RndPpoAgent.{name}" for name in ("num_epochs", "use_rnd", "use_rnns")
+}
+RETIRED = {
+    "collect_episodes_per_iteration": "train_eval.rollout_length",
+    "replay_buffer_capacity": "train_eval.rollout_length",
+    "norm_init_episodes": "RndBonus.warm_up_steps",
+}
+"""Settings of the 2019 script that are accepted without effect, and what replaces each."""
+
+_MINIMA = {
+    "num_environment_steps": 1,
+    "num_parallel_environments": 1,
+    "rollout_length": 1,
+    "random_seed": 0,
+    "num_eval_episodes": 0,
+    "max_eval_episode_steps": 1,
+    "log_interval_steps": 1,
+    "keep_checkpoints": 2,
+    "num_devices": 1,
+}
+_OPTIONAL_COUNTS = ("eval_interval_steps", "num_threads")
+
+
+@gin.configurable("train_eval", module="tfa_ext")
+@dataclasses.dataclass
+class Settings:
+    """Each field is described in docs/configuration.md."""
+
+    root_dir: Any = None
+    algorithm: str = "rnd"
+    env_name: Any = DEFAULT_ENV_NAME
+    num_environment_steps: int = 1_000_000
+    num_parallel_environments: int = 8
+    rollout_length: int = 128
+    random_seed: int = 0
+    num_eval_episodes: int = 10
+    eval_interval_steps: int | None = None
+    eval_greedy: bool = True
+    max_eval_episode_steps: int = 27_000
+    log_interval_steps: int = 2048
+    checkpoint_interval_secs: float = 120.0
+    keep_checkpoints: int = 3
+    init_from: Any = None
+    memory_limit_gb: float | None = None
+    stall_timeout_secs: float = DEFAULT_STALL_TIMEOUT_SECS
+    num_threads: int | None = None
+    num_devices: int = 1
+    precision: str = "float32"
+    dry_run: bool = False
+    num_epochs: int | None = None
+    use_rnd: bool | None = None
+    use_rnns: bool | None = None
+    collect_episodes_per_iteration: int | None = None
+    replay_buffer_capacity: int | None = None
+    norm_init_episodes: int | None = None
+
+    def __post_init__(self) -> None:
+        counts = _MINIMA | {name: 1 for name in _OPTIONAL_COUNTS if getattr(self, name) is not None}
+        for name, minimum in counts.items():
+            setattr(
+                self, name, errors.check_int(f"train_eval.{name}", getattr(self, name), minimum)
+            )
+        if self.random_seed >= 2**32:
+            raise errors.refuse("train_eval.random_seed", self.random_seed, "a number below 2**32")
+        errors.check_choice("train_eval.algorithm", self.algorithm, ("rnd", "acktr"))
+        errors.check_choice("train_eval.precision", self.precision, ("float32", "bfloat16"))
+        errors.check_bool("train_eval.eval_greedy", self.eval_greedy)
+        errors.check_bool("train_eval.dry_run", self.dry_run)
+        errors.check_float("train_eval.checkpoint_interval_secs", self.checkpoint_interval_secs)
+        errors.check_float("train_eval.stall_timeout_secs", self.stall_timeout_secs, low_open=True)
+        if self.memory_limit_gb is not None:
+            errors.check_float("train_eval.memory_limit_gb", self.memory_limit_gb, low_open=True)
+        if self.root_dir is not None or not self.dry_run:
+            self.root_dir = _folder("root_dir", self.root_dir)
+        if self.init_from is not None:
+            self.init_from = _folder("init_from", self.init_from)
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.num_parallel_environments * self.rollout_length
+
+    @property
+    def num_eval_environments(self) -> int:
+        return min(self.num_eval_episodes, self.num_parallel_environments, 16)
+
+
+def _folder(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise errors.refuse(f"train_eval.{name}", value, "a folder, such as runs/first")
+    return Path(os.path.expanduser(value)).absolute()

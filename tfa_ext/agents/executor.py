@@ -54,6 +54,7 @@ class Executor:
         self.chunk_size = chunk_size
         self.replicas = replicas
         self._functions: dict[Any, Any] = {}
+        self._chunk_runners: dict[Any, Any] = {}
 
     def call(self, piece: Callable[..., Any], *args: Any, use_xla: bool = False) -> Any:
         """Runs `piece(*args)` compiled, or inlines it if a graph is being built."""
@@ -71,13 +72,11 @@ class Executor:
         `rows` is `[N]`, or `[N, T]` for whole sequences, which are never split.
         """
         chunks = self.call(self._split, rows, self.chunk_size)
-        total = self.call(self._sum_chunk, piece, chunks, tf.constant(0), args)
+        run = self._per_chunk(piece, _add_devices)
         total = repeat(
             dim(chunks, 0),
-            lambda i, sums: self.call(
-                add, sums, self.call(self._sum_chunk, piece, chunks, i, args)
-            ),
-            total,
+            lambda i, sums: self.call(add, sums, self.call(run, chunks, i, args)),
+            self.call(run, chunks, tf.constant(0), args),
             start=1,
         )
         return self.replicas.sum_over_workers(total)
@@ -85,9 +84,10 @@ class Executor:
     def map(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> tf.Tensor:
         """Joins the float32 results `[n, ...]` of `piece(chunk of rows, *args)` into `[N, ...]`."""
         chunks = self.call(self._split, rows, self.chunk_size)
+        run = self._per_chunk(piece, _join_devices)
         results = repeat(
             dim(chunks, 0),
-            lambda i, done: done.write(i, self.call(self._map_chunk, piece, chunks, i, args)),
+            lambda i, done: done.write(i, self.call(run, chunks, i, args)),
             tf.TensorArray(tf.float32, dim(chunks, 0)),
         ).stack()
         return tf.reshape(results, [-1, *results.shape[2:]])[: dim(rows, 0)]
@@ -107,14 +107,21 @@ class Executor:
         padded = tf.pad(rows, padding, constant_values=NO_ROW)
         return tf.reshape(padded, [num_chunks, devices, size, *inner])
 
-    def _run_chunk(self, piece: Any, chunks: tf.Tensor, i: tf.Tensor, args: Any) -> list[Any]:
-        chunk = chunks[i]
-        return self.replicas.on_each_device(lambda device: piece(chunk[device], *args))
+    def _per_chunk(self, piece: Callable[..., Any], merge: Callable[[list[Any]], Any]) -> Any:
+        """The function that runs `piece` on chunk i. It is kept, so that it is compiled once."""
 
-    def _sum_chunk(self, piece: Any, chunks: tf.Tensor, i: tf.Tensor, args: Any) -> Any:
-        return add(*self._run_chunk(piece, chunks, i, args))
+        def run(chunks: tf.Tensor, i: tf.Tensor, args: Any) -> Any:
+            chunk = chunks[i]
+            return merge(self.replicas.on_each_device(lambda device: piece(chunk[device], *args)))
 
-    def _map_chunk(self, piece: Any, chunks: tf.Tensor, i: tf.Tensor, args: Any) -> tf.Tensor:
-        results = self._run_chunk(piece, chunks, i, args)
-        with tf.device("CPU:0"):
-            return tf.concat(results, 0)
+        run.__name__ = piece.__name__
+        return self._chunk_runners.setdefault(piece, run)
+
+
+def _add_devices(results: list[Any]) -> Any:
+    return add(*results)
+
+
+def _join_devices(results: list[tf.Tensor]) -> tf.Tensor:
+    with tf.device("CPU:0"):
+        return tf.concat(results, 0)

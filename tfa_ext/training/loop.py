@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import psutil
+
 from tfa_ext import console
 from tfa_ext.agents.on_policy import OnPolicyAgent
 from tfa_ext.reporting.progress import Progress
@@ -22,7 +24,7 @@ from tfa_ext.training.team import Team
 Record = dict[str, Any]
 Callback = Callable[[Record, OnPolicyAgent], bool | None]
 _RECENT_EPISODES = 100
-_SECS_BETWEEN_MEMORY_READINGS = 0.5
+_SECS_BETWEEN_RESOURCE_READINGS = 0.5
 
 
 class Loop:
@@ -49,7 +51,8 @@ class Loop:
         self._episodes: list[Episode] = []
         self._diagnostics: dict[str, list[float]] = collections.defaultdict(list)
         self._logged_at = (time.monotonic(), counters.env_steps, phases.phase_seconds())
-        self._memory = (-float("inf"), 0)
+        self._read_at = -float("inf")
+        self._reading: Record = {}
 
     def run(self, on_save: Callable[[], None]) -> None:
         """Trains until the budget is spent or a callback returns True."""
@@ -122,7 +125,7 @@ class Loop:
                 compiling = contextlib.nullcontext()
                 counters.warm_up_steps += self._settings.steps_per_rollout
                 is_last = counters.warm_up_steps >= bonus.warm_up_steps
-                progress.show(counters.warm_up_steps, {"rss_bytes": self._rss()}, is_last)
+                progress.show(counters.warm_up_steps, self._resources(), is_last)
                 on_save()
         self._collector.reset()  # so that no reported episode is partly random
 
@@ -144,7 +147,7 @@ class Loop:
             "episodes": counters.episodes,
             "wall_secs": counters.wall_secs,
             "steps_per_sec": (counters.env_steps - steps_before) / (now - since),
-            "rss_bytes": self._rss(),
+            **self._resources(),
             "graph_traces": self._agent.executor.trace_count(),
             "episode_return": _mean(counters.recent_returns),
             "episode_length": _mean(counters.recent_lengths),
@@ -174,10 +177,16 @@ class Loop:
         counters.recent_returns = (counters.recent_returns + returns)[-_RECENT_EPISODES:]
         counters.recent_lengths = (counters.recent_lengths + lengths)[-_RECENT_EPISODES:]
 
-    def _rss(self) -> int:
-        if time.monotonic() > self._memory[0] + _SECS_BETWEEN_MEMORY_READINGS:
-            self._memory = (time.monotonic(), memory.tree_rss())
-        return self._memory[1]
+    def _resources(self) -> Record:
+        """What the run holds: memory of all its processes, and the trainer's threads and files."""
+        if time.monotonic() > self._read_at + _SECS_BETWEEN_RESOURCE_READINGS:
+            self._read_at, process = time.monotonic(), psutil.Process()
+            self._reading = {
+                "rss_bytes": memory.tree_rss(),
+                "threads": process.num_threads(),
+                "open_files": process.num_handles() if psutil.WINDOWS else process.num_fds(),
+            }
+        return self._reading
 
 
 def _mean(values: Sequence[float]) -> float | None:

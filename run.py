@@ -1,0 +1,68 @@
+"""Runs tfa_ext from a checkout, first installing what it needs into .venv.
+
+    python run.py rnd --root_dir=runs/first     any tfa-ext command
+    python run.py test [pytest arguments]       lint, type check and tests
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+
+
+def install(extras: str) -> None:
+    """Installs the checkout, editable, unless these requirements already are."""
+    wanted = b"".join((ROOT / name).read_bytes() for name in ("setup.py", "overrides.txt"))
+    stamp = VENV / f"installed-{hashlib.sha256(wanted + bytes(ROOT)).hexdigest()[:12]}-{extras}"
+    if stamp.exists():
+        return
+    if not (3, 10) <= sys.version_info[:2] <= (3, 13):
+        sys.exit(f"tfa_ext needs Python 3.10 to 3.13, and this is {sys.version.split()[0]}.")
+    print(f"Installing into {VENV}. This downloads about 1 GB, once.", flush=True)
+    if not any(VENV.glob("*/pip*")):
+        venv.create(VENV, with_pip=True)
+    check([PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "uv"])
+    uv = [PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", PYTHON]
+    check([*uv, "--override", "overrides.txt", "--editable", f".[{extras}]"])
+    stamp.touch()
+
+
+def check(command: list) -> None:
+    status = subprocess.call(command, cwd=ROOT)
+    if status:
+        print(f"This failed: {' '.join(command)}", file=sys.stderr)
+        sys.exit(status)
+
+
+def become(command: list) -> None:
+    """Replaces this process, so that signals and the exit status are the command's own."""
+    if os.name != "nt":
+        os.execv(command[0], command)
+    child = subprocess.Popen(command)
+    while child.returncode is None:
+        try:
+            child.wait()
+        except KeyboardInterrupt:  # the child got it too, and is saving
+            continue
+    sys.exit(child.returncode)
+
+
+def main(arguments: list) -> None:
+    if arguments[:1] != ["test"]:
+        install("video")
+        become([PYTHON, "-m", "tfa_ext", *arguments])
+    install("test")
+    for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
+        check([PYTHON, "-m", *tool])
+    os.chdir(ROOT)
+    become([PYTHON, "-m", "pytest", *arguments[1:]])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

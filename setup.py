@@ -1,0 +1,53 @@
+"""The package. Tool settings are in pyproject.toml."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+
+# pip sets this variable for the builds that it starts; uv does not.
+if sys.version_info >= (3, 12) and "PIP_BUILD_TRACKER" in os.environ:
+    sys.exit(
+        "\npip cannot install tfa_ext on Python 3.12 or later: TF-Agents pins pygame 2.1.3, which "
+        "has no wheel there.\nIn a checkout, with your environment active, run this instead:\n\n"
+        "    pip install uv\n    uv pip install --override overrides.txt .\n"
+    )
+
+setup(
+    name="tfa-ext",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "tfa_ext/__init__.py").read_text())[0],
+    description="RND-PPO and ACKTR (K-FAC) for TF-Agents",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10,<3.14",
+    packages=[*find_packages(include=["tfa_ext*"]), "tfa_ext.presets.rnd", "tfa_ext.presets.acktr"],
+    package_dir={"tfa_ext.presets.rnd": "gin/rnd", "tfa_ext.presets.acktr": "gin/acktr"},
+    package_data={"": ["*.gin", "py.typed"]},
+    install_requires=[
+        "absl-py>=2,<3",
+        "ale-py>=0.12.1,<0.13",
+        "box2d>=2.3.10,<2.4",
+        "cloudpickle>=2",
+        "gin-config==0.5.0",  # tfa_ext.configuration reads its internals
+        "gymnasium>=1.3,<1.5",
+        "numpy>=2,<2.4",  # 2.4 breaks TF-Agents' CategoricalProjectionNetwork
+        "opencv-python-headless>=4.10,<6",
+        "packaging>=23",
+        "psutil>=5.9",
+        "setuptools>=68",  # provides distutils, which TF-Agents imports, on Python 3.12 and later
+        "tensorboard>=2.22,<2.23",
+        "tensorflow>=2.22,<2.23",
+        "tf-agents==0.19.0",  # its last release
+        "tf-keras>=2.22,<2.23",
+    ],
+    extras_require={
+        "video": ["imageio-ffmpeg>=0.5"],
+        "test": ["hypothesis", "imageio-ffmpeg>=0.5", "minigrid", "mypy", "pytest", "ruff"],
+    },
+    entry_points={"console_scripts": ["tfa-ext = tfa_ext.cli:main"]},
+)

@@ -1,13 +1,12 @@
 """Trains a Keras classifier with K-FAC on three interleaved spirals."""
 
-import tfa_ext  # noqa: F401  (selects Keras 2, so it comes before TensorFlow)
+import tfa_ext  # selects Keras 2, so it comes before TensorFlow
 
 # isort: split
 import tensorflow as tf
 import tf_keras
 
 from tfa_ext.kfac.likelihoods import sampled_categorical_log_likelihood
-from tfa_ext.kfac.optimizer import Kfac
 
 
 def spirals(count: int) -> tuple[tf.Tensor, tf.Tensor]:
@@ -23,7 +22,7 @@ def main() -> float:
     model = tf_keras.Sequential(
         [layers.Input([2]), layers.Dense(64, "tanh"), layers.Dense(64, "tanh"), layers.Dense(3)]
     )
-    kfac = Kfac(model, kl_clip=0.02, damping=0.001)
+    kfac = tfa_ext.Kfac(model, kl_clip=0.02, damping=0.001)
     print(kfac.describe())
 
     @tf.function

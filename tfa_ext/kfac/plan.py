@@ -100,7 +100,7 @@ def make_plan(model: Any, input_spec: Any, limits: Limits) -> Plan:
     variables = {id(v): v for member in members for v in _trainable_variables(member)}
     if not variables:
         raise ConfigError("Kfac was given a model with no trainable variables.")
-    models = [member for member in members if isinstance(member, Layer)]
+    models = [member for member in members if isinstance(member, tf_keras.layers.Layer)]
     layers = {id(layer): layer for model in models for layer in model._flatten_layers()}
     owners = collections.defaultdict(list)
     for layer in layers.values():
@@ -140,7 +140,7 @@ def _state_bytes(block: Block) -> int:
 def _trainable_variables(member: Any) -> list[tf.Variable]:
     if isinstance(member, tf.Variable):
         variables = [member] if member.trainable else []
-    elif isinstance(member, Layer):
+    elif isinstance(member, tf_keras.layers.Layer):
         if not member.built:
             raise ConfigError(
                 f"Kfac needs a built model, and {member.name} is not built. Call it once on a "

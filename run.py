@@ -1,7 +1,7 @@
 """Runs tfa_ext from a checkout, first installing what it needs into .venv.
 
-    python run.py rnd --root_dir=runs/first     any tfa-ext command
-    python run.py test [pytest arguments]       lint, type check and tests
+python run.py rnd --root_dir=runs/first     any tfa-ext command
+python run.py test [pytest arguments]       lint, type check and tests
 """
 
 import hashlib
@@ -61,6 +61,8 @@ def main(arguments: list) -> None:
     for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
         check([PYTHON, "-m", *tool])
     os.chdir(ROOT)
+    # The tests start TensorFlow dozens of times, which takes far longer without cached bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     become([PYTHON, "-m", "pytest", *arguments[1:]])
 
 

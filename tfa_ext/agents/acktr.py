@@ -39,6 +39,8 @@ class AcktrAgent(OnPolicyAgent):
         value_fisher_scale: The critic's share of the trust region: its error counts as a Gaussian
             with standard deviation 1 / `value_fisher_scale`.
         fisher_samples: About how many rows of each rollout enter the factors. None takes all.
+        target_kl: With K-FAC, lowers the learning rate while the policy's measured KL is over twice
+            this, and restores it while under half. None leaves steps to the predicted KL alone.
         normalize_observations: Whether to standardise the policy's inputs. Images never are.
         normalize_advantages: Whether to standardise advantages over the rollout.
         reward_transform: 'none', 'sign', or 'scale' to divide by the return's running deviation.
@@ -61,6 +63,7 @@ class AcktrAgent(OnPolicyAgent):
         value_coefficient: float = 0.5,
         value_fisher_scale: float = 2.0,
         fisher_samples: int | None = None,
+        target_kl: float | None = None,
         normalize_observations: bool = True,
         normalize_advantages: bool = False,
         reward_transform: str = "none",
@@ -73,7 +76,9 @@ class AcktrAgent(OnPolicyAgent):
         )
         if fisher_samples is not None:
             fisher_samples = errors.check_int("AcktrAgent.fisher_samples", fisher_samples)
-        self._fisher_samples = fisher_samples
+        if target_kl is not None:
+            errors.check_float("AcktrAgent.target_kl", target_kl, low_open=True)
+        self._fisher_samples, self._target_kl = fisher_samples, target_kl
         super().__init__(
             "AcktrAgent",
             time_step_spec,
@@ -99,9 +104,16 @@ class AcktrAgent(OnPolicyAgent):
             )
         self.optimizer = _make_optimizer(optimizer, self.network)
         self._random = RandomStream()
+        self._kl_brake = tf.Variable(1.0, trainable=False, name="kl_brake")
 
     def state_variables(self) -> dict[str, tf.Variable]:
-        return super().state_variables() | {"update_random": self._random.state}
+        return super().state_variables() | {
+            "update_random": self._random.state,
+            "kl_brake": self._kl_brake,
+        }
+
+    def _learning_rate_scale(self) -> tf.Tensor:
+        return super()._learning_rate_scale() * self._kl_brake
 
     def _policy_terms(
         self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor
@@ -121,6 +133,8 @@ class AcktrAgent(OnPolicyAgent):
                 executor.call(self.optimizer.refresh_inverses)
             metrics |= executor.call(self._apply, gradients, weight)
             metrics |= self._fused(self._measure_kl, experience, kl_rows, targets)
+            if self._target_kl is not None:
+                executor.call(self._adapt_rate, metrics["kl"], self._target_kl)
         else:
             metrics |= executor.call(self._apply, gradients, weight)
         return metrics | self._fused(self._finish, experience, novelty)
@@ -171,6 +185,11 @@ class AcktrAgent(OnPolicyAgent):
         return self.executor.call(
             means, self.executor.sum(self._kl_sums, rows, experience, targets)
         )
+
+    def _adapt_rate(self, kl: tf.Tensor, target: float) -> None:
+        """The rule of Wu et al. for continuous control, where K-FAC predicts the KL worst."""
+        factor = tf.where(kl > 2 * target, 1 / 1.5, tf.where(kl < target / 2, 1.5, 1.0))
+        self._kl_brake.assign(tf.clip_by_value(self._kl_brake * factor, 1e-4, 1.0))
 
     def _kl_sums(
         self, rows: tf.Tensor, experience: trajectory.Trajectory, targets: Targets

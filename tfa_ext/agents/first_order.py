@@ -1,5 +1,6 @@
 """Keras optimisers behind the interface that the agents share with `Kfac`."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ class FirstOrder(tf.Module):
             wanted = "an optimiser from tf_keras.optimizers, such as @tfa_ext.Adam() in gin"
             raise errors.refuse(setting, optimizer, wanted)
         self._optimizer, self._setting = optimizer, setting
-        self._strategy = tf.distribute.get_strategy()
+        self._strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
         optimizer.build(list(variables))
         rate = optimizer.get_config()["learning_rate"]
         self._base_rate = None if isinstance(rate, dict) else float(rate)  # a dict is a schedule
@@ -65,9 +66,13 @@ class FirstOrder(tf.Module):
         def step() -> None:
             if self._base_rate is not None:
                 self._optimizer.learning_rate.assign(self._base_rate * self.learning_rate_scale)
-            self._strategy.run(
-                lambda: self._optimizer.apply_gradients(pairs, skip_gradients_aggregation=True)
+            apply = functools.partial(
+                self._optimizer.apply_gradients, pairs, skip_gradients_aggregation=True
             )
+            if self._strategy is None:
+                apply()
+            else:
+                self._strategy.run(lambda: apply())
             self._skipped_in_a_row.assign(0.0)
 
         def skip() -> None:

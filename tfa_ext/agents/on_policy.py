@@ -118,6 +118,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
         )
         self._as_trajectory = data_converter.AsTrajectory(self.data_context, sequence_length=None)
 
+        self._annealing = tf.Variable(1.0, trainable=False, name="learning_rate_annealing")
         self.executor = Executor(1, replicas)
         self.bonus = bonus
         footprints = [
@@ -153,7 +154,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
     def update(self, experience: trajectory.Trajectory, progress: float = 0.0) -> dict[str, float]:
         """`train`, driven from Python so that it can be interrupted. `progress` is in [0, 1]."""
         if self._anneal:
-            self.optimizer.learning_rate_scale.assign(1.0 - progress)
+            self._annealing.assign(1.0 - progress)
         metrics = {name: float(value) for name, value in self._learn(experience, None).items()}
         self.optimizer.raise_if_failing()
         if self.bonus is not None:
@@ -394,7 +395,11 @@ class OnPolicyAgent(tf_agent.TFAgent):
         scale = tf.math.reciprocal_no_nan(weight)
         gradients = [gradient * scale for gradient in gradient_sums]
         pairs = list(zip(gradients, self.network.trainable_weights, strict=True))
+        self.optimizer.learning_rate_scale.assign(self._learning_rate_scale())
         return self.optimizer.apply_gradients(pairs)
+
+    def _learning_rate_scale(self) -> tf.Tensor:
+        return tf.identity(self._annealing)
 
     def _make_network(self, network: Any, observation_spec: Any, action_spec: Any) -> Any:
         setting = f"{self.name}.network"

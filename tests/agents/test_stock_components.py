@@ -1,0 +1,116 @@
+"""The agents among TF-Agents' own drivers, buffers, networks, savers and Learner."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from rollouts import CONTINUOUS, DISCRETE, IMAGE, VECTOR, make_agent, random_rollout, state_of
+from tf_agents.drivers import dynamic_step_driver
+from tf_agents.environments import tf_py_environment
+from tf_agents.metrics import tf_metrics
+from tf_agents.networks import (
+    actor_distribution_network,
+    actor_distribution_rnn_network,
+    value_network,
+    value_rnn_network,
+)
+from tf_agents.policies import policy_saver
+from tf_agents.replay_buffers import tf_uniform_replay_buffer
+from tf_agents.train import learner
+from tf_agents.utils import common
+
+import tfa_ext
+from tfa_ext import AcktrAgent, RndPpoAgent
+
+both_agents = pytest.mark.parametrize("agent_class", [RndPpoAgent, AcktrAgent])
+
+
+@both_agents
+def test_learns_cartpole_under_a_stock_driver_and_buffer(agent_class):
+    tf_keras.utils.set_random_seed(0)
+    env = tf_py_environment.TFPyEnvironment(tfa_ext.load_environment("CartPole-v1", 16, seed=0))
+    options = {
+        RndPpoAgent: {"optimizer": tf_keras.optimizers.Adam(2e-3)},
+        AcktrAgent: {
+            "optimizer": functools.partial(
+                tfa_ext.Kfac, kl_clip=0.02, momentum=0.0, inverse_period=2
+            )
+        },
+    }[agent_class]
+    agent = agent_class(
+        env.time_step_spec(), env.action_spec(), reward_transform="scale", **options
+    )
+    agent.initialize()
+    buffer = tf_uniform_replay_buffer.TFUniformReplayBuffer(agent.collect_data_spec, 16, 33)
+    score = tf_metrics.AverageReturnMetric(batch_size=16, buffer_size=16)
+    driver = dynamic_step_driver.DynamicStepDriver(
+        env, agent.collect_policy, [buffer.add_batch, score], num_steps=10**9
+    )
+    collect, train = common.function(driver.run), common.function(agent.train)
+    for _ in range(35):
+        collect(maximum_iterations=33)
+        train(buffer.gather_all())
+        buffer.clear()
+    assert score.result() > 60  # a random policy scores about 22
+
+
+@both_agents
+def test_trains_under_learner_with_unknown_sizes(agent_class, tmp_path):
+    agent = make_agent(agent_class, action=CONTINUOUS)
+    before = state_of(agent)
+    dataset = tf.data.Dataset.from_tensors((random_rollout(agent, 4, 6), ())).repeat()
+    stock = learner.Learner(str(tmp_path), agent.train_step_counter, agent)
+    assert np.isfinite(stock.run(2, iter(dataset)).loss)
+    assert agent.train_step_counter == 2
+    assert (state_of(agent)["network/1"] != before["network/1"]).any()
+
+
+def test_stock_checkpointer_and_policy_saver(tmp_path):
+    agent = make_agent(RndPpoAgent)
+    experience = random_rollout(agent, 4, 6)
+    agent.train(experience)
+    common.Checkpointer(str(tmp_path / "ckpt"), agent=agent).save(1)
+    other = make_agent(RndPpoAgent, seed=1)
+    common.Checkpointer(str(tmp_path / "ckpt"), agent=other)
+    for name, value in state_of(other).items():
+        np.testing.assert_array_equal(value, state_of(agent)[name], err_msg=name)
+
+    step = tfa_ext.load_environment("Pendulum-v1", 9, seed=0).reset()
+    for name, policy in (("collect", agent.collect_policy), ("greedy", agent.policy)):
+        policy_saver.PolicySaver(policy).save(str(tmp_path / name))
+    loaded = tf.saved_model.load(str(tmp_path / "greedy"))
+    np.testing.assert_array_equal(loaded.action(step).action, agent.policy.action(step).action)
+
+
+@pytest.mark.parametrize(
+    ("agent_class", "observation", "action", "recurrent"),
+    [
+        (RndPpoAgent, IMAGE, DISCRETE, False),
+        (RndPpoAgent, VECTOR, DISCRETE, True),
+        (AcktrAgent, VECTOR, CONTINUOUS, False),
+    ],
+)
+def test_stock_networks_train(agent_class, observation, action, recurrent):
+    if recurrent:
+        sizes = {"input_fc_layer_params": (8,), "lstm_size": (8,), "output_fc_layer_params": None}
+        actor = actor_distribution_rnn_network.ActorDistributionRnnNetwork
+        critic = value_rnn_network.ValueRnnNetwork
+    else:
+        sizes = {"fc_layer_params": (8,), "activation_fn": tf.tanh}
+        if observation is IMAGE:
+            sizes["conv_layer_params"] = [(4, 8, 8)]
+            sizes["preprocessing_layers"] = tf_keras.layers.Rescaling(1 / 255)
+        actor = actor_distribution_network.ActorDistributionNetwork
+        critic = value_network.ValueNetwork
+    pair = tfa_ext.NetworkPair(
+        functools.partial(actor, **sizes), functools.partial(critic, **sizes)
+    )
+    agent = make_agent(agent_class, observation, action, network=pair)
+    before = [weight.numpy() for weight in agent.network.trainable_weights]
+    experience = random_rollout(agent, 4, 6)
+    assert abs(agent.loss(experience).extra["kl"]) < 1e-5  # training sees what collection saw
+    tf.function(agent.train)(experience)
+    for weight, initial in zip(agent.network.trainable_weights, before, strict=True):
+        assert (weight.numpy() != initial).any(), weight.name

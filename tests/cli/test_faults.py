@@ -1,0 +1,170 @@
+"""Each fault that a run guards against, injected into the real command line."""
+
+import os
+import re
+import signal
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from commands import QUICK, Command, faulty, wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
+ENDLESS = "--num-timesteps=1e9"
+WORKERS = "--gin_param=load_environment.num_workers=2"
+IMPATIENT = "--gin_param=train_eval.stall_timeout_secs=4"
+ACKTR = [flag for flag in QUICK if flag != "--nouse_rnd"]
+
+
+def are_gone(processes):
+    return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "words"),
+    [
+        ({"fault": "hang", "step": 9}, [IMPATIENT], ["collect", "environment 2", "_misbehave"]),
+        (
+            {"fault": "hold_gil", "step": 9},
+            [IMPATIENT],
+            ["collect", "environment 2", "_hold_the_gil"],
+        ),
+        ({"fault": "hang", "when": "reset"}, [IMPATIENT, WORKERS], ["nvironment 2", "_misbehave"]),
+        ({"fault": "raise", "step": 9}, [WORKERS], ["nvironment 2", "injected fault", "Traceback"]),
+        ({"fault": "signal", "step": 9}, [WORKERS], ["nvironment 2", "SIGKILL"]),
+        (
+            {"fault": "signal", "step": 9, "signal_name": "SIGSEGV"},
+            [],
+            ["environment 2", "SIGSEGV"],
+        ),
+        ({"fault": "nan_observation", "step": 9}, [], ["nvironment 2", "step 9", "observation"]),
+        ({"fault": "inf_reward", "step": 9}, [WORKERS], ["nvironment 2", "step 9", "reward"]),
+        ({"fault": "shape_observation", "step": 9}, [], ["nvironment 2", "step 9", "shape"]),
+    ],
+    ids=lambda value: value["fault"] if isinstance(value, dict) else "",
+)
+def test_a_failing_environment_is_named_and_ends_the_run(tmp_path, fault, flags, words):
+    run = Command(tmp_path / "run", *QUICK, *faulty(only_index=2, **fault), *flags)
+    output = run.finish(1)
+    assert [word for word in words if word not in output] == [], output
+    assert run.summary["status"] == "failed"
+    with np.load(max((run.root / "checkpoints").glob("ckpt-*.npz"))) as saved:
+        assert saved["normalizer/0/count"] < 1 and saved["train_step"] == 0  # nothing got in
+
+
+def test_a_worker_that_blocks_at_start(tmp_path):
+    flags = (*faulty(fault="hang", when="init"), WORKERS, IMPATIENT)
+    output = Command(tmp_path / "run", *QUICK, *flags).finish(1)
+    assert "nvironment 0" in output and "_misbehave" in output
+
+
+def test_a_worker_that_blocks_at_close_loses_no_work(tmp_path):
+    flags = (*faulty(fault="hang", when="close", only_index=3), WORKERS, IMPATIENT)
+    run = Command(tmp_path / "run", *QUICK, *flags, "--num-timesteps=64")
+    assert "nvironment 3" in run.finish(1)
+    assert run.summary["env_steps"] == 64
+
+
+def test_slowness_and_sleep_do_not_trip_the_watchdog_and_sigint_saves(tmp_path):
+    # A rollout takes 3.2 s, the first compile takes longer, and the deadline is 2 s.
+    flags = (*faulty(fault="slow", seconds=0.05), "--gin_param=train_eval.stall_timeout_secs=2")
+    with Command(tmp_path / "run", *QUICK, *flags, ENDLESS) as run:
+        run.wait_for("steps/s")
+        os.killpg(run.process.pid, signal.SIGSTOP)
+        time.sleep(4)
+        os.killpg(run.process.pid, signal.SIGCONT)
+        time.sleep(1.5)
+        os.killpg(run.process.pid, signal.SIGINT)  # as a terminal sends it
+        assert run.process.wait(5) == 130, run.output
+    assert run.summary["status"] == "interrupted" and run.summary["env_steps"] >= 64
+    assert "Traceback" not in run.output
+
+
+def test_one_folder_through_sigterm_a_rival_sigkill_and_damage(tmp_path):
+    root = tmp_path / "run"
+    flags = (*ACKTR, *faulty(), WORKERS, "--gin_param=train_eval.checkpoint_interval_secs=0")
+    with Command(root, *flags, ENDLESS, algorithm="acktr") as first:
+        first.wait_for("steps/s")
+        rival = Command(root, *flags, ENDLESS, algorithm="acktr").finish(2)
+        assert f"in use by another run (pid {first.process.pid})" in rival
+        first.process.terminate()
+        assert first.process.wait(5) == 143
+    stopped_at = first.summary["env_steps"]
+
+    with Command(root, *flags, ENDLESS, algorithm="acktr") as second:
+        second.wait_for(f"Resuming from {stopped_at:,} steps")
+        wait_until(lambda: second.summary["env_steps"] > stopped_at + 1000, "progress")
+        family = second.family()
+        second.process.kill()
+    assert len(family) == 4
+    wait_until(lambda: are_gone(family), "the children to die")
+
+    newest = max((root / "checkpoints").glob("ckpt-*.npz"))
+    content = bytearray(newest.read_bytes())
+    content[len(content) // 2 :] = bytes(len(content) - len(content) // 2)
+    newest.write_bytes(content)
+    with open(root / "metrics.jsonl", "a") as metrics:
+        metrics.write('{"env_steps": 99999999}\n{"env_st')
+    budget = second.summary["env_steps"] + 1024
+    third = Command(root, *flags, f"--num-timesteps={budget}", algorithm="acktr")
+    assert f"{newest.name} is damaged" in third.finish(0)
+    steps = [record["env_steps"] for record in third.metrics]
+    assert steps == sorted(set(steps)) and steps[-1] == budget
+    assert all(record["is_preconditioned"] == 1 for record in third.metrics[2:])  # no cold restart
+
+
+@pytest.mark.parametrize(("presses", "seconds"), [(1, 5), (2, 1.5)])
+def test_ctrl_c_ends_a_stuck_run(tmp_path, presses, seconds):
+    marker = tmp_path / "stuck"
+    flags = faulty(fault="hold_gil", step=5, marker=str(marker))
+    with Command(tmp_path / "run", *QUICK, *flags) as run:
+        wait_until(marker.exists, "the fault")
+        family = run.family()
+        run.process.send_signal(signal.SIGINT)
+        if presses == 2:
+            time.sleep(0.6)
+            run.process.send_signal(signal.SIGINT)
+        assert run.process.wait(seconds) == 130
+    assert are_gone(family)
+    assert run.summary["status"] == "interrupted"
+    assert list((run.root / "checkpoints").glob("ckpt-*.npz"))
+
+
+def test_a_plan_that_does_not_fit_is_refused_with_overrides_that_do(tmp_path):
+    flags = (
+        *QUICK,
+        "--env=fault_envs:Pictures-v0",
+        "--num_parallel_environments=256",
+        "--gin_param=train_eval.rollout_length=4096",
+        "--gin_param=train_eval.memory_limit_gb=2",
+    )
+    output = Command(tmp_path / "run", *flags).finish(2)
+    assert "does not fit" in output and not (tmp_path / "run").exists()
+    override = re.search(r"fits:\n  (.+)", output)[1].split()
+    Command(tmp_path / "run", *flags, *override, "--dry_run").finish(0)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_leak_is_traced_to_its_process_and_the_run_saves_near_the_limit(tmp_path):
+    flags = (*faulty(fault="leak", leak_mb=0.01, only_index=3), WORKERS, ENDLESS)
+    run = Command(tmp_path / "run", *QUICK, *flags, "--gin_param=train_eval.memory_limit_gb=1.7")
+    output = run.finish(1)
+    assert "worker" in run.summary["error"] and "Saved at" in output
+    assert run.summary["env_steps"] > 0 and run.summary["peak_rss_bytes"] < 1.7 * 2**30
+
+
+def test_a_failed_write_harms_no_earlier_checkpoint(tmp_path):
+    """A limit on file size fails a write just where a full disk would, and needs no privileges."""
+    flags = (*QUICK, *faulty(), "--gin_param=train_eval.checkpoint_interval_secs=0")
+    with Command(tmp_path / "run", *flags, ENDLESS) as run:
+        run.wait_for("steps/s")
+        run.family()[1].rlimit(psutil.RLIMIT_FSIZE, (6000, 6000))
+        output = run.finish(1)
+    assert "Cannot write" in output and "Traceback" not in output
+    saved = sorted((run.root / "checkpoints").iterdir())
+    assert saved
+    for path in saved:
+        with np.load(path) as arrays:
+            assert np.isfinite(arrays["network/0"]).all()

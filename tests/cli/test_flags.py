@@ -1,0 +1,74 @@
+"""The command line as a user meets it."""
+
+import subprocess
+import sys
+
+import pytest
+from commands import TESTS, Command
+
+from tfa_ext.cli.flags import TrainingFlags
+from tfa_ext.errors import ConfigError
+
+
+def python(code):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, cwd=TESTS.parent
+    )
+
+
+def test_only_given_flags_override_in_any_spelling():
+    flags = TrainingFlags(
+        "rnd", ["--env", "X-v0", "--num-timesteps=1e6", "--nouse_rnd", "--gin_param=a-b.c=1"]
+    )
+    assert flags.overrides == {"env_name": "X-v0", "num_environment_steps": 10**6, "use_rnd": False}
+    assert flags.gin_params == ["a-b.c=1"]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "argument", "message"),
+    [
+        ("rnd", "--env_nam=X", "Did you mean --env_name"),
+        ("rnd", "--num-timesteps=many", "whole number"),
+        ("rnd", "CartPole-v1", "Unexpected argument"),
+        ("acktr", "--use_rnns", "not a flag"),
+    ],
+)
+def test_bad_flags(algorithm, argument, message):
+    with pytest.raises(ConfigError, match=message):
+        TrainingFlags(algorithm, [argument])
+
+
+def test_the_2019_command_trains_without_noise(tmp_path):
+    retired = ("--collect_episodes_per_iteration=30", "--replay_buffer_capacity=1001")
+    run = Command(tmp_path / "run", "--logtostderr", *retired, "--num-timesteps=2048")
+    lines = run.finish(0).splitlines()
+    ours = ("tfa-ext", "Notice", "Defaults", "Device", "RndPpo", "Memory plan", "  ", "Environment")
+    ours += ("warm-up", "train", "eval", "Finished", "Still in")
+    assert [line for line in lines if not line.startswith(ours)] == []
+    assert "LunarLander-v3" in run.output and "train_eval.rollout_length replaces it" in run.output
+    assert run.summary["peak_rss_bytes"] <= run.summary["planned_peak_bytes"]
+
+
+def test_a_misspelt_name_exits_2_with_its_file_and_line(tmp_path):
+    (tmp_path / "mine.gin").write_text("# settings\nPreprocessing.greyscale = False\n")
+    output = Command(tmp_path / "run", f"--gin_file={tmp_path / 'mine.gin'}").finish(2)
+    assert "mine.gin, line 2" in output and "Did you mean Preprocessing.grayscale?" in output
+    assert "Traceback" not in output and not (tmp_path / "run").exists()
+
+
+def test_importing_is_light_and_gin_names_resolve_anyway():
+    result = python(
+        "import signal, sys, gin, tfa_ext.cli.train\n"
+        "assert 'tensorflow' not in sys.modules\n"
+        "gin.parse_config('RndPpoAgent.num_epochs = 3')\n"
+        "assert signal.getsignal(signal.SIGINT) is signal.default_int_handler\n"
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_keras_3_loaded_first_gets_the_fix():
+    result = python(
+        "import os; os.environ.pop('TF_USE_LEGACY_KERAS', None)\n"
+        "import tensorflow as tf; tf.keras.layers\nimport tfa_ext"
+    )
+    assert "Put `import tfa_ext` before" in result.stderr.splitlines()[-1]

@@ -1,0 +1,91 @@
+"""Runs the real command line, with real processes and signals."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+TESTS = Path(__file__).parent
+PATIENCE_SECS = 180
+QUICK = (
+    "--nouse_rnd",
+    "--num_parallel_environments=4",
+    "--num_eval_episodes=0",
+    "--gin_param=train_eval.rollout_length=16",
+    "--gin_param=train_eval.log_interval_steps=256",
+    "--gin_param=ActorCriticNetwork.hidden_sizes=(8,)",
+    "--gin_param=ActorCriticNetwork.shared=True",
+)
+
+
+def faulty(**options):
+    return "--env=fault_envs:Faulty-v0", f"--gin_param=load_environment.env_kwargs={options!r}"
+
+
+def wait_until(condition, what):
+    give_up = time.monotonic() + PATIENCE_SECS
+    while not condition():
+        assert time.monotonic() < give_up, f"Gave up waiting for {what}."
+        time.sleep(0.02)
+
+
+class Command:
+    """`tfa-ext ALGORITHM --root_dir=ROOT ...`, started at once, with its output in a file."""
+
+    def __init__(self, root, *flags, algorithm="rnd", env=None, **popen):
+        self.root = Path(root)
+        self._log = self.root.with_name(f"{self.root.name}-{time.time_ns()}.log")
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
+        script = TESTS.parent / "examples" / f"train_eval_{algorithm}.py"
+        with open(self._log, "w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, script, f"--root_dir={root}", *flags],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=variables | (env or {}),
+                start_new_session=True,
+                **popen,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def summary(self):
+        return json.loads((self.root / "summary.json").read_text())
+
+    @property
+    def metrics(self):
+        lines = (self.root / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line, parse_constant=_not_strict) for line in lines]
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output or self.process.poll() is not None, text)
+        assert text in self.output
+
+    def family(self):
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def finish(self, status):
+        """Waits for the end, and returns the output."""
+        with self:
+            assert self.process.wait(PATIENCE_SECS) == status, self.output
+        return self.output
+
+
+def _not_strict(word):
+    raise AssertionError(f"{word} is not strict JSON")

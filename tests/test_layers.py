@@ -1,0 +1,33 @@
+"""A folder imports only from those listed after it."""
+
+import ast
+from pathlib import Path
+
+import tfa_ext
+
+PACKAGE = Path(tfa_ext.__file__).parent
+LAYERS = (
+    "cli _api training reporting agents rollout kfac networks normalization environments "
+    "configuration supervision _startup compat state specs console errors"
+).split()
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_downwards():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if not layer.startswith("__"):
+            used = {name.split(".")[1] for name in imports(path) if name.startswith("tfa_ext.")}
+            assert used <= set(LAYERS[LAYERS.index(layer) :]), path
+
+
+def test_supervision_imports_no_tensorflow():
+    for path in (PACKAGE / "supervision").glob("*.py"):
+        assert not [name for name in imports(path) if name.startswith(("tensorflow", "tf_"))], path

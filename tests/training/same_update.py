@@ -1,0 +1,68 @@
+"""Makes one update of each agent on fixed data, shared among replicas or workers, and saves it.
+
+usage: same_update.py OUTPUT NUM_DEVICES, with TF_CONFIG set for several workers.
+"""
+
+import functools
+import sys
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from rollouts import CONTINUOUS, IMAGE, make_agent, random_rollout, state_of
+
+import tfa_ext
+from tfa_ext.training import cluster, hardware, settings
+
+NETWORK = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=[(4, 8, 8)])
+
+
+def rnd_ppo():
+    return make_agent(
+        tfa_ext.RndPpoAgent,
+        action=CONTINUOUS,
+        network=NETWORK,
+        optimizer=tf_keras.optimizers.SGD(0.05),
+        bonus=tfa_ext.RndBonus(feature_size=8, update_proportion=0.5),
+        reward_transform="scale",
+        num_epochs=2,
+        num_minibatches=2,
+        chunk_size=4,
+    )
+
+
+def acktr():
+    kfac = functools.partial(tfa_ext.Kfac, inverse_period=1)
+    return make_agent(tfa_ext.AcktrAgent, IMAGE, network=NETWORK, optimizer=kfac, fisher_samples=24)
+
+
+AGENTS = (rnd_ppo, acktr)
+
+
+def main(output, num_devices):
+    wanted = settings.Settings(dry_run=True, num_devices=int(num_devices))
+    strategy = hardware.choose_hardware(wanted, cluster.find_cluster()).strategy
+    results = {}
+    for make in AGENTS:
+        alone = make()
+        start, experience = state_of(alone), random_rollout(alone, 6, 7)
+        with strategy.scope():
+            agent = make()
+        for name, variable in agent.state_variables().items():
+            variable.assign(start[name])
+        replicas = agent.executor.replicas
+        if replicas.num_workers == 1 and make is acktr:  # the way that Learner calls an agent
+            shares = strategy.experimental_distribute_values_from_function(
+                lambda context, whole=experience: tf.nest.map_structure(
+                    lambda x: tf.split(x, 2)[context.replica_id_in_sync_group], whole
+                )
+            )
+            tf.function(functools.partial(strategy.run, agent.train))((shares,))
+        else:
+            agent.update(tf.nest.map_structure(replicas.own_share, experience))
+        results |= {f"{make.__name__}:{name}": value for name, value in state_of(agent).items()}
+    np.savez(output, **results)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

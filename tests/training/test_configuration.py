@@ -1,0 +1,109 @@
+"""Gin files, precedence, and what is refused before training."""
+
+import gin
+import pytest
+
+import tfa_ext
+from tfa_ext.configuration import files
+from tfa_ext.configuration.bindings import run_bindings
+from tfa_ext.training import assembly
+from tfa_ext.training.settings import ALIASES
+
+TEXT = "# Größe\ninclude 'parts/base.gin'\ntrain_eval.rollout_length = %LENGTH\n"
+
+
+def settle(files=(), params=(), **flags):
+    """The final settings, and `RndPpoAgent.num_epochs`."""
+    with run_bindings(ALIASES) as bindings:
+        given = assembly.read_sources(
+            bindings, assembly.Sources(files, params, {"dry_run": True, **flags})
+        )
+        return assembly.complete_settings(bindings, given)[0], bindings.get(
+            "RndPpoAgent.num_epochs"
+        )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_windows_files_with_includes_from_any_folder(tmp_path, monkeypatch, encoding):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "main.gin").write_text(TEXT, encoding, newline="\r\n")
+    base = "include 'rnd/cartpole.gin'\nLENGTH = \\\n  7\n"
+    (tmp_path / "parts" / "base.gin").write_text(base, encoding, newline="\r\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    settings, _ = settle(["~/main.gin"], root_dir="~/run")
+    assert (settings.rollout_length, settings.env_name) == (7, "CartPole-v1")
+    assert settings.root_dir == tmp_path / "run"
+
+
+def test_precedence(tmp_path):
+    one, two = tmp_path / "one.gin", tmp_path / "two.gin"
+    one.write_text("train_eval.num_epochs = 1\ntrain_eval.env_name = 'Pendulum-v1'")
+    two.write_text("RndPpoAgent.num_epochs = 2")
+    assert settle(env_name="Pendulum-v1")[1] == 10  # rnd/continuous.gin
+    assert settle([two, one])[1] == 1
+    assert settle([one, two])[1] == 2
+    assert settle([one, two], ["train_eval.num_epochs = 3"])[1] == 3
+    assert settle([one, two], ["RndPpoAgent.num_epochs = 3"], num_epochs=4)[1] == 4
+
+
+def test_a_run_starts_from_gin_and_leaves_it_as_found():
+    gin.parse_config("train_eval.rollout_length = 5\ntrain_eval.num_epochs = 6")
+    before = gin.config_str()
+    for _ in range(2):
+        settings, epochs = settle(env_name="CartPole-v1")
+        assert (settings.rollout_length, epochs) == (5, 6)
+    assert gin.config_str() == before
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("RndPPOAgent.gamma = 0.9", "Did you mean RndPpoAgent.gamma"),
+        ("RndPpoAgent.learning_rate = 0.1", "Adam.learning_rate"),
+        ("RndPpoAgent.gamma = 1.5", "at most 1"),
+        ("RndPpoAgent.use_rnd = 'False'", "True or False"),
+        ("RndPpoAgent.optimizer = @Nadam()", "Nadam"),
+        ("RndPpoAgent.optimizer = 'adam'", "@tfa_ext.Adam"),
+        ("RndPpoAgent.num_minibatches = 99999", "samples of a rollout"),
+        ("RndPpoAgent.gamma = %GAMMA", "%GAMMA is not defined"),
+        ("RndBonus.update_proportion = 0", "above 0"),
+        ("Adam.learning_rate = -1", "above 0"),
+        ("ActorCriticNetwork.hidden_sizes = 64", "a tuple"),
+        ("ActorCriticNetwork.hidden_sizes = (10, 3000000000)", "of memory"),
+        ("Preprocessing.size = (0, 84)", "Preprocessing.size"),
+        ("train_eval.rollout_length = 0", "at least 1"),
+        ("train_eval.env_name = CartPole-v1", "quotes"),
+        ("train_eval.env_name = 'CartPol-v1'", "CartPole"),
+        ("train_eval.rollout_length = (1,", "cannot read"),
+        ("include 'rnd/cartpol.gin'", "Did you mean the preset rnd/cartpole.gin"),
+        ("include 'bad.gin'", "includes itself"),
+        ("import no_such_module", "no_such_module"),
+    ],
+)
+def test_bad_settings_name_their_line_and_the_fix(tmp_path, line, message):
+    (tmp_path / "bad.gin").write_text(f"include 'rnd/cartpole.gin'\n{line}")
+    with pytest.raises(tfa_ext.ConfigError, match=message) as refusal:
+        tfa_ext.train_eval(tmp_path / "run", gin_file=tmp_path / "bad.gin")
+    assert "bad.gin, line 2" in str(refusal.value)
+    assert "In call to" not in str(refusal.value)
+    assert not (tmp_path / "run").exists()
+
+
+def test_only_unused_bindings_are_reported(capsys):
+    params = ["Kfac.damping = 0.1", "RndBonus.gamma = 0.5", "Adam.epsilon = 1e-6", "X = 3"]
+    tfa_ext.train_eval(env_name="CartPole-v1", gin_param=params, use_rnd=False, dry_run=True)
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "never uses" in line]
+    assert [line.split()[5] for line in warnings] == ["Kfac.damping", "RndBonus.gamma", "X"]
+
+
+def test_a_preset_of_the_other_algorithm_is_refused():
+    with pytest.raises(tfa_ext.ConfigError, match="tfa-ext acktr"):
+        settle(["acktr/cartpole.gin"], algorithm="rnd")
+
+
+@pytest.mark.parametrize("preset", files.preset_names())
+def test_every_preset_builds_and_uses_all_it_binds(preset, capsys):
+    result = tfa_ext.train_eval(gin_file=preset, dry_run=True)
+    assert result.agent.name == {"rnd": "RndPpoAgent", "acktr": "AcktrAgent"}[preset.split("/")[0]]
+    assert "never uses" not in capsys.readouterr().err

@@ -1,0 +1,90 @@
+"""Several devices and several worker processes, all on this machine's loopback."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import same_update
+from commands import PATIENCE_SECS, QUICK, TESTS, Command, wait_until
+from rollouts import assert_same_update, random_rollout, state_of
+
+
+def two_workers():
+    """Returns each worker's environment variables, and its address."""
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]
+    tasks = [
+        {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}} for i in (0, 1)
+    ]
+    return [{"TF_CONFIG": json.dumps(task)} for task in tasks], addresses
+
+
+@pytest.fixture(scope="module")
+def alone():
+    states = {}
+    for make in same_update.AGENTS:
+        agent = make()
+        agent.suits_xla = False
+        before = state_of(agent)
+        agent.update(random_rollout(agent, 6, 7))
+        states[make.__name__] = before, state_of(agent)
+    return states
+
+
+@pytest.mark.parametrize("split", ["replicas", "workers"])
+def test_two_make_the_same_update_as_one(alone, tmp_path, split):
+    variables = two_workers()[0] if split == "workers" else [{}]
+    outputs = [tmp_path / f"{index}.npz" for index in range(len(variables))]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for output, own in zip(outputs, variables, strict=True):
+            command = [sys.executable, same_update.__file__, output, str(2 // len(variables))]
+            path = {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
+            processes.append(subprocess.Popen(command, env={**os.environ, **path, **own}))
+            stack.callback(processes[-1].kill)
+        assert [process.wait(PATIENCE_SECS) for process in processes] == [0] * len(outputs)
+    for output in outputs:
+        with np.load(output) as saved:
+            for agent, (before, after) in alone.items():
+                theirs = {name: saved[f"{agent}:{name}"] for name in after}
+                assert_same_update(before, after, theirs, tolerance=0.01)
+
+
+def test_two_workers_learn_then_one_is_killed_and_one_resumes(tmp_path):
+    variables, addresses = two_workers()
+    flags = (
+        "--env=CartPole-v1",
+        "--nouse_rnd",
+        "--num_epochs=4",
+        "--gin_param=RndPpoAgent.num_minibatches=4",
+        "--gin_param=tfa_ext.Adam.learning_rate=3e-3",
+        "--gin_param=train_eval.eval_interval_steps=16384",
+        "--gin_param=train_eval.checkpoint_interval_secs=1",
+        "--gin_param=train_eval.stall_timeout_secs=30",
+    )
+    with (
+        Command(tmp_path / "chief", *flags, env=variables[0]) as chief,
+        Command(tmp_path / "other", *flags, env=variables[1]) as other,
+    ):
+        chief.wait_for("eval  at")
+        wait_until(lambda: (chief.summary["best_eval_return"] or 0) > 200, "learning")
+        other.process.kill()
+        assert chief.process.wait(40) == 1
+    assert f"worker 1 ({addresses[1]}) was lost" in chief.output
+    assert not other.root.exists()
+    steps = chief.summary["env_steps"]
+    resumed = Command(chief.root, *flags, f"--num-timesteps={steps + 1}")
+    assert f"Resuming from {steps:,} steps" in resumed.finish(0)
+    assert resumed.summary["eval_return"] > 100
+
+
+def test_an_absent_worker_is_named(tmp_path):
+    variables, addresses = two_workers()
+    flags = (*QUICK, "--gin_param=train_eval.stall_timeout_secs=3")
+    output = Command(tmp_path / "run", *flags, env=variables[0]).finish(1)
+    assert f"worker 1 ({addresses[1]}) did not join" in output

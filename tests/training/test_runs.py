@@ -1,0 +1,192 @@
+"""Whole runs through `train_eval`: the folder, repeating, resuming and interrupting."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from rollouts import state_of
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import tfa_ext
+from tfa_ext.reporting import progress
+from tfa_ext.training import atomic
+from tfa_ext.training.checkpoints import Checkpoints, Counters, Snapshot
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+PLAIN = {"env_name": "CartPole-v1", "use_rnd": False, "num_eval_episodes": 0}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """RND-PPO on CartPole, for long enough to learn something."""
+    root = tmp_path_factory.mktemp("runs") / "cartpole"
+    return tfa_ext.train_eval(
+        root, gin_file="rnd/cartpole.gin", num_environment_steps=40960, random_seed=7
+    )
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return Path(shutil.copytree(finished.root_dir, tmp_path / "copy"))
+
+
+def contents(root):
+    return {p: p.read_bytes() for p in root.rglob("*") if p.is_file() and p.name != ".lock"}
+
+
+def test_it_learns_and_fills_the_folder(finished):
+    summary = json.loads((finished.root_dir / "summary.json").read_text())
+    assert summary == finished.summary
+    assert (summary["status"], summary["env_steps"], summary["warm_up_steps"]) == (
+        "finished",
+        40960,
+        2048,
+    )
+    assert summary["best_eval_return"] >= summary["eval_return"] > 150
+    last = finished.metrics[-1]
+    names = "wall_secs steps_per_sec rss_bytes episode_return kl entropy bonus_raw bonus_scaled"
+    assert all(last[name] > 0 for name in [*names.split(), "secs_collect", "secs_train"])
+    assert {"clip_fraction", "explained_variance_extrinsic", "explained_variance_intrinsic"} < set(
+        last
+    )
+    assert last["graph_traces"] == finished.metrics[0]["graph_traces"]
+    for folder, key in (("train", "episode_return"), ("eval", "eval_return")):
+        events = EventAccumulator(str(finished.root_dir / folder)).Reload()
+        final = events.Scalars("Metrics/AverageReturn")[-1]
+        assert (final.step, final.value) == (40960, pytest.approx(last[key]))
+
+
+def test_the_saved_policy_needs_only_tensorflow(finished, tmp_path):
+    step = tfa_ext.load_environment("CartPole-v1", 64, seed=3).reset()
+    np.save(tmp_path / "observation.npy", step.observation)
+    script = (
+        "import sys, numpy as np, tensorflow as tf\n"
+        "policy, observation = tf.saved_model.load(sys.argv[1]), np.load(sys.argv[2])\n"
+        "assert not {'tf_agents', 'tensorflow_probability', 'tfa_ext'} & set(sys.modules)\n"
+        "mean = np.mean([policy.sample(observation) for _ in range(300)], 0)\n"
+        "print([policy.greedy(observation).numpy().tolist(), mean.tolist()])"
+    )
+    arguments = [finished.root_dir / "policy", tmp_path / "observation.npy"]
+    clean = {name: value for name, value in os.environ.items() if name != "TF_USE_LEGACY_KERAS"}
+    output = subprocess.check_output([sys.executable, "-c", script, *arguments], env=clean)
+    greedy, mean = json.loads(output)
+    assert greedy == finished.agent.policy.action(step).action.numpy().tolist()
+    assert set(greedy) == {0, 1}
+    chances = finished.agent.collect_policy.distribution(step).action.probs_parameter()[:, 1]
+    np.testing.assert_allclose(mean, chances, atol=0.15)
+
+
+def test_the_saved_config_alone_repeats_the_run_bit_for_bit(finished, tmp_path):
+    config = finished.root_dir / "operative_config.gin"
+    assert "RndPpoAgent.chunk_size = 4096" in config.read_text()
+    again = tfa_ext.train_eval(tmp_path / "again", gin_file=config)
+    for name, value in state_of(again.agent).items():
+        np.testing.assert_array_equal(value, state_of(finished.agent)[name], err_msg=name)
+
+
+def test_repeating_a_finished_run_restores_everything_and_trains_no_more(finished, copy):
+    again = tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin")
+    assert again.metrics == finished.metrics
+    for name, value in state_of(again.agent).items():
+        np.testing.assert_array_equal(value, state_of(finished.agent)[name], err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("change", "difference"),
+    [
+        (
+            {"gin_param": "ActorCriticNetwork.activation='relu'"},
+            "activation was None and is now 'relu'",
+        ),
+        ({"use_rnd": False}, "Only the checkpoint has bonus/"),
+        ({"env_name": "CartPole-v0"}, "was 'CartPole-v1' and is now 'CartPole-v0'"),
+        ({"random_seed": 8}, "random_seed was 7"),
+    ],
+)
+def test_another_config_is_refused_and_harms_nothing(copy, change, difference):
+    before = contents(copy)
+    with pytest.raises(tfa_ext.ConfigError, match=difference):
+        tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin", **change)
+    assert contents(copy) == before
+
+
+@pytest.mark.parametrize("loss", ["deleted", "damaged"])
+def test_a_run_without_usable_checkpoints_is_not_overwritten(copy, loss):
+    for path in (copy / "checkpoints").iterdir():
+        path.unlink() if loss == "deleted" else path.write_bytes(b"PK")
+    before = contents(copy)
+    with pytest.raises(tfa_ext.ConfigError, match="checkpoint"):
+        tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin")
+    assert contents(copy) == before
+
+
+def test_an_unwritable_root_dir_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(tfa_ext.ConfigError, match="Cannot write.*Choose another"):
+        tfa_ext.train_eval(tmp_path / "file" / "run", **PLAIN)
+
+
+def test_a_new_run_starts_from_anothers_weights(finished, tmp_path):
+    result = tfa_ext.train_eval(
+        tmp_path / "run",
+        env_name="CartPole-v1",
+        init_from=finished.root_dir,
+        num_environment_steps=1,
+    )
+    assert result.summary["env_steps"] == 2048 and result.summary["eval_return"] > 150
+
+
+@pytest.mark.parametrize("algorithm", ["rnd", "acktr"])
+def test_runs_of_format_1_resume_without_a_second_warm_up(tmp_path, algorithm, capsys):
+    root = Path(shutil.copytree(FORMAT_1 / algorithm, tmp_path / "run"))
+    config = root / "operative_config.gin"
+    result = tfa_ext.train_eval(root, gin_file=config, num_environment_steps=192)
+    assert [record["env_steps"] for record in result.metrics] == [64, 128, 192]
+    assert result.summary["warm_up_steps"] == 64 and result.agent.train_step_counter == 3
+    assert "warm-up" not in capsys.readouterr().out
+
+
+def test_an_interrupt_in_a_notebook_returns_a_usable_agent(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "in_notebook", lambda: True)
+    monkeypatch.setattr(progress.Progress, "_draw", lambda *_: None)
+    handler = signal.getsignal(signal.SIGINT)
+    result = tfa_ext.train_eval(
+        tmp_path / "run", callbacks=[lambda *_: signal.raise_signal(signal.SIGINT)], **PLAIN
+    )
+    assert (result.summary["status"], result.summary["env_steps"]) == ("interrupted", 2048)
+    assert signal.getsignal(signal.SIGINT) is handler
+    step = tfa_ext.load_environment("CartPole-v1", 3).reset()
+    assert result.agent.policy.action(step).action.shape == [3]
+
+
+def test_any_damaged_byte_of_data_is_noticed(tmp_path):
+    store = Checkpoints(tmp_path)
+    for steps in range(5):
+        store.save(Snapshot(Counters(steps), {}, {"w": np.full(50, steps, np.float32)}), keep=2)
+    older, newest = sorted(tmp_path.iterdir())
+    whole = newest.read_bytes()
+    for position in range(0, len(whole), 3):
+        newest.write_bytes(
+            whole[:position] + bytes([whole[position] ^ 0x55]) + whole[position + 1 :]
+        )
+        found = Checkpoints(tmp_path).latest()  # the newest only if the byte meant nothing
+        assert (found.arrays["w"] == found.counters.env_steps).all()
+        assert found.counters in (Counters(3), Counters(4))
+
+
+def test_a_full_disk_says_so_and_keeps_the_old_file(tmp_path):
+    atomic.write_text(tmp_path / "kept", "old")
+    with (
+        pytest.raises(tfa_ext.TrainingError, match="disk is full"),
+        atomic.atomic_file(tmp_path / "kept") as file,
+    ):
+        file.write(b"ne")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    assert contents(tmp_path) == {tmp_path / "kept": b"old"}

@@ -11,9 +11,7 @@ quick = settings(max_examples=30, deadline=None, derandomize=True, database=None
 
 
 def worker(index, count):
-    return types.SimpleNamespace(
-        num_workers=count, worker_index=index, own_share=lambda x: tf.split(x, count)[index]
-    )
+    return types.SimpleNamespace(num_workers=count, worker_index=index)
 
 
 def deal(envs, length, count, seed, replicas, proportion=1.0):

@@ -4,6 +4,7 @@ An update is written once, with `repeat` for its loops. Called eagerly, Python d
 so can handle a signal between any two. Called under `tf.function`, the same code is one graph.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +63,9 @@ class Executor:
             return piece(*args)
         key = (piece, use_xla)
         if key not in self._functions:
-            self._functions[key] = tf.function(piece, autograph=False, jit_compile=use_xla)
+            # TensorFlow counts traces per code object, and would warn of retracing without a copy.
+            own = functools.partial(piece)
+            self._functions[key] = tf.function(own, autograph=False, jit_compile=use_xla)
         phases.poll()
         return self._functions[key](*args)
 

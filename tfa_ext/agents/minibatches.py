@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfa_ext.agents.executor import NO_ROW, ceil_div, dim
+from tfa_ext.agents.random_stream import sort_keys
 from tfa_ext.agents.replicas import Replicas
 from tfa_ext.errors import ConfigError
 from tfa_ext.rollout.frames import gather_rows
@@ -84,5 +85,5 @@ def with_bootstrap_column(values: tf.Tensor) -> tf.Tensor:
 
 def _shuffled(count: Any, length: Any, seed: tf.Tensor, replicas: Replicas) -> tf.Tensor:
     """This worker's `count` independent permutations of `range(length)`."""
-    keys = tf.random.stateless_uniform([count * replicas.num_workers, length], seed, alg="philox")
-    return tf.argsort(replicas.own_share(keys), stable=True)
+    positions = tf.range(count * length) + replicas.worker_index * count * length
+    return tf.argsort(tf.reshape(sort_keys(seed, positions), [count, length]), stable=True)

@@ -1,6 +1,9 @@
 """Random seeds that a checkpoint can resume."""
 
+import numpy as np
 import tensorflow as tf
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 class RandomStream(tf.Module):
@@ -25,3 +28,22 @@ class RandomStream(tf.Module):
 def substream(seed: tf.Tensor, index: int | tf.Tensor) -> tf.Tensor:
     """An independent seed for each `index`."""
     return seed + tf.stack([tf.cast(index, tf.int64), 0])
+
+
+def sort_keys(seed: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    """A random float32 for each position, by the SplitMix64 hash.
+
+    TensorFlow's own generators give other numbers under XLA, and a shuffle must not.
+    """
+    key, counter = tf.unstack(tf.cast(seed, tf.uint64))
+    stream = _mix(key + counter * _GOLDEN_RATIO)
+    hashed = _mix(stream + tf.cast(positions, tf.uint64) * _GOLDEN_RATIO)
+    return tf.cast(tf.bitwise.right_shift(hashed, np.uint64(40)), tf.float32)
+
+
+def _mix(x: tf.Tensor) -> tf.Tensor:
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, np.uint64(shift))) * np.uint64(
+            factor
+        )
+    return x

@@ -83,7 +83,10 @@ class Bindings:
 
     def explain(self, error: ConfigError) -> ConfigError:
         """Returns `error` with the place that set each setting it names."""
-        lines = [str(error).partition("\n  In call to configurable")[0]]
+        # Gin and Keras both raise an error anew, `from None`, with their own call stack added.
+        while isinstance(error.__context__, ConfigError) and error.__cause__ is None:
+            error = error.__context__
+        lines = [str(error)]
         for name in error.settings:
             with contextlib.suppress(ConfigError):  # an argument that gin cannot set
                 key = _key(name)
@@ -152,8 +155,9 @@ class Bindings:
         """Refuses a `%name` that nothing defines, which gin would only notice on use."""
         for (scope, selector, argument), origin in self._origins.items():
             value = gin_config._CONFIG[scope, selector][argument]
-            for reference in gin_config.iterate_references({"": {"": value}}, to=gin_config.macro):
-                if reference.config_key not in gin_config._CONFIG:
+            for reference in gin_config.iterate_references(value):
+                key = reference.config_key
+                if key[1] == "gin.macro" and key not in gin_config._CONFIG:
                     name = "/".join(reference.scopes)
                     raise ConfigError(f"{origin}: %{name} is not defined. Add `{name} = ...`.")
 
@@ -203,7 +207,7 @@ def _blaming(origin: str) -> Iterator[None]:
     except ImportError as error:
         raise ConfigError(f"{origin}: {error}. Install it, or put it on PYTHONPATH.") from error
     except ConfigError as error:
-        raise ConfigError(f"{origin}: {error}") from error.__cause__
+        raise ConfigError(f"{origin}: {error}") from error
 
 
 def _key(name: str | _Key) -> _Key:

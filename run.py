@@ -29,7 +29,8 @@ def install(extras: str) -> None:
         venv.create(VENV, with_pip=True)
     check([PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "uv"])
     uv = [PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", PYTHON]
-    check([*uv, "--override", "overrides.txt", "--editable", f".[{extras}]"])
+    # pygame-ce, which draws classic control and Box2D, stands in for the overridden pygame.
+    check([*uv, "--override", "overrides.txt", "--editable", f".[{extras}]", "pygame-ce"])
     stamp.touch()
 
 
@@ -55,7 +56,7 @@ def become(command: list) -> None:
 
 def main(arguments: list) -> None:
     if arguments[:1] != ["test"]:
-        install("video")
+        install("report")
         become([PYTHON, "-m", "tfa_ext", *arguments])
     install("test")
     for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):

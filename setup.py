@@ -8,6 +8,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
+REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
 
 # pip sets this variable for the builds that it starts; uv does not.
 if sys.version_info >= (3, 12) and "PIP_BUILD_TRACKER" in os.environ:
@@ -46,8 +47,8 @@ setup(
         "tf-keras>=2.22,<2.23",
     ],
     extras_require={
-        "video": ["imageio-ffmpeg>=0.5"],
-        "test": ["hypothesis", "imageio-ffmpeg>=0.5", "minigrid", "mypy", "pytest", "ruff"],
+        "report": REPORT,
+        "test": [*REPORT, "hypothesis", "minigrid", "mypy", "pytest", "ruff"],
     },
     entry_points={"console_scripts": ["tfa-ext = tfa_ext.cli:main"]},
 )

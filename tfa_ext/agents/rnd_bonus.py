@@ -18,7 +18,7 @@ from tfa_ext.networks import encoder, rnd
 from tfa_ext.networks.footprint import Footprint, measure_footprint
 from tfa_ext.normalization.observations import ObservationNormalizer
 from tfa_ext.normalization.returns import ReturnScaler
-from tfa_ext.rollout.frames import gather_newest
+from tfa_ext.rollout.frames import gather_newest, newest_frame
 from tfa_ext.state import nest_state, numbered
 
 
@@ -152,6 +152,12 @@ class RndBonus(tf.Module):
         total = repeat(num_epochs, epoch, tf.zeros([2]))
         self.warm_up(experience)
         return tf.math.divide_no_nan(total[0], total[1])
+
+    def novelty_of(self, observation: Any) -> tf.Tensor:
+        """The raw bonus `[N]` for arriving at each of a batch of observations."""
+        leaves = tf.nest.flatten(encoder.without_mask(observation))
+        frames = [newest_frame(x, depth) for x, depth in zip(leaves, self._depths, strict=True)]
+        return rnd.novelty(*self._embed_both(frames))
 
     def state_variables(self) -> dict[str, tf.Variable]:
         return nest_state(

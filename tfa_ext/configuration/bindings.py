@@ -20,6 +20,8 @@ from tfa_ext.configuration import files
 from tfa_ext.errors import ConfigError
 
 _Key = tuple[str, str, str]  # scope, complete selector, argument
+_OBJECT = "<Python object>"
+_PLACEHOLDER = "PYTHON_OBJECT"
 _EARLIER = "bound in gin before the run"
 
 
@@ -111,11 +113,11 @@ class Bindings:
         }
 
     def operative_text(self) -> str:
-        """A gin file that repeats the run."""
+        """A gin file that repeats the run. It refuses to, until any Python objects are given."""
         for scope, selector, argument in self._aliases:
             gin_config._OPERATIVE_CONFIG.get((scope, selector), {}).pop(argument, None)
-        objects = [name for name, text in self.operative_values().items() if text.startswith("<")]
-        notes = [f"# {name} was a Python object. Pass it again.\n" for name in objects]
+        objects = [name for name, text in self.operative_values().items() if text == _OBJECT]
+        notes = [f"{name} = %{_PLACEHOLDER}\n" for name in objects]
         return "".join(notes) + gin.operative_config_str()
 
     def _set(self, key: _Key, value: Any, origin: str) -> None:
@@ -159,7 +161,10 @@ class Bindings:
                 key = reference.config_key
                 if key[1] == "gin.macro" and key not in gin_config._CONFIG:
                     name = "/".join(reference.scopes)
-                    raise ConfigError(f"{origin}: %{name} is not defined. Add `{name} = ...`.")
+                    fix = f"Add `{name} = ...`."
+                    if name == _PLACEHOLDER:
+                        fix = "The run was given a Python object here. Pass it to train_eval again."
+                    raise ConfigError(f"{origin}: %{name} is not defined. {fix}")
 
 
 @contextlib.contextmanager
@@ -249,7 +254,7 @@ def _is_literal(value: Any) -> bool:
 
 
 def _text(value: Any) -> str:
-    return "<Python object>" if isinstance(value, _Verbatim) else repr(value)
+    return _OBJECT if isinstance(value, _Verbatim) else repr(value)
 
 
 def _is_used(key: _Key) -> bool:

@@ -32,7 +32,10 @@ def gather_newest(leaf: Any, rows: tf.Tensor, depth: int) -> tf.Tensor:
     if isinstance(leaf, StackedFrames):
         with tf.device("CPU:0"):
             return tf.gather(leaf.frames, gather_rows(leaf.index, rows)[:, -1])
-    stack = gather_rows(leaf, rows)
+    return newest_frame(gather_rows(leaf, rows), depth)
+
+
+def newest_frame(stack: tf.Tensor, depth: int) -> tf.Tensor:
     return stack if depth == 1 else stack[..., -(stack.shape[-1] // depth) :]
 
 

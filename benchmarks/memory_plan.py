@@ -1,0 +1,77 @@
+"""Compares the memory plan with the measured peak, and writes the table in docs/memory.md.
+
+Delete benchmarks/results/memory_plan.json to measure again.
+"""
+
+import harness
+from harness import gib, ours
+
+PICTURES = "--env=fault_envs:Pictures-v0"
+RAW = ("Preprocessing.size=None", "Preprocessing.grayscale=False")
+SHORT_EVAL = "train_eval.max_eval_episode_steps=200"
+
+
+def sized(envs: int, length: int, rollouts: int) -> tuple[str, ...]:
+    return (
+        f"--num_parallel_environments={envs}",
+        f"train_eval.rollout_length={length}",
+        f"--num-timesteps={envs * length * rollouts}",
+        f"RndBonus.warm_up_steps={envs * length}",
+        SHORT_EVAL,
+    )
+
+
+def episodes_of(length: int) -> str:
+    return f"load_environment.env_kwargs={{'shape': (210, 160, 3), 'episode_length': {length}}}"
+
+
+CONFIGS = {
+    "RND-PPO, CartPole, 16 × 128": ours("rnd/cartpole.gin", *sized(16, 128, 5)),
+    "PPO, CartPole, 512 × 512": ours(
+        "rnd/cartpole.gin", "--nouse_rnd", "--num_epochs=1", *sized(512, 512, 2)
+    ),
+    "RND-PPO with a GRU, Pendulum, 16 × 128": ours(
+        "rnd/continuous.gin", "--use_rnns", *sized(16, 128, 3)
+    ),
+    "PPO, LunarLander, 4 workers": ours(
+        "rnd/lunar_lander.gin", "--nouse_rnd", "load_environment.num_workers=4", *sized(16, 128, 3)
+    ),
+    "PPO, Atari, 8 × 64": ours("rnd/atari.gin", "--nouse_rnd", *sized(8, 64, 3)),
+    "RND-PPO, Atari, 32 × 128": ours("rnd/atari.gin", *sized(32, 128, 2)),
+    "RND-PPO, Atari, 16 × 64, limit 1.4 GiB": ours(
+        "rnd/atari.gin", "train_eval.memory_limit_gb=1.4", *sized(16, 64, 2)
+    ),
+    "RND-PPO, the paper's 128 × 128": ours("rnd/montezuma_paper.gin", *sized(128, 128, 2)),
+    "RND-PPO, 210×160 images, episodes of 10": ours(
+        "rnd", PICTURES, episodes_of(10), *sized(8, 64, 3)
+    ),
+    "RND-PPO, 210×160 images, endless episodes": ours(
+        "rnd", PICTURES, episodes_of(10**9), *sized(8, 64, 3)
+    ),
+    "ACKTR, Acrobot, 16 × 32": ours("acktr/acrobot.gin", *sized(16, 32, 20)),
+    "ACKTR with the bonus, Atari, 16 × 20": ours(
+        "acktr/atari.gin", "AcktrAgent.bonus=@RndBonus()", *sized(16, 20, 12)
+    ),
+    "A2C, Atari, 32 × 20": ours("acktr/a2c.gin", "--env=PongNoFrameskip-v4", *sized(32, 20, 6)),
+    "ACKTR, 224×240×3 images, default preprocessing": ours("acktr", PICTURES, *sized(16, 20, 12)),
+    "ACKTR, 224×240×3 images as they are, 8 × 20": ours("acktr", PICTURES, *RAW, *sized(8, 20, 12)),
+}
+
+
+def main() -> None:
+    results = harness.Results("memory_plan")
+    for name, command in CONFIGS.items():
+        if name not in results:
+            run = harness.measure(command)
+            results[name] = {"peak": run.peak_bytes, "plan": run.summary["memory_plan"]}
+            print(name, gib(run.peak_bytes), gib(run.summary["planned_peak_bytes"]), flush=True)
+    rows = []
+    for name in CONFIGS:
+        peak, plan = results[name]["peak"], sum(results[name]["plan"].values())
+        rows.append([name, gib(plan), gib(peak), f"{plan / peak - 1:+.0%}"])
+    header = ["Configuration", "Plan (GiB)", "Peak (GiB)", "Plan above peak"]
+    harness.publish("memory.md", "plan", harness.table(header, rows))
+
+
+if __name__ == "__main__":
+    main()

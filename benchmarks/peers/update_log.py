@@ -1,0 +1,11 @@
+"""The part of `metrics.jsonl` that the harness needs from a peer."""
+
+import json
+import time
+from pathlib import Path
+
+
+def log_update(root_dir: Path, env_steps: int) -> None:
+    root_dir.mkdir(exist_ok=True)
+    with open(root_dir / "metrics.jsonl", "a") as file:
+        file.write(json.dumps({"env_steps": env_steps, "wall_secs": time.monotonic()}) + "\n")

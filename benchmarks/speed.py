@@ -1,0 +1,117 @@
+"""Runs us, the peers and the floor in turn, and writes the tables in docs/speed.md.
+
+Run it on an idle machine. It resumes; delete benchmarks/results/speed.json to measure again.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import venv
+from pathlib import Path
+from typing import Any
+
+import harness
+from harness import HERE, gib
+
+PONG = ("--env=PongNoFrameskip-v4", "--num_eval_episodes=0", "RndBonus.warm_up_steps=1")
+BFLOAT16 = "train_eval.precision='bfloat16'"
+PPO = harness.ours("rnd/atari.gin", *PONG, "--nouse_rnd", "--num-timesteps=8192")
+RND = harness.ours("rnd/atari.gin", *PONG, "--num-timesteps=8192")
+ACKTR = harness.ours(
+    "acktr/atari.gin", *PONG, "--num-timesteps=13440", "train_eval.log_interval_steps=1"
+)
+CARTPOLE = harness.ours(
+    "rnd/cartpole.gin",
+    *("--nouse_rnd", "--num_eval_episodes=0", "--num_parallel_environments=8", "--num_epochs=4"),
+    "RndPpoAgent.num_minibatches=4",
+)
+STOCK = [sys.executable, str(HERE / "peers/stock_tf_agents.py")]
+RATIOS = (  # numerator, denominator, target
+    ("Atari PPO", "Atari PPO, Stable-Baselines3", 1.7),
+    ("Atari PPO", "Atari PPO, stock TF-Agents", 1.5),
+    ("Atari RND-PPO", "Atari RND-PPO, floor", 0.9),
+    ("Atari ACKTR", "Atari A2C, Stable-Baselines3", 1.0),
+    ("Atari ACKTR", "Atari A2C", 0.8),
+    ("CartPole PPO", "CartPole PPO, Stable-Baselines3", 3.0),
+)
+
+
+def workloads(peer_python: Path) -> dict[str, list[str]]:
+    sb3 = [str(peer_python), str(HERE / "peers/sb3.py")]
+    return {
+        "Atari PPO": PPO,
+        "Atari PPO, bfloat16": [*PPO, f"--gin_param={BFLOAT16}"],
+        "Atari PPO, Stable-Baselines3": [*sb3, "ppo", "8192"],
+        "Atari PPO, stock TF-Agents": [*STOCK, "128", "2"],
+        "Atari RND-PPO": RND,
+        "Atari RND-PPO, bfloat16": [*RND, f"--gin_param={BFLOAT16}"],
+        "Atari RND-PPO, floor": [sys.executable, str(HERE / "floor.py")],
+        "Atari ACKTR": ACKTR,
+        "Atari ACKTR, bfloat16": [*ACKTR, f"--gin_param={BFLOAT16}"],
+        "Atari A2C": [*ACKTR, "--gin_file=acktr/a2c.gin", "--num-timesteps=6400"],
+        "Atari A2C, Stable-Baselines3": [*sb3, "a2c", "6400"],
+        "CartPole PPO": CARTPOLE,
+        "CartPole PPO, Stable-Baselines3": [*sb3, "cartpole", "30720"],
+    }
+
+
+def install_peers(folder: Path) -> Path:
+    python = folder / "bin/python"
+    if not python.exists():
+        venv.create(folder, with_pip=True)
+    if subprocess.run([python, "-c", "import stable_baselines3"], capture_output=True).returncode:
+        subprocess.check_call(
+            [python, "-m", "pip", "install", "-r", HERE / "peers/requirements.txt"]
+        )
+    return python
+
+
+def measure(name: str, command: list[str]) -> dict[str, Any]:
+    if name.endswith("floor"):
+        floor = json.loads(subprocess.check_output(command).splitlines()[-1])
+        return {"steps_per_sec": floor["rnd"], "parts": floor}
+    run = harness.measure(command)
+    return {
+        "steps_per_sec": run.steps_per_sec(),
+        "first": run.secs_to_first_update,
+        "peak": run.peak_bytes,
+    }
+
+
+def report(names: list[str], results: harness.Results) -> str:
+    rows, speed = [], {}
+    for name in filter(results.get, names):
+        runs = results[name]
+        speed[name] = statistics.median(run["steps_per_sec"] for run in runs)
+        each = ", ".join(f"{run['steps_per_sec']:,.0f}" for run in runs)
+        first, peak = ([run[key] for run in runs if key in run] for key in ("first", "peak"))
+        extra = [f"{statistics.median(first):.1f}", gib(max(peak))] if peak else ["", ""]
+        rows.append([name, f"{speed[name]:,.0f}", each, *extra])
+    ratios = [
+        [f"{a} against {b}", f"{speed[a] / speed[b]:.2f}×", f"{target}×"]
+        for a, b, target in RATIOS
+        if a in speed and b in speed
+    ]
+    header = ["Work", "Steps/s", "Each run", "First update (s)", "Peak (GiB)"]
+    return harness.table(["Ratio", "Measured", "Aim"], ratios) + "\n" + harness.table(header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", help="the exact names of the workloads to run")
+    parser.add_argument("--peers", type=Path, default=harness.ROOT / ".venv-peers")
+    options = parser.parse_args()
+    commands, results = workloads(install_peers(options.peers)), harness.Results("speed")
+    for repeat in range(options.repeats):
+        for name in options.only or commands:
+            if len(results.get(name, [])) <= repeat:
+                results[name] = [*results.get(name, []), measure(name, commands[name])]
+                print(name, results[name][-1], flush=True)
+    harness.publish("speed.md", "speed", report(list(commands), results))
+
+
+if __name__ == "__main__":
+    main()

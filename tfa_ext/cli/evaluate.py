@@ -1,0 +1,42 @@
+"""`tfa-ext evaluate`."""
+
+import argparse
+import os
+from pathlib import Path
+
+from tfa_ext import console, errors
+from tfa_ext.cli import process
+from tfa_ext.reporting import run_files
+from tfa_ext.supervision.supervisor import run_supervised
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("tfa-ext evaluate", description="Replays a run's policy.")
+    parser.add_argument("--root_dir", type=Path, required=True, help="the run folder")
+    parser.add_argument("--policy", choices=("best", "latest"), default="best")
+    parser.add_argument("--actions", choices=("greedy", "sample"), help="default: as the run did")
+    parser.add_argument("--num_eval_episodes", type=int, default=10)
+    parser.add_argument("--random_seed", type=int, default=0)
+    parser.add_argument("--video", type=Path, help="an .mp4 file for the first episode")
+    options = parser.parse_args(arguments)
+
+    root = options.root_dir.expanduser().absolute()
+    run_files.read_json(root / run_files.SUMMARY)
+    count = errors.check_int("--num_eval_episodes", options.num_eval_episodes)
+    seed = errors.check_int("--random_seed", options.random_seed, 0)
+    video = options.video and options.video.expanduser().absolute()
+    if video and (video.suffix != ".mp4" or not os.access(video.parent, os.W_OK)):
+        raise errors.refuse("--video", str(video), "an .mp4 file in a folder that you can write to")
+    greedy = options.actions and options.actions == "greedy"
+    console.say(f"Evaluating {root}. Loading TensorFlow...")
+    return run_supervised(_evaluate, root, options.policy, greedy, count, seed, video)
+
+
+def _evaluate(
+    root: Path, which: str, greedy: bool | None, count: int, seed: int, video: Path | None
+) -> int:
+    process.load_package()
+    from tfa_ext.training.replay import replay
+
+    replay(root, which, greedy, count, seed, video)
+    return 0

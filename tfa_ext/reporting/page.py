@@ -1,0 +1,126 @@
+"""The report: one HTML page with no script and nothing to fetch."""
+
+import html
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tfa_ext.console import format_bytes
+from tfa_ext.reporting import charts, comparison
+from tfa_ext.reporting.comparison import Group, StoredRun
+from tfa_ext.reporting.progress import format_duration
+
+_SECTIONS = {  # heading: (metric, caption, whether its axis is logarithmic)
+    "Learning": (
+        ("episode_return", "Training return, last 100 episodes", False),
+        ("eval_return", "Evaluation return", False),
+        ("entropy", "Policy entropy (nats)", False),
+    ),
+    "RND bonus": (
+        ("bonus_raw", "Raw bonus", True),
+        ("bonus_scaled", "Scaled bonus", True),
+        ("predictor_loss", "Predictor loss", True),
+    ),
+    "Losses and KL": (
+        ("policy_loss", "Policy loss", False),
+        ("value_loss", "Value loss", True),
+        ("kl", "Measured KL of the policy (nats)", True),
+    ),
+    "Speed and memory": (
+        ("steps_per_sec", "Steps per second", False),
+        ("rss_bytes", "Resident memory (GiB); the plan is dotted", False),
+    ),
+}
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 78rem;
+  margin: 2rem auto; padding: 0 1rem }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 1rem }
+figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: auto }
+.scroll { overflow-x: auto } table { border-collapse: collapse }
+th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #ddd }
+.key { position: sticky; top: 0; background: #fff; padding: .4rem 0 }
+.key span { border-left: 1rem solid; padding: 0 1.2rem 0 .4rem; display: inline-block }
+"""
+
+
+def render(groups: Sequence[Group]) -> str:
+    title = html.escape(", ".join(dict.fromkeys(g.runs[0].summary["env_name"] for g in groups)))
+    key = "".join(
+        f'<span style="border-color: {charts.COLOURS[index % len(charts.COLOURS)]}">'
+        f"{html.escape(group.label)}</span>"
+        for index, group in enumerate(groups)
+    )
+    parts = [f'<h1>{title}</h1><div class="key">{key}</div>', _runs_table(groups)]
+    if any(len(group.runs) > 1 for group in groups):
+        parts.append(
+            "<p>A line is the mean over a group's seeds. Its band is the 95% interval of that mean, "
+            "or on a logarithmic axis the range.</p>"
+        )
+    for heading, wanted in _SECTIONS.items():
+        drawn = {caption: charts.curves(groups, metric, log) for metric, caption, log in wanted}
+        if heading == "Speed and memory":
+            drawn["Time by phase"] = charts.time_by_phase(groups)
+        figures = [
+            f"<figure><figcaption>{c}</figcaption>{svg}</figure>" for c, svg in drawn.items() if svg
+        ]
+        if figures:
+            parts.append(f'<h2>{heading}</h2><div class="charts">{"".join(figures)}</div>')
+    parts += [_rooms(groups), _settings(groups)]
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{_STYLE}</style>{''.join(parts)}</html>\n"
+    )
+
+
+def _runs_table(groups: Sequence[Group]) -> str:
+    def cells(run: StoredRun) -> list[str]:
+        summary = run.summary
+        scores = (summary["eval_return"], summary["best_eval_return"])
+        memory = (summary["peak_rss_bytes"], summary["planned_peak_bytes"])
+        return [
+            *(run.name, run.seed, summary["status"], f"{summary['env_steps']:,}"),
+            format_duration(summary["wall_secs"]),
+            *("" if score is None else f"{score:,.5g}" for score in scores),
+            " of ".join(map(format_bytes, memory)),
+        ]
+
+    header = (
+        "Group",
+        "Run",
+        "Seed",
+        "Status",
+        "Steps",
+        "Time",
+        "Last evaluation",
+        "Best",
+        "Peak, of plan",
+    )
+    return _table(header, ([n, *cells(run)] for n, g in enumerate(groups, 1) for run in g.runs))
+
+
+def _rooms(groups: Sequence[Group]) -> str:
+    def cells(played: dict[str, Any]) -> list[Any]:
+        if not played:
+            return ["Run tfa-ext evaluate on it first.", "", ""]
+        rooms = f"{len(played['rooms'])}: {', '.join(map(str, played['rooms']))}"
+        return [rooms, len(played["returns"]), f"{played['env_steps']:,}"]
+
+    runs = [run for g in groups for run in g.runs if "MontezumaRevenge" in run.summary["env_name"]]
+    header = ("Run", "Rooms", "Episodes", "Policy from step")
+    rows = ([run.name, *cells(run.evaluation)] for run in runs)
+    return f"<h2>Rooms visited</h2>{_table(header, rows)}" if runs else ""
+
+
+def _settings(groups: Sequence[Group]) -> str:
+    names = comparison.differing_settings(groups) if len(groups) > 1 else sorted(groups[0].settings)
+    rows = ([name, *(group.settings.get(name, "not used") for group in groups)] for name in names)
+    heading = "Settings that differ" if len(groups) > 1 else "Settings"
+    return f"<h2>{heading}</h2>{_table(['Setting', *(group.label for group in groups)], rows)}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def line(cells: Sequence[Any], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(str(c))}</{tag}>" for c in cells) + "</tr>"
+
+    body = "".join(line(row, "td") for row in rows)
+    return f'<div class="scroll"><table>{line(header, "th")}{body}</table></div>'

@@ -1,0 +1,64 @@
+"""Streams an episode to a video file, with the RND bonus drawn beside the game."""
+
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from tfa_ext.errors import TrainingError
+from tfa_ext.reporting.extras import import_extra
+
+_HEIGHT, _PANEL_WIDTH, _MARGIN = 416, 400, 32
+_PAPER, _INK, _LINE = (255, 255, 255), (40, 40, 40), (0, 114, 178)
+
+
+class Video:
+    """Holds one frame at a time, however long the episode is."""
+
+    def __init__(self, path: Path, frames_per_sec: float) -> None:
+        self._ffmpeg = import_extra("imageio_ffmpeg", "imageio-ffmpeg")
+        self._path, self._rate = path, frames_per_sec
+        self._pipe: Any = None
+        self._bonuses: list[float] = []
+
+    def add(self, screen: np.ndarray, bonus: float | None) -> None:
+        width = 16 * max(1, round(screen.shape[1] * _HEIGHT / screen.shape[0] / 16))
+        blend = cv2.INTER_AREA if screen.shape[0] > _HEIGHT else cv2.INTER_NEAREST
+        frame = cv2.resize(screen, (width, _HEIGHT), interpolation=blend)
+        if bonus is not None:
+            self._bonuses.append(bonus)
+            frame = np.hstack([frame, _plot(np.array(self._bonuses))])
+        try:
+            if self._pipe is None:
+                size = frame.shape[1::-1]
+                self._pipe = self._ffmpeg.write_frames(
+                    str(self._path), size, fps=self._rate, quality=7
+                )
+                self._pipe.send(None)
+            self._pipe.send(np.ascontiguousarray(frame))
+        except OSError as error:
+            raise TrainingError(f"Cannot write the video {self._path}: {error}") from error
+
+    def close(self) -> None:
+        if self._pipe is not None:
+            self._pipe.close()
+
+
+def _plot(bonuses: np.ndarray) -> np.ndarray:
+    """The whole episode so far, from zero to its highest bonus."""
+    panel = np.full((_HEIGHT, _PANEL_WIDTH, 3), _PAPER, np.uint8)
+    left, right, top, bottom = _MARGIN, _PANEL_WIDTH - _MARGIN, 3 * _MARGIN, _HEIGHT - _MARGIN
+    x = left + (right - left) * np.arange(len(bonuses)) / max(len(bonuses) - 1, 100)
+    y = bottom - (bottom - top) * bonuses / max(bonuses.max(), 1e-30)
+    points = np.stack([x, y], 1).round().astype(np.int32)
+    cv2.polylines(panel, [np.array([(left, top), (left, bottom), (right, bottom)])], False, _INK)
+    cv2.polylines(panel, [points], False, _LINE, 2, cv2.LINE_AA)
+    cv2.circle(panel, points[-1].tolist(), 5, _LINE, -1, cv2.LINE_AA)
+    for text, place, size in (
+        (f"RND bonus {bonuses[-1]:.3g}", (left, _MARGIN + 8), 0.7),
+        (f"peak {bonuses.max():.3g}", (left, top - 10), 0.5),
+        (f"step {len(bonuses) - 1}", (right - 80, bottom + 22), 0.5),
+    ):
+        cv2.putText(panel, text, place, cv2.FONT_HERSHEY_SIMPLEX, size, _INK, 1, cv2.LINE_AA)
+    return panel

@@ -72,7 +72,7 @@ def main() -> None:
             json.loads(line)
     text = (
         f"{KILLS} SIGKILLs, {during_save} of them inside a save, were each followed by a clean "
-        f"resumption. The finished run's {len(last.metrics):,} metric lines have no gap and no repeat.\n"
+        f"resumption. The run's {len(last.metrics):,} metric lines have no gap and no repeat.\n"
     )
     harness.publish("results.md", "kills", text)
 

@@ -65,9 +65,9 @@ def supervision() -> str:
     phase = min(timeit.repeat(enter_phase, number=10**4)) / 10**4
     reporting = rate * (poll * 17 / 16 + phase * 2 / 2048)  # 16 environments, rollouts of 2,048
     return (
-        f"At {rate:,.0f} CartPole steps/s, supervision costs at most {watching + reporting:.1%}: the "
-        f"supervisor takes {watching:.1%} of a core, and the trainer {reporting:.1%} of its time to "
-        f"report progress ({poll * 1e9:.0f} ns a step).\n"
+        f"At {rate:,.0f} CartPole steps/s, supervision costs {watching + reporting:.1%}: the "
+        f"supervisor takes {watching:.1%} of a core, and the trainer {reporting:.1%} of its "
+        f"time to report progress ({poll * 1e9:.0f} ns a step).\n"
     )
 
 

@@ -6,10 +6,26 @@ from pathlib import Path
 import tfa_ext
 
 PACKAGE = Path(tfa_ext.__file__).parent
-LAYERS = (
-    "cli _api training reporting agents rollout kfac networks normalization environments "
-    "configuration supervision _startup compat state specs console errors"
-).split()
+LAYERS = [
+    "cli",
+    "_api",
+    "training",
+    "reporting",
+    "agents",
+    "rollout",
+    "kfac",
+    "networks",
+    "normalization",
+    "environments",
+    "configuration",
+    "supervision",
+    "_startup",
+    "compat",
+    "state",
+    "specs",
+    "console",
+    "errors",
+]
 
 
 def imports(path):

@@ -8,8 +8,20 @@ from typing import Any
 import gin
 
 _OUR_GIN_NAMES = frozenset(
-    "AcktrAgent ActorCriticNetwork Adam AtariProtocol Kfac NetworkPair Preprocessing RMSprop "
-    "RndBonus RndPpoAgent load_environment train_eval".split()
+    [
+        "AcktrAgent",
+        "ActorCriticNetwork",
+        "Adam",
+        "AtariProtocol",
+        "Kfac",
+        "NetworkPair",
+        "Preprocessing",
+        "RMSprop",
+        "RndBonus",
+        "RndPpoAgent",
+        "load_environment",
+        "train_eval",
+    ]
 )
 
 

@@ -148,7 +148,7 @@ def test_a_plan_that_does_not_fit_is_refused_with_overrides_that_do(tmp_path):
 
 
 def test_a_leak_is_traced_to_its_process_and_the_run_saves_near_the_limit(tmp_path):
-    flags = (*faulty(fault="leak", leak_mb=0.01, only_index=3), WORKERS, ENDLESS)
+    flags = (*faulty(fault="leak", leak_mb=0.08, only_index=3), WORKERS, ENDLESS)
     run = Command(tmp_path / "run", *QUICK, *flags, "--gin_param=train_eval.memory_limit_gb=1.7")
     output = run.finish(1)
     assert "worker" in run.summary["error"] and "Saved at" in output

@@ -11,9 +11,10 @@ from tfa_ext import errors
 from tfa_ext.agents import minibatches
 from tfa_ext.agents.executor import dim
 from tfa_ext.agents.first_order import FirstOrder
-from tfa_ext.agents.on_policy import Metrics, OnPolicyAgent, Targets, means, weighted_sums
+from tfa_ext.agents.on_policy import OnPolicyAgent, means, weighted_sums
 from tfa_ext.agents.random_stream import RandomStream, substream
 from tfa_ext.agents.rnd_bonus import RndBonus
+from tfa_ext.agents.targets import Metrics, Targets
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.supervision import phases
 
@@ -140,7 +141,7 @@ class AcktrAgent(OnPolicyAgent):
         return metrics | self._fused(self._finish, experience, novelty)
 
     def _gradients(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Any:
-        targets, novelty, metrics = self._prepare(experience, weights)
+        targets, novelty, metrics = self._make_targets(experience, weights)
         rows = self.executor.call(minibatches.flat_rows, experience.step_type)
         gradients, sums = self.executor.sum(self._gradient_sums, rows, experience, targets)
         metrics |= self.executor.call(means, sums)

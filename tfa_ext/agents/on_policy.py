@@ -3,39 +3,28 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 from tf_agents.agents import data_converter, tf_agent
-from tf_agents.networks import network as tfa_network
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import trajectory
 
-from tfa_ext import errors, specs
-from tfa_ext.agents import advantages, minibatches
-from tfa_ext.agents.executor import Executor, dim
+from tfa_ext import errors
+from tfa_ext.agents import minibatches
+from tfa_ext.agents.executor import Executor
 from tfa_ext.agents.policy import ActorCriticPolicy
 from tfa_ext.agents.replicas import Replicas
 from tfa_ext.agents.rnd_bonus import Novelty, RndBonus
-from tfa_ext.networks import distributions, encoder
-from tfa_ext.networks.actor_critic import ActorCriticNetwork
+from tfa_ext.agents.targets import Metrics, TargetMaker, Targets
+from tfa_ext.networks import distributions
+from tfa_ext.networks.factory import make_network
 from tfa_ext.networks.footprint import measure_footprint
 from tfa_ext.normalization.observations import ObservationNormalizer
-from tfa_ext.normalization.returns import ReturnScaler
 from tfa_ext.state import nest_state, numbered, size_in_bytes
 
-Metrics = dict[str, tf.Tensor]
-_HEADS = ("extrinsic", "intrinsic")
 _CHUNK_BYTES = 128 * 2**20  # gives the Nature CNN its fastest chunk, 256
 _FUSED_WORK = 5e9  # weights × samples that one graph call gets through in about a second
-
-
-class Targets(NamedTuple):
-    """What the losses compare the network with, per row of the rollout."""
-
-    weights: tf.Tensor  # [B, T + 1]; zero on boundary rows and the bootstrap column
-    advantages: tf.Tensor  # [B, T + 1]
-    returns: tf.Tensor  # [B, T + 1, heads]
 
 
 class OnPolicyAgent(tf_agent.TFAgent):
@@ -68,30 +57,29 @@ class OnPolicyAgent(tf_agent.TFAgent):
         train_step_counter: tf.Variable | None,
     ) -> None:
         tf.Module.__init__(self, name=name)
-        self._gamma = errors.check_float(f"{name}.gamma", gamma, 0, 1)
-        self._gae_lambda = errors.check_float(f"{name}.gae_lambda", gae_lambda, 0, 1)
+        errors.check_float(f"{name}.gamma", gamma, 0, 1)
+        errors.check_float(f"{name}.gae_lambda", gae_lambda, 0, 1)
         self._entropy_weight = errors.check_float(
             f"{name}.entropy_coefficient", entropy_coefficient
         )
         self._value_weight = errors.check_float(f"{name}.value_coefficient", value_coefficient)
-        self._standardize = errors.check_bool(f"{name}.normalize_advantages", normalize_advantages)
+        errors.check_bool(f"{name}.normalize_advantages", normalize_advantages)
         self._anneal = errors.check_bool(f"{name}.anneal_learning_rate", anneal_learning_rate)
         errors.check_bool(f"{name}.normalize_observations", normalize_observations)
-        self._reward_transform = errors.check_choice(
-            f"{name}.reward_transform", reward_transform, ("none", "sign", "scale")
-        )
+        errors.check_choice(f"{name}.reward_transform", reward_transform, ("none", "sign", "scale"))
         if bonus is not None and not isinstance(bonus, RndBonus):
             raise errors.refuse(f"{name}.bonus", bonus, "None or an RndBonus: @RndBonus() in gin")
 
         time_step_spec, action_spec = tensor_spec.from_spec((time_step_spec, action_spec))
         self._actions = distributions.distribution_for(action_spec)
         self._num_values = 1 if bonus is None else 2
-        self.network = self._make_network(network, time_step_spec.observation, action_spec)
+        self.network = make_network(
+            f"{name}.network", network, time_step_spec.observation, action_spec, self._num_values
+        )
         self.normalizer = None
         if normalize_observations:
             normalizer = ObservationNormalizer(self.network.input_tensor_spec, limit=10.0)
             self.normalizer = normalizer if normalizer.state_variables() else None
-        self._reward_scaler = ReturnScaler(gamma) if reward_transform == "scale" else None
 
         replicas = Replicas()
         # Evaluation samples from a stream of its own, so that it changes nothing in training.
@@ -121,6 +109,9 @@ class OnPolicyAgent(tf_agent.TFAgent):
         self._annealing = tf.Variable(1.0, trainable=False, name="learning_rate_annealing")
         self.executor = Executor(1, replicas)
         self.bonus = bonus
+        self._make_targets = TargetMaker(
+            self.executor, bonus, gamma, gae_lambda, reward_transform, normalize_advantages
+        )
         footprints = [
             measure_footprint(
                 lambda inputs: sampling.forward(*inputs),
@@ -147,7 +138,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
 
     @abc.abstractmethod
     def _update(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Metrics:
-        """`_prepare`, the optimisation, then `_finish`."""
+        """`_make_targets`, the optimisation, then `_finish`."""
 
     # What the training loop uses.
 
@@ -175,7 +166,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
         return nest_state(
             network=numbered(self.network.weights),
             normalizer=self.normalizer,
-            reward_scaler=self._reward_scaler,
+            reward_scaler=self._make_targets.reward_scaler,
             bonus=self.bonus,
             optimizer=self.optimizer,
             train_step=self.train_step_counter,
@@ -201,7 +192,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
         self, experience: Any, weights: tf.Tensor | None, training: bool
     ) -> tf_agent.LossInfo:
         experience = self._as_trajectory(experience)
-        targets, _, metrics = self._prepare(experience, weights, learn=False)
+        targets, _, metrics = self._make_targets(experience, weights, learn=False)
         rows = minibatches.all_rows(experience.step_type)
         rows = rows if self.network.state_spec else tf.reshape(rows, [-1])
         metrics |= means(self.executor.sum(self._loss_sums, rows, experience, targets, training))
@@ -210,11 +201,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
     # The frame of an update.
 
     def _learn(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Metrics:
-        if self.bonus is not None:
-            self.bonus.make_ready(experience)
-        if self._reward_scaler is not None:
-            workers = self.executor.replicas.num_workers
-            self.executor.call(self._reward_scaler.resize, dim(experience.step_type, 0) * workers)
+        self._make_targets.make_ready(experience)
         return self._update(experience, weights)
 
     def _learn_across_replicas(self, strategy: Any, experience: Any, weights: Any) -> Metrics:
@@ -241,22 +228,6 @@ class OnPolicyAgent(tf_agent.TFAgent):
         predictor = self.bonus.predictor.weights if self.bonus is not None else []
         return size_in_bytes([*self.network.weights, *predictor]) // 4
 
-    def _prepare(
-        self, experience: trajectory.Trajectory, weights: tf.Tensor | None, learn: bool = True
-    ) -> tuple[Targets, Novelty | None, Metrics]:
-        """Scores the rollout. With `learn` off, no variable changes."""
-        executor = self.executor
-        novelty = None if self.bonus is None else self.bonus.score_when_ready(experience, learn)
-        if self._reward_scaler is not None and learn:
-            steps = (experience.reward[:, :-1], ~experience.is_boundary()[:, :-1])
-            everyones = map(executor.replicas.join_workers, steps)
-            executor.call(self._reward_scaler.update, *everyones, True)
-        bonus = None if novelty is None else novelty[:2]
-        targets, sums = executor.call(self._targets, experience, weights, bonus)
-        sums = executor.replicas.sum_over_workers(sums)
-        targets, metrics = executor.call(self._standardized, targets, sums)
-        return targets, novelty, metrics
-
     def _finish(
         self, experience: trajectory.Trajectory, novelty: Novelty | None, *schedule: int
     ) -> Metrics:
@@ -269,68 +240,6 @@ class OnPolicyAgent(tf_agent.TFAgent):
 
     def _count_update(self) -> None:
         self.train_step_counter.assign_add(1)
-
-    def _targets(
-        self, experience: trajectory.Trajectory, weights: tf.Tensor | None, bonus: Any
-    ) -> tuple[Targets, dict[str, tf.Tensor]]:
-        """Returns the targets, and `[count, sum, sum of squares]` of some quantities."""
-        values = experience.policy_info["values"]
-        rewards = experience.reward[:, :-1]
-        if self._reward_transform == "sign":
-            rewards = tf.sign(rewards)
-        elif self._reward_scaler is not None:
-            rewards = self._reward_scaler.scale(rewards)
-        per_head = [
-            advantages.episodic_advantages(
-                experience, rewards, values[..., 0], self._gamma, self._gae_lambda
-            )
-        ]
-        watched = {"advantage": per_head[0]}
-        if self.bonus is not None:
-            watched["bonus_raw"], watched["bonus_scaled"] = bonus
-            per_head.append(
-                advantages.continuing_advantages(
-                    experience, bonus[1], values[..., 1], self.bonus.gamma, self._gae_lambda
-                )
-            )
-            watched["advantage"] = (
-                self.bonus.extrinsic_coefficient * per_head[0]
-                + self.bonus.coefficient * per_head[1]
-            )
-        returns = tf.stack(per_head, -1) + values[:, :-1]
-        for head, name in enumerate(_HEADS[: self._num_values]):
-            watched[f"{name}_error"], watched[f"{name}_return"] = per_head[head], returns[..., head]
-
-        row_weights = tf.cast(~experience.is_boundary(), tf.float32)
-        if weights is not None:
-            weights = tf.cast(weights, tf.float32)
-            row_weights *= weights[:, None] if weights.shape.rank == 1 else weights
-        row_weights = row_weights[:, :-1]
-        wide = tf.cast(row_weights, tf.float64)
-        sums = {}
-        for name, quantity in watched.items():
-            x = tf.cast(quantity, tf.float64)
-            sums[name] = tf.reduce_sum(tf.stack([wide, wide * x, wide * x * x]), [1, 2])
-        targets = (row_weights, watched["advantage"], returns)
-        return Targets(*map(minibatches.with_bootstrap_column, targets)), sums
-
-    def _standardized(
-        self, targets: Targets, sums: dict[str, tf.Tensor]
-    ) -> tuple[Targets, Metrics]:
-        mean, variance = {}, {}
-        for name, triple in sums.items():
-            first, second = tf.unstack(tf.math.divide_no_nan(triple[1:], triple[0]))
-            mean[name], variance[name] = first, tf.maximum(second - first * first, 0.0)
-        metrics = {name: mean[name] for name in ("bonus_raw", "bonus_scaled") if name in mean}
-        for name in _HEADS[: self._num_values]:
-            total = variance[f"{name}_return"]
-            explained = tf.math.divide_no_nan(total - variance[f"{name}_error"], total)
-            metrics[f"explained_variance_{name}"] = explained
-        if self._standardize:
-            centred = tf.cast(targets.advantages, tf.float64) - mean["advantage"]
-            scaled = centred / (tf.sqrt(variance["advantage"]) + 1e-8)
-            targets = targets._replace(advantages=tf.cast(scaled, tf.float32))
-        return targets, {name: tf.cast(x, tf.float32) for name, x in metrics.items()}
 
     def _merge_observations(self, experience: trajectory.Trajectory) -> None:
         if self.normalizer is not None:
@@ -367,8 +276,8 @@ class OnPolicyAgent(tf_agent.TFAgent):
         action, old_parameters, advantage, returns = minibatches.pick(
             (experience.action, experience.policy_info["parameters"], *targets[1:]), rows
         )
-        log_probs = (self._actions.log_prob(p, action) for p in (parameters, old_parameters))
-        terms = self._policy_terms(*log_probs, advantage)
+        new, old = (self._actions.log_prob(p, action) for p in (parameters, old_parameters))
+        terms = self._policy_terms(new, old, advantage)
         terms["entropy"] = self._actions.entropy(parameters)
         terms["kl"] = self._actions.kl(old_parameters, parameters)
         terms["value_loss"] = tf.reduce_sum(tf.square(values - returns), -1)
@@ -401,24 +310,6 @@ class OnPolicyAgent(tf_agent.TFAgent):
     def _learning_rate_scale(self) -> tf.Tensor:
         return tf.identity(self._annealing)
 
-    def _make_network(self, network: Any, observation_spec: Any, action_spec: Any) -> Any:
-        setting = f"{self.name}.network"
-        if not isinstance(network, tfa_network.Network):
-            if network is not None and not callable(network):
-                raise errors.refuse(setting, network, "a network, or a callable that makes one")
-            make = ActorCriticNetwork if network is None else network
-            network = make(_network_input_spec(observation_spec), action_spec, self._num_values)
-        outputs = network.create_variables(observation_spec)
-        wanted = [[self._actions.num_parameters], [self._num_values]]
-        if [getattr(output, "shape", None) for output in tf.nest.flatten(outputs)] != wanted:
-            raise errors.ConfigError(
-                f"{setting} must return (distribution parameters {wanted[0]}, values {wanted[1]}) "
-                f"per observation, but returns {outputs}. Set its num_values to {wanted[1][0]}, or "
-                "wrap a stock actor and value network in NetworkPair.",
-                setting,
-            )
-        return network
-
 
 def weighted_sums(terms: Metrics, weights: tf.Tensor) -> Metrics:
     sums = {name: tf.reduce_sum(weights * term) for name, term in terms.items()}
@@ -428,13 +319,3 @@ def weighted_sums(terms: Metrics, weights: tf.Tensor) -> Metrics:
 def means(sums: Metrics) -> Metrics:
     """Undoes `weighted_sums`."""
     return {k: tf.math.divide_no_nan(v, sums["weight"]) for k, v in sums.items() if k != "weight"}
-
-
-def _network_input_spec(observation_spec: Any) -> Any:
-    """Images stay uint8, masks and `Discrete` values stay as they are, and the rest is float."""
-    spec = tf.nest.map_structure(
-        lambda leaf: leaf if specs.is_image(leaf) else encoder.float_spec(leaf), observation_spec
-    )
-    if isinstance(spec, dict) and specs.ACTION_MASK in spec:
-        spec[specs.ACTION_MASK] = observation_spec[specs.ACTION_MASK]
-    return spec

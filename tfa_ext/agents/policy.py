@@ -36,7 +36,7 @@ class ActorCriticPolicy(tf_policy.TFPolicy):
         self.actions = distributions.distribution_for(action_spec)
         self._network, self._normalizer = network, normalizer
         self._mode, self._worker_index = mode, worker_index
-        self.random = None if mode == "greedy" else RandomStream()
+        self.random = RandomStream()
         _check_mask(time_step_spec.observation, self.actions)
         parameters, values = network.create_variables()
         info_spec = {"parameters": parameters, "values": values, "state": network.state_spec}
@@ -67,7 +67,7 @@ class ActorCriticPolicy(tf_policy.TFPolicy):
     ) -> policy_step.PolicyStep:
         step = self._parameters(time_step, policy_state)
         flat = tf.reshape(step.action, [-1, self.actions.num_parameters])
-        if self.random is None:
+        if self._mode == "greedy":
             action = self.actions.mode(flat)
         else:
             action = self.actions.sample(

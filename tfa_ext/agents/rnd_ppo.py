@@ -10,9 +10,10 @@ from tf_agents.trajectories import trajectory
 from tfa_ext import errors
 from tfa_ext.agents import first_order, minibatches
 from tfa_ext.agents.executor import add, repeat
-from tfa_ext.agents.on_policy import Metrics, OnPolicyAgent, means
+from tfa_ext.agents.on_policy import OnPolicyAgent, means
 from tfa_ext.agents.random_stream import RandomStream
 from tfa_ext.agents.rnd_bonus import RndBonus
+from tfa_ext.agents.targets import Metrics
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 
 _SUMMED = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "weight")
@@ -140,7 +141,7 @@ class RndPpoAgent(OnPolicyAgent):
 
     def _run_epochs(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Metrics:
         executor = self.executor
-        targets, novelty, metrics = self._prepare(experience, weights)
+        targets, novelty, metrics = self._make_targets(experience, weights)
 
         def epoch(_: tf.Tensor, state: Any) -> Any:
             batches = executor.call(self._shuffle, experience.step_type)

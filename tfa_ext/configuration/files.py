@@ -33,7 +33,7 @@ def find(name: str | os.PathLike[str], including: Path | None = None) -> Path:
     near = difflib.get_close_matches(os.fspath(name), preset_names(), 1)
     fix = f"Did you mean the preset {near[0]}?" if near else "Give a path, or a preset."
     raise ConfigError(
-        f"The gin file {os.fspath(name)} does not exist. {fix} Presets: {', '.join(preset_names())}."
+        f"The gin file {name} does not exist. {fix} Presets: {', '.join(preset_names())}."
     )
 
 

@@ -52,7 +52,7 @@ def render(groups: Sequence[Group]) -> str:
     parts = [f'<h1>{title}</h1><div class="key">{key}</div>', _runs_table(groups)]
     if any(len(group.runs) > 1 for group in groups):
         parts.append(
-            "<p>A line is the mean over a group's seeds. Its band is the 95% interval of that mean, "
+            "<p>A line is the mean over a group's seeds. Its band is that mean's 95% interval, "
             "or on a logarithmic axis the range.</p>"
         )
     for heading, wanted in _SECTIONS.items():

@@ -49,6 +49,6 @@ def _join_channels(frames: tf.Tensor) -> tf.Tensor:
 
 @tf.function(jit_compile=True, autograph=False)
 def _pack_four_bytes(frames: tf.Tensor) -> tf.Tensor:
-    """Interleaves four grey frames as little-endian words, several times faster than transposing."""
+    """Interleaves four grey frames as little-endian words, much faster than transposing."""
     words = tf.cast(frames[..., 0], tf.int32)
     return words[:, 0] + words[:, 1] * 2**8 + words[:, 2] * 2**16 + words[:, 3] * 2**24

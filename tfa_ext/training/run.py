@@ -12,9 +12,9 @@ from tfa_ext import console, errors
 from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
 from tfa_ext.kfac.optimizer import Kfac
+from tfa_ext.reporting import run_files
 from tfa_ext.supervision import memory, phases
 from tfa_ext.supervision.watch import Watching
-from tfa_ext.reporting import run_files
 from tfa_ext.training import assembly, hardware, restoring
 from tfa_ext.training.atomic import WriteError
 from tfa_ext.training.checkpoints import Checkpoints, Counters, Snapshot
@@ -106,9 +106,9 @@ class Run:
 
     def _announce(self) -> None:
         settings, agent, chosen = self.settings, self.agent, self._hardware
-        replicas = chosen.strategy.num_replicas_in_sync
+        threads, replicas = chosen.num_threads, chosen.strategy.num_replicas_in_sync
         console.say(
-            f"Device: {chosen.device}, {chosen.num_threads} thread{'s' * (chosen.num_threads > 1)}, "
+            f"Device: {chosen.device}, {threads} thread{'s' * (threads > 1)}, "
             f"{settings.precision}" + (f", {replicas} replicas" if replicas > 1 else "")
         )
         console.say(

@@ -87,7 +87,7 @@ class RunWriter:
                 for record in run_files.read_metrics(self._root):
                     if record["env_steps"] <= counters.env_steps:
                         kept.write(_line(record))
-            self._metrics = self._files.enter_context(open(metrics, "ab", buffering=0))
+            self._metrics = self._files.enter_context(metrics.open("ab", buffering=0))
             self._events = self._files.enter_context(EventWriter(self._root, counters.env_steps))
         atomic.write_text(self._root / run_files.CONFIG, config_text)
         self._exporter.export(self._root / "policy")

@@ -1,0 +1,76 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+from commands import TESTS
+
+import tfa_ext
+from tfa_ext.cli import main
+from tfa_ext.reporting import comparison
+from tfa_ext.reporting.intervals import mean_interval
+
+
+def test_intervals_follow_students_t():
+    mean, half_width = mean_interval([[1, 5], [2, 5], [6, 5]])
+    np.testing.assert_allclose([mean, half_width], [[3, 5], [4.303 * (7 / 3) ** 0.5, 0]])
+    fourteen = np.arange(14)
+    assert mean_interval(fourteen)[1] == pytest.approx(2.160 * fourteen.std(ddof=1) / 14**0.5, 2e-3)
+
+
+def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
+    root = tmp_path / "run"
+    tfa_ext.train_eval(
+        root,
+        env_name="MontezumaRevenge-v0",
+        num_parallel_environments=2,
+        rollout_length=8,
+        num_environment_steps=16,
+        num_eval_episodes=1,
+        max_eval_episode_steps=30,
+        gin_param=["RndBonus.warm_up_steps = 16", "Preprocessing.size = (42, 42)"],
+    )
+    flags = [f"--root_dir={root}", "--num_eval_episodes=2", f"--video={tmp_path / 'a.mp4'}"]
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tfa_ext", "evaluate", *flags], text=True
+    )
+    assert "42x42" in output and "Mean return 0 +/- 0" in output and "Rooms visited: 1" in output
+    assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 31
+    with pytest.raises(SystemExit, match="0"):
+        main(["report", str(root), f"--output={tmp_path / 'page.html'}"])
+    assert "<td>run</td><td>1: 1</td>" in (tmp_path / "page.html").read_text()
+
+
+def test_seeds_share_a_curve_and_names_stay_text(tmp_path):
+    roots = [tmp_path / name for name in ("<b>one", "two", "other")]
+    changes = (
+        ("", ""),
+        ("random_seed = 0", "random_seed = 1"),
+        ("clip_ratio = 0.2", "clip_ratio = 0.3"),
+    )
+    for root, change, scores in zip(roots, changes, ([1, 3], [3, 9], [0, 0]), strict=True):
+        shutil.copytree(TESTS / "training/format_1/rnd", root)
+        config, metrics = root / "operative_config.gin", root / "metrics.jsonl"
+        config.write_text(config.read_text().replace(*change))
+        records = zip(map(json.loads, metrics.read_text().splitlines()), scores, strict=True)
+        metrics.write_text(
+            "".join(json.dumps(r | {"episode_return": s}) + "\n" for r, s in records)
+        )
+    groups = comparison.load_groups(roots)
+    assert comparison.differing_settings(groups) == ["RndPpoAgent.clip_ratio"]
+    steps, values = groups[0].aligned("episode_return")
+    assert (steps.tolist(), values.tolist()) == ([128, 192], [[1, 3], [3, 9]])
+    with pytest.raises(SystemExit, match="0"):
+        main(["report", *map(str, roots), f"--output={tmp_path / 'page.html'}"])
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;b&gt;one" in page and "<b>" not in page and "<script" not in page
+
+
+@pytest.mark.parametrize("command", [["report", "nowhere"], ["evaluate", "--root_dir=nowhere"]])
+def test_a_folder_that_is_no_run_exits_2(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(command)
+    assert "Give the root_dir of a run" in capsys.readouterr().err

@@ -1,0 +1,78 @@
+"""The manual against the code."""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import gin
+import pytest
+
+import tfa_ext
+from tfa_ext import _api, _startup
+from tfa_ext.cli.flags import TrainingFlags
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    p.name: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+CONFIGURABLES = {
+    each.name: each for name, each in gin.config._REGISTRY.items() if name.startswith("tfa_ext.")
+}
+
+
+def blocks(language):
+    pattern = rf"```{language}\n(.*?)```"
+    return [block for _, text in sorted(PAGES.items()) for block in re.findall(pattern, text, re.S)]
+
+
+def test_the_lists_of_public_names_agree():
+    assert set(CONFIGURABLES) == _startup._OUR_GIN_NAMES
+    assert set(tfa_ext.__all__) == {*_api.__all__, "ConfigError", "TrainingError"}
+    assert [name for name in tfa_ext.__all__ if f"`{name}`" not in PAGES["api.md"]] == []
+
+
+@pytest.mark.parametrize("name", sorted(CONFIGURABLES))
+def test_every_gin_setting_is_documented(name):
+    configurable = CONFIGURABLES[name]
+    parameters = inspect.signature(configurable.wrapped).parameters
+    defaults = {
+        key: p.default for key, p in parameters.items() if key not in (configurable.denylist or ())
+    }
+    section = re.search(rf"## {name}\n(.*?)(\n## |\Z)", PAGES["configuration.md"], re.S)
+    if section is None:
+        page = {"Kfac": "kfac.md", "NetworkPair": "api.md"}.get(name, "environments.md")
+        assert [key for key in defaults if not re.search(rf"\b{key}\b", PAGES[page])] == []
+        return
+    rows = re.findall(r"^\| (`.+?`) \| `(.+?)` \|", section[1], re.M)
+    listed = {key: default for keys, default in rows for key in re.findall(r"\w+", keys)}
+    assert listed == {key: repr(value) for key, value in defaults.items()}
+
+
+def test_the_python_snippets_run(tmp_path, monkeypatch):
+    """In the order of their pages, since one loads the policy that another trains."""
+    monkeypatch.chdir(tmp_path)
+    assert len(blocks("python")) >= 8
+    for block in blocks("python"):
+        exec(block, {"__name__": "snippet"})
+
+
+def test_the_training_commands_are_accepted():
+    pattern = r"^(?:tfa-ext |python run.py |python examples/train_eval_)(rnd|acktr)\S* (.*)"
+    commands = [found for block in blocks("sh") for found in re.findall(pattern, block, re.M)]
+    assert len(commands) >= 4
+    for algorithm, rest in commands:
+        flags = TrainingFlags(algorithm, shlex.split(rest, comments=True))
+        settings = flags.overrides | {"algorithm": algorithm, "dry_run": True}
+        tfa_ext.train_eval(gin_file=flags.gin_files, gin_param=flags.gin_params, **settings)
+
+
+def test_links_lead_somewhere():
+    for name, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = (ROOT if name == "README.md" else ROOT / "docs") / (file or name)
+            assert target.exists(), (name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+                slugs = [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+                assert anchor in slugs, (name, anchor)

@@ -1,0 +1,122 @@
+"""From a rollout's rewards and values to what the losses compare the network with."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tf_agents.trajectories import trajectory
+
+from tfa_ext.agents import advantages, minibatches
+from tfa_ext.agents.executor import Executor, dim
+from tfa_ext.agents.rnd_bonus import Novelty, RndBonus
+from tfa_ext.normalization.returns import ReturnScaler
+
+Metrics = dict[str, tf.Tensor]
+
+
+class Targets(NamedTuple):
+    """One entry per row of the rollout."""
+
+    weights: tf.Tensor  # [B, T + 1]; zero on boundary rows and the bootstrap column
+    advantages: tf.Tensor  # [B, T + 1]
+    returns: tf.Tensor  # [B, T + 1, heads]
+
+
+class TargetMaker(tf.Module):
+    """Transforms rewards, adds any bonus, and estimates advantages for each value head."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        bonus: RndBonus | None,
+        gamma: float,
+        gae_lambda: float,
+        reward_transform: str,
+        standardize: bool,
+    ) -> None:
+        super().__init__(name="target_maker")
+        self._executor, self._bonus = executor, bonus
+        self._gamma, self._gae_lambda = gamma, gae_lambda
+        self._take_sign, self._standardize = reward_transform == "sign", standardize
+        self._heads = ("extrinsic",) if bonus is None else ("extrinsic", "intrinsic")
+        self.reward_scaler = ReturnScaler(gamma) if reward_transform == "scale" else None
+
+    def make_ready(self, experience: trajectory.Trajectory) -> None:
+        """What must come before learning from a rollout, and that XLA cannot compile."""
+        if self._bonus is not None:
+            self._bonus.make_ready(experience)
+        if self.reward_scaler is not None:
+            count = dim(experience.step_type, 0) * self._executor.replicas.num_workers
+            self._executor.call(self.reward_scaler.resize, count)
+
+    def __call__(
+        self, experience: trajectory.Trajectory, weights: tf.Tensor | None, learn: bool = True
+    ) -> tuple[Targets, Novelty | None, Metrics]:
+        """With `learn` off, no variable changes."""
+        executor = self._executor
+        novelty = None if self._bonus is None else self._bonus.score_when_ready(experience, learn)
+        if self.reward_scaler is not None and learn:
+            steps = (experience.reward[:, :-1], ~experience.is_boundary()[:, :-1])
+            executor.call(
+                self.reward_scaler.update, *map(executor.replicas.join_workers, steps), True
+            )
+        bonus = None if novelty is None else (novelty.raw, novelty.scaled)
+        targets, sums = executor.call(self._estimate, experience, weights, bonus)
+        sums = executor.replicas.sum_over_workers(sums)
+        targets, metrics = executor.call(self._conclude, targets, sums)
+        return targets, novelty, metrics
+
+    def _estimate(
+        self, experience: trajectory.Trajectory, weights: tf.Tensor | None, bonus: Any
+    ) -> tuple[Targets, dict[str, tf.Tensor]]:
+        """Returns the targets, and `[count, sum, sum of squares]` of some quantities."""
+        values, rewards = experience.policy_info["values"], experience.reward[:, :-1]
+        if self._take_sign:
+            rewards = tf.sign(rewards)
+        elif self.reward_scaler is not None:
+            rewards = self.reward_scaler.scale(rewards)
+        extrinsic = advantages.episodic_advantages(
+            experience, rewards, values[..., 0], self._gamma, self._gae_lambda
+        )
+        per_head, watched = [extrinsic], {"advantage": extrinsic}
+        if self._bonus is not None:
+            watched["bonus_raw"], watched["bonus_scaled"] = bonus
+            intrinsic = advantages.continuing_advantages(
+                experience, bonus[1], values[..., 1], self._bonus.gamma, self._gae_lambda
+            )
+            per_head.append(intrinsic)
+            watched["advantage"] = (
+                self._bonus.extrinsic_coefficient * extrinsic + self._bonus.coefficient * intrinsic
+            )
+        returns = tf.stack(per_head, -1) + values[:, :-1]
+        for head, name in enumerate(self._heads):
+            watched[f"{name}_error"], watched[f"{name}_return"] = per_head[head], returns[..., head]
+
+        row_weights = tf.cast(~experience.is_boundary(), tf.float32)
+        if weights is not None:
+            weights = tf.cast(weights, tf.float32)
+            row_weights *= weights[:, None] if weights.shape.rank == 1 else weights
+        row_weights = row_weights[:, :-1]
+        x = tf.cast(tf.stack(list(watched.values())), tf.float64)
+        powers = tf.stack([tf.ones_like(x), x, x * x], 1) * tf.cast(row_weights, tf.float64)
+        sums = dict(zip(watched, tf.unstack(tf.reduce_sum(powers, [2, 3])), strict=True))
+        targets = (row_weights, watched["advantage"], returns)
+        return Targets(*map(minibatches.with_bootstrap_column, targets)), sums
+
+    def _conclude(self, targets: Targets, sums: dict[str, tf.Tensor]) -> tuple[Targets, Metrics]:
+        """Uses all workers' sums to standardise the advantages, and for the metrics."""
+        mean, variance = {}, {}
+        for name, triple in sums.items():
+            first, second = tf.unstack(tf.math.divide_no_nan(triple[1:], triple[0]))
+            mean[name], variance[name] = first, tf.maximum(second - first * first, 0.0)
+        metrics: Metrics = {
+            name: mean[name] for name in ("bonus_raw", "bonus_scaled") if name in mean
+        }
+        for name in self._heads:
+            total = variance[f"{name}_return"]
+            explained = tf.math.divide_no_nan(total - variance[f"{name}_error"], total)
+            metrics[f"explained_variance_{name}"] = explained
+        if self._standardize:
+            centred = tf.cast(targets.advantages, tf.float64) - mean["advantage"]
+            scaled = centred / (tf.sqrt(variance["advantage"]) + 1e-8)
+            targets = targets._replace(advantages=tf.cast(scaled, tf.float32))
+        return targets, {name: tf.cast(x, tf.float32) for name, x in metrics.items()}

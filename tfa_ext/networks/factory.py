@@ -1,0 +1,41 @@
+"""Turns an agent's `network` argument into a built network with the right outputs."""
+
+from typing import Any
+
+import tensorflow as tf
+from tf_agents.networks.network import Network
+
+from tfa_ext import errors, specs
+from tfa_ext.networks import distributions, encoder
+from tfa_ext.networks.actor_critic import ActorCriticNetwork
+
+
+def make_network(
+    setting: str, network: Any, observation_spec: Any, action_spec: Any, num_values: int
+) -> Network:
+    """`network` is a network, a callable that makes one, or None for the default."""
+    if network is None or (callable(network) and not isinstance(network, Network)):
+        make = ActorCriticNetwork if network is None else network
+        network = make(_input_spec(observation_spec), action_spec, num_values)
+    if not isinstance(network, Network):
+        raise errors.refuse(setting, network, "a TF-Agents network, or a callable that makes one")
+    outputs = network.create_variables(observation_spec)
+    wanted = [[distributions.distribution_for(action_spec).num_parameters], [num_values]]
+    if [getattr(output, "shape", None) for output in tf.nest.flatten(outputs)] != wanted:
+        raise errors.ConfigError(
+            f"{setting} must return (distribution parameters {wanted[0]}, values {wanted[1]}) per "
+            f"observation, but returns {outputs}. Set its num_values to {num_values}, or wrap a "
+            "stock actor and value network in NetworkPair.",
+            setting,
+        )
+    return network
+
+
+def _input_spec(observation_spec: Any) -> Any:
+    """Images stay uint8, masks and `Discrete` values stay as they are, and the rest is float."""
+    spec = tf.nest.map_structure(
+        lambda leaf: leaf if specs.is_image(leaf) else encoder.float_spec(leaf), observation_spec
+    )
+    if isinstance(spec, dict) and specs.ACTION_MASK in spec:
+        spec[specs.ACTION_MASK] = observation_spec[specs.ACTION_MASK]
+    return spec

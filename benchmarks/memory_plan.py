@@ -37,9 +37,25 @@ CONFIGS = {
         "rnd/lunar_lander.gin", "--nouse_rnd", "load_environment.num_workers=4", *sized(16, 128, 3)
     ),
     "PPO, Atari, 8 × 64": ours("rnd/atari.gin", "--nouse_rnd", *sized(8, 64, 3)),
+    "PPO, Atari, 16 × 128 in one chunk": ours(
+        "rnd/atari.gin",
+        "--nouse_rnd",
+        "--num_epochs=1",
+        "RndPpoAgent.num_minibatches=1",
+        "RndPpoAgent.chunk_size=2048",
+        *sized(16, 128, 2),
+    ),
+    "PPO, CartPole, layers of 1,024": ours(
+        "rnd/cartpole.gin",
+        "--nouse_rnd",
+        "--num_epochs=1",
+        "RndPpoAgent.num_minibatches=1",
+        "ActorCriticNetwork.hidden_sizes=(1024, 1024)",
+        *sized(32, 128, 3),
+    ),
     "RND-PPO, Atari, 32 × 128": ours("rnd/atari.gin", *sized(32, 128, 2)),
-    "RND-PPO, Atari, 16 × 64, limit 1.4 GiB": ours(
-        "rnd/atari.gin", "train_eval.memory_limit_gb=1.4", *sized(16, 64, 2)
+    "RND-PPO, Atari, 16 × 64, limit 1.25 GiB": ours(
+        "rnd/atari.gin", "train_eval.memory_limit_gb=1.25", *sized(16, 64, 2)
     ),
     "RND-PPO, the paper's 128 × 128": ours("rnd/montezuma_paper.gin", *sized(128, 128, 2)),
     "RND-PPO, 210×160 images, episodes of 10": ours(

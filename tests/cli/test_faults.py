@@ -31,7 +31,7 @@ def are_gone(processes):
             [IMPATIENT],
             ["collect", "environment 2", "_hold_the_gil"],
         ),
-        ({"fault": "hang", "when": "reset"}, [IMPATIENT, WORKERS], ["nvironment 2", "_misbehave"]),
+        ({"fault": "hang", "step": 9}, [IMPATIENT, WORKERS], ["nvironment 2", "_misbehave"]),
         ({"fault": "raise", "step": 9}, [WORKERS], ["nvironment 2", "injected fault", "Traceback"]),
         ({"fault": "signal", "step": 9}, [WORKERS], ["nvironment 2", "SIGKILL"]),
         (

@@ -43,7 +43,7 @@ def test_the_2019_command_trains_without_noise(tmp_path):
     run = Command(tmp_path / "run", "--logtostderr", *retired, "--num-timesteps=2048")
     lines = run.finish(0).splitlines()
     ours = ("tfa-ext", "Notice", "Defaults", "Device", "RndPpo", "Memory plan", "  ", "Environment")
-    ours += ("warm-up", "train", "eval", "Finished", "Still in")
+    ours += ("warm-up", "train", "eval", "Finished", "still in")
     assert [line for line in lines if not line.startswith(ours)] == []
     assert "LunarLander-v3" in run.output and "train_eval.rollout_length replaces it" in run.output
     assert run.summary["peak_rss_bytes"] <= run.summary["planned_peak_bytes"]
@@ -58,10 +58,12 @@ def test_a_misspelt_name_exits_2_with_its_file_and_line(tmp_path):
 
 def test_importing_is_light_and_gin_names_resolve_anyway():
     result = python(
-        "import signal, sys, gin, tfa_ext.cli.train\n"
+        "import signal, sys\n"
+        "handler = signal.getsignal(signal.SIGINT)\n"
+        "import gin, tfa_ext.cli.train\n"
         "assert 'tensorflow' not in sys.modules\n"
         "gin.parse_config('RndPpoAgent.num_epochs = 3')\n"
-        "assert signal.getsignal(signal.SIGINT) is signal.default_int_handler\n"
+        "assert signal.getsignal(signal.SIGINT) is handler\n"
     )
     assert (result.returncode, result.stderr) == (0, "")
 

@@ -79,7 +79,7 @@ class AcktrAgent(OnPolicyAgent):
             fisher_samples = errors.check_int("AcktrAgent.fisher_samples", fisher_samples)
         if target_kl is not None:
             errors.check_float("AcktrAgent.target_kl", target_kl, low_open=True)
-        self._fisher_samples, self._target_kl = fisher_samples, target_kl
+        self.fisher_samples, self._target_kl = fisher_samples, target_kl
         super().__init__(
             "AcktrAgent",
             time_step_spec,
@@ -157,7 +157,7 @@ class AcktrAgent(OnPolicyAgent):
             minibatches.shuffled_samples(step_type, substream(seed, i), replicas, 1, count / total)[
                 0
             ]
-            for i, count in enumerate((self._fisher_samples or total, _KL_SAMPLES))
+            for i, count in enumerate((self.fisher_samples or total, _KL_SAMPLES))
         )
         noise = (
             tf.random.stateless_normal([*shape, self._num_values], substream(seed, 2)),

@@ -1,7 +1,6 @@
 """What RND-PPO and ACKTR share: the policy, the returns, and the frame of an update."""
 
 import abc
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,7 @@ from tfa_ext.networks import distributions
 from tfa_ext.networks.factory import make_network
 from tfa_ext.networks.footprint import measure_footprint
 from tfa_ext.normalization.observations import ObservationNormalizer
-from tfa_ext.state import nest_state, numbered, size_in_bytes
+from tfa_ext.state import nest_state, numbered
 
 _CHUNK_BYTES = 128 * 2**20  # gives the Nature CNN its fastest chunk, 256
 _FUSED_WORK = 5e9  # weights × samples that one graph call gets through in about a second
@@ -36,6 +35,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
 
     optimizer: Any
     passes_per_update = 1
+    fisher_samples: int | None = None
 
     def __init__(
         self,
@@ -121,6 +121,9 @@ class OnPolicyAgent(tf_agent.TFAgent):
         if bonus is not None:
             bonus.build(time_step_spec.observation, self.executor)
             footprints.append(bonus.footprint)
+        predictor = bonus.predictor.trainable_weights if bonus is not None else []
+        self.learned_variables = [*self.network.trainable_weights, *predictor]
+        self.num_weights = sum(variable.shape.num_elements() for variable in self.learned_variables)
         self.bytes_per_sample = max(footprint.bytes_per_sample for footprint in footprints)
         self.suits_xla = all(f.is_dense for f in footprints) and not replicas.is_distributed
         if chunk_size is None:
@@ -222,11 +225,6 @@ class OnPolicyAgent(tf_agent.TFAgent):
             if samples * self.num_weights < _FUSED_WORK:
                 return self.executor.call(stage, experience, *args, use_xla=True)
         return stage(experience, *args)
-
-    @functools.cached_property
-    def num_weights(self) -> int:
-        predictor = self.bonus.predictor.weights if self.bonus is not None else []
-        return size_in_bytes([*self.network.weights, *predictor]) // 4
 
     def _finish(
         self, experience: trajectory.Trajectory, novelty: Novelty | None, *schedule: int

@@ -8,4 +8,4 @@ from tfa_ext import console
 @functools.cache
 def notify(text: str) -> None:
     """Prints `text`, unless this process already has."""
-    console.warn(text)
+    console.warn(f"Notice: {text}")

@@ -5,8 +5,6 @@ import contextlib
 import json
 import os
 import socket
-import threading
-import time
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -26,6 +24,7 @@ class Cluster:
 
     def __init__(self, addresses: dict[str, str], own_name: str) -> None:
         self._others = {name: at for name, at in addresses.items() if name != own_name}
+        self._name, self._address = own_name, addresses[own_name]
         self.size = len(addresses)
         self.index = list(addresses).index(own_name)
 
@@ -37,25 +36,27 @@ class Cluster:
                 "Call train_eval first, in a new process."
             )
         timeout = phases.stall_timeout()
+        with phases.phase("waiting for workers"):
+            self._meet(timeout)
+        # Shorter than the watchdog's deadline, which could not say who is missing.
         options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout * 0.8)
-        joined: concurrent.futures.Future[tf.distribute.Strategy] = concurrent.futures.Future()
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
 
-        def start() -> None:
-            try:
-                joined.set_result(tf.distribute.MultiWorkerMirroredStrategy(None, options))
-            except Exception as error:
-                joined.set_exception(error)
-
-        # The constructor waits for the others without a limit, so it gets a thread of its own.
-        threading.Thread(target=start, name="join-cluster", daemon=True).start()
-        deadline = phases.Deadline(timeout)
-        with phases.phase("waiting for workers"), self.naming_the_lost():
-            while not joined.done():
+    def _meet(self, timeout: float) -> None:
+        """Exchanges names first, since TensorFlow would wait for ever, holding the GIL."""
+        missing, deadline = dict(self._others), phases.Deadline(timeout)
+        with _listen(self._address) as server:
+            while missing:
                 if deadline.expired():
-                    raise self._failure(f"did not join within {timeout:g} s")
+                    raise _failure(missing, f"did not join within {timeout:g} s")
                 phases.poll()
-                time.sleep(0.05)
-            return joined.result()
+                for name, address in list(missing.items()):
+                    with contextlib.suppress(OSError), _connect(address, 0.5) as outgoing:
+                        outgoing.sendall(self._name.encode())
+                        del missing[name]
+                with contextlib.suppress(OSError), server.accept()[0] as incoming:
+                    incoming.settimeout(0.5)
+                    missing.pop(incoming.recv(64).decode(errors="replace"), None)
 
     @contextlib.contextmanager
     def naming_the_lost(self) -> Iterator[None]:
@@ -71,18 +72,14 @@ class Cluster:
             tf.errors.UnavailableError,
             tf.errors.UnknownError,
         ) as error:
-            raise self._failure("was lost", error.message.strip().splitlines()[0]) from error
-
-    def _failure(self, what: str, detail: str = "") -> TrainingError:
-        with concurrent.futures.ThreadPoolExecutor(len(self._others)) as pool:
-            alive = list(pool.map(_answers, self._others.values()))
-        everyone = [f"{name} ({address})" for name, address in self._others.items()]
-        silent = [name for name, is_alive in zip(everyone, alive, strict=True) if not is_alive]
-        who = " and ".join(silent) or " or ".join(everyone)
-        return TrainingError(
-            f"{who} {what}. See its log, then start every worker again, or fewer of them: the job "
-            f"resumes from the chief's checkpoint. {detail}".strip()
-        )
+            with concurrent.futures.ThreadPoolExecutor(len(self._others)) as pool:
+                alive = dict(
+                    zip(self._others, pool.map(_answers, self._others.values()), strict=True)
+                )
+            if silent := {name: at for name, at in self._others.items() if not alive[name]}:
+                raise _failure(silent, "was lost") from error
+            cause = error.message.strip().splitlines()[0]
+            raise _failure(self._others, f"stopped taking part ({cause})", " or ") from error
 
 
 def find_cluster() -> Cluster | None:
@@ -98,7 +95,7 @@ def find_cluster() -> Cluster | None:
             for index, address in enumerate(config["cluster"].get(job, []))
         }
         for address in addresses.values():
-            int(address.rpartition(":")[2])
+            _split(address)
         cluster = Cluster(addresses, f"{config['task']['type']} {config['task']['index']}")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
@@ -107,10 +104,40 @@ def find_cluster() -> Cluster | None:
     return cluster if cluster.size > 1 else None
 
 
-def _answers(address: str) -> bool:
+def _failure(workers: dict[str, str], what: str, joint: str = " and ") -> TrainingError:
+    who = joint.join(f"{name} ({address})" for name, address in workers.items())
+    return TrainingError(
+        f"{who} {what}. See its log, then start every worker again, or fewer of them: the job "
+        "resumes from the chief's checkpoint."
+    )
+
+
+def _split(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _connect(address: str, timeout: float) -> socket.socket:
+    return socket.create_connection(_split(address), timeout)
+
+
+def _listen(address: str) -> socket.socket:
+    """On every interface, as TensorFlow's server will be."""
+    both = socket.has_dualstack_ipv6()
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECS) as connection:
+        family = socket.AF_INET6 if both else socket.AF_INET
+        server = socket.create_server(("", _split(address)[1]), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {address}: {error}. Change it in TF_CONFIG."
+        ) from error
+    server.settimeout(0.1)
+    return server
+
+
+def _answers(address: str) -> bool:
+    try:
+        with _connect(address, _KNOCK_SECS) as connection:
             connection.sendall(_GREETING)
             return bool(connection.recv(1))
     except OSError:

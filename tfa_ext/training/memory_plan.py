@@ -15,12 +15,14 @@ from tfa_ext.training.settings import Settings
 
 _MIB = 2**20
 # These allowances come from measured runs. benchmarks/memory_plan.py checks them.
-_GRAPHS_BYTES = 300 * _MIB  # compiled graphs, and library code that is paged in on first use
+_GRAPHS_BYTES = 130 * _MIB  # compiled graphs, and library code that is paged in on first use
+_XLA_BYTES_PER_VARIABLE = 17 * _MIB  # compiling a whole update takes a few kernels for each
+_STRATEGY_BYTES = 150 * _MIB
 _BYTES_PER_THREAD = 8 * _MIB
 _GPU_RUNTIME_BYTES = 2048 * _MIB  # CUDA's libraries in host memory; a guess, as GPUs are untested
 _BYTES_PER_ROW = 256  # advantages, returns, shuffles and their temporaries
-_GRADIENT_COPIES = 6  # a chunk's gradient, the running sum, and the optimiser's temporaries
-_ACTIVATION_FACTOR = 1.5  # the backward pass, and the allocator's slack
+_GRADIENT_COPIES = 5  # a chunk's gradient, the running sum, and the optimiser's temporaries
+_ACTIVATION_FACTOR = 1.25  # the backward pass, and the allocator's slack
 _SMALLEST_CHUNK = 8
 _ON_DEVICE = ("activations", "weights and optimiser", "K-FAC factors")
 
@@ -38,6 +40,8 @@ class MemoryPlan:
         self._runtime = (
             memory.tree_rss()
             + _GRAPHS_BYTES
+            + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables) * agent.suits_xla
+            + _STRATEGY_BYTES * agent.executor.replicas.is_distributed
             + _BYTES_PER_THREAD * hardware.num_threads
             + (_GPU_RUNTIME_BYTES if hardware.has_gpu else -self._state_bytes)
         )
@@ -84,17 +88,21 @@ class MemoryPlan:
         samples = max(chunk * agent.executor.replicas.num_local, envs)
         features = 3 * 4 * agent.bonus.feature_size if agent.bonus else 0  # joined from chunks
         factors = self._kfac.state_bytes if self._kfac else 0
+        activations = int(samples * agent.bytes_per_sample * _ACTIVATION_FACTOR)
+        gradients = _GRADIENT_COPIES * size_in_bytes(agent.learned_variables)
         items = {
             "runtime": self._runtime,
             "environments": sum(self._info.resident_bytes(n) for n in (envs, eval_envs) if n),
             "rollout": rollout_bytes(agent.collect_data_spec, envs, length)
             + rows * (_BYTES_PER_ROW + features),
-            "activations": int(samples * agent.bytes_per_sample * _ACTIVATION_FACTOR),
+            "activations": activations,
             "weights and optimiser": agent.executor.replicas.num_local
-            * (self._state_bytes - factors + _GRADIENT_COPIES * 4 * agent.num_weights),
+            * (self._state_bytes - factors + gradients),
         }
         if self._kfac:
-            items["K-FAC factors"] = factors + self._kfac.workspace_bytes(chunk)
+            # Its workspace counts gradients too, and comes after the main pass has freed its own.
+            workspace = self._kfac.workspace_bytes(min(chunk, agent.fisher_samples or chunk))
+            items["K-FAC factors"] = factors + max(0, workspace - activations - gradients)
         return items
 
     def _host_bytes(self, items: dict[str, int]) -> int:

@@ -64,7 +64,7 @@ def main(arguments: list) -> None:
     os.chdir(ROOT)
     # The tests start TensorFlow dozens of times, which takes far longer without cached bytecode.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    become([PYTHON, "-m", "pytest", *arguments[1:]])
+    become([PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *arguments[1:]])
 
 
 if __name__ == "__main__":

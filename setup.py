@@ -9,6 +9,16 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
+TOOLS = [
+    "hypothesis",
+    "ipykernel",
+    "minigrid",
+    "mypy",
+    "nbclient",
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+]
 
 # pip sets this variable for the builds that it starts; uv does not.
 if sys.version_info >= (3, 12) and "PIP_BUILD_TRACKER" in os.environ:
@@ -48,7 +58,7 @@ setup(
     ],
     extras_require={
         "report": REPORT,
-        "test": [*REPORT, "hypothesis", "minigrid", "mypy", "pytest", "ruff"],
+        "test": [*REPORT, *TOOLS],
     },
     entry_points={"console_scripts": ["tfa-ext = tfa_ext.cli:main"]},
 )

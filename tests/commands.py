@@ -36,11 +36,11 @@ def wait_until(condition, what):
 class Command:
     """`tfa-ext ALGORITHM --root_dir=ROOT ...`, started at once, with its output in a file."""
 
-    def __init__(self, root, *flags, algorithm="rnd", env=None, **popen):
+    def __init__(self, root, *flags, algorithm="rnd", env=None, script=None):
         self.root = Path(root)
         self._log = self.root.with_name(f"{self.root.name}-{time.time_ns()}.log")
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
-        script = TESTS.parent / "examples" / f"train_eval_{algorithm}.py"
+        script = script or TESTS.parent / "examples" / f"train_eval_{algorithm}.py"
         with open(self._log, "w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, script, f"--root_dir={root}", *flags],
@@ -49,7 +49,6 @@ class Command:
                 stderr=subprocess.STDOUT,
                 env=variables | (env or {}),
                 start_new_session=True,
-                **popen,
             )
 
     def __enter__(self):

@@ -23,7 +23,18 @@ from tfa_ext.environments import source
 _DATA_FAULTS = {
     f"{what}_{where}" for what in ("nan", "inf", "shape") for where in ("observation", "reward")
 }
-_FAULTS = {None, "raise", "exit", "signal", "hang", "hold_gil", "leak", "slow", *_DATA_FAULTS}
+_FAULTS = {
+    None,
+    "raise",
+    "exit",
+    "signal",
+    "hang",
+    "hold_gil",
+    "native_op",
+    "leak",
+    "slow",
+    *_DATA_FAULTS,
+}
 
 
 class Faulty(gymnasium.Env):
@@ -31,7 +42,8 @@ class Faulty(gymnasium.Env):
 
     Args:
         fault: 'raise', 'exit', 'signal', 'hang' (sleeps for ever), 'hold_gil' (loops in C), 'leak',
-            'slow', or one of 'nan', 'inf' and 'shape' followed by '_observation' or '_reward'.
+            'native_op' (blocks in TensorFlow), 'slow', or one of 'nan', 'inf' and 'shape' followed
+            by '_observation' or '_reward'.
         when: 'init', 'reset', 'step' or 'close'.
         step: The call of `when` that fails, counted from 1 over this copy's life. 'leak' and
             'slow' also apply to every later call.
@@ -116,6 +128,8 @@ class Faulty(gymnasium.Env):
             time.sleep(3600)
         if self._fault == "hold_gil":
             _hold_the_gil()
+        if self._fault == "native_op":
+            sys.modules["tensorflow"].queue.FIFOQueue(1, ["int32"]).dequeue()
         if self._fault == "leak":
             self._leaked.append(b"x" * int(self._leak_mb * 2**20))
         if self._fault == "slow":

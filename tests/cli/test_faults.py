@@ -25,7 +25,7 @@ def are_gone(processes):
 @pytest.mark.parametrize(
     ("fault", "flags", "words"),
     [
-        ({"fault": "hang", "step": 9}, [IMPATIENT], ["collect", "environment 2", "_misbehave"]),
+        ({"fault": "native_op", "step": 9}, [IMPATIENT], ["collect", "environment 2", "dequeue"]),
         (
             {"fault": "hold_gil", "step": 9},
             [IMPATIENT],
@@ -168,3 +168,20 @@ def test_a_failed_write_harms_no_earlier_checkpoint(tmp_path):
     for path in saved:
         with np.load(path) as arrays:
             assert np.isfinite(arrays["network/0"]).all()
+
+
+def test_a_gpu_that_hangs_is_an_announced_fallback(tmp_path):
+    """The script stands in a probe that never answers, as on a GPU that the build cannot use."""
+    script = tmp_path / "bad_gpu.py"
+    script.write_text(
+        "import sys\n"
+        "from tfa_ext.cli import main\n"
+        "from tfa_ext.supervision import devices\n"
+        "probe = devices.probe_gpus\n"
+        "devices.probe_gpus = lambda _: probe(2)\n"
+        "devices.gpu_may_be_present = lambda: True\n"
+        "devices._PROBE = 'import time; time.sleep(999)'\n"
+        "if __name__ == '__main__': main(['rnd', *sys.argv[1:]])\n"
+    )
+    output = Command(tmp_path / "run", *QUICK, "--dry_run", script=script).finish(0)
+    assert "falls back to the CPU" in output and "Device: CPU" in output

@@ -6,6 +6,7 @@ import pytest
 import tfa_ext
 from tfa_ext.configuration import files
 from tfa_ext.configuration.bindings import run_bindings
+from tfa_ext.supervision import memory
 from tfa_ext.training import assembly
 from tfa_ext.training.settings import ALIASES
 
@@ -107,3 +108,11 @@ def test_every_preset_builds_and_uses_all_it_binds(preset, capsys):
     result = tfa_ext.train_eval(gin_file=preset, dry_run=True)
     assert result.agent.name == {"rnd": "RndPpoAgent", "acktr": "AcktrAgent"}[preset.split("/")[0]]
     assert "never uses" not in capsys.readouterr().err
+
+
+def test_chunks_shrink_to_fit_the_limit():
+    options = {"env_name": "fault_envs:Pictures-v0", "rollout_length": 512, "dry_run": True}
+    chunk = "RndPpoAgent.chunk_size = 4096"  # 3 GiB of activations
+    limit = memory.tree_rss() / 2**30 + 1.2
+    result = tfa_ext.train_eval(gin_param=chunk, memory_limit_gb=limit, **options)
+    assert 64 <= result.agent.executor.chunk_size <= 1024

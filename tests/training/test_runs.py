@@ -15,7 +15,6 @@ from rollouts import state_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tfa_ext
-from tfa_ext.reporting import progress
 from tfa_ext.training import atomic
 from tfa_ext.training.checkpoints import Checkpoints, Counters, Snapshot
 
@@ -153,17 +152,14 @@ def test_runs_of_format_1_resume_without_a_second_warm_up(tmp_path, algorithm, c
     assert "warm-up" not in capsys.readouterr().out
 
 
-def test_an_interrupt_in_a_notebook_returns_a_usable_agent(tmp_path, monkeypatch):
-    monkeypatch.setattr(progress, "in_notebook", lambda: True)
-    monkeypatch.setattr(progress.Progress, "_draw", lambda *_: None)
+def test_an_interrupt_in_a_script_saves_and_then_raises(tmp_path):
     handler = signal.getsignal(signal.SIGINT)
-    result = tfa_ext.train_eval(
-        tmp_path / "run", callbacks=[lambda *_: signal.raise_signal(signal.SIGINT)], **PLAIN
-    )
-    assert (result.summary["status"], result.summary["env_steps"]) == ("interrupted", 2048)
+    interrupt = [lambda *_: signal.raise_signal(signal.SIGINT)]
+    with pytest.raises(KeyboardInterrupt):
+        tfa_ext.train_eval(tmp_path, callbacks=interrupt, precision="bfloat16", **PLAIN)
+    assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
+    assert Checkpoints(tmp_path / "checkpoints").latest().counters.env_steps == 2048
     assert signal.getsignal(signal.SIGINT) is handler
-    step = tfa_ext.load_environment("CartPole-v1", 3).reset()
-    assert result.agent.policy.action(step).action.shape == [3]
 
 
 def test_any_damaged_byte_of_data_is_noticed(tmp_path):

@@ -12,7 +12,9 @@ from tfa_ext.supervision.supervisor import run_supervised
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("tfa-ext evaluate", description="Replays a run's policy.")
-    parser.add_argument("--root_dir", type=Path, required=True, help="the run folder")
+    folder = parser.add_mutually_exclusive_group(required=True)
+    folder.add_argument("run", nargs="?", type=Path, metavar="DIR", help="the run folder")
+    folder.add_argument("--root_dir", type=Path, help="the same, as the training commands take it")
     parser.add_argument("--policy", choices=("best", "latest"), default="best")
     parser.add_argument("--actions", choices=("greedy", "sample"), help="default: as the run did")
     parser.add_argument("--num_eval_episodes", type=int, default=10)
@@ -20,7 +22,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--video", type=Path, help="an .mp4 file for the first episode")
     options = parser.parse_args(arguments)
 
-    root = options.root_dir.expanduser().absolute()
+    root = (options.run or options.root_dir).expanduser().absolute()
     run_files.read_json(root / run_files.SUMMARY)
     count = errors.check_int("--num_eval_episodes", options.num_eval_episodes)
     seed = errors.check_int("--random_seed", options.random_seed, 0)

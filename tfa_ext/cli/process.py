@@ -8,7 +8,7 @@ import platform
 import sys
 
 from tfa_ext.errors import ConfigError
-from tfa_ext.supervision import phases
+from tfa_ext.supervision import limits, phases
 
 # Parameters of glibc's mallopt.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
@@ -17,6 +17,8 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 def load_package() -> None:
     """Imports everything, and lets `module:Id` and gin's `import` find the working directory."""
     _tune_allocator()
+    for pool in ("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"):  # these count the host's cores
+        os.environ.setdefault(pool, str(limits.cpu_limit()))
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     with phases.phase("start-up"):

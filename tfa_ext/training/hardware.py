@@ -48,9 +48,9 @@ def choose_hardware(settings: Settings, cluster: Cluster | None) -> Hardware:
         tf.config.threading.set_intra_op_parallelism_threads(
             settings.num_threads or limits.cpu_limit()
         )
-        if settings.num_devices == 1 and cluster is None:
-            # Each op already uses every core, so ops side by side would only fight for them.
-            tf.config.threading.set_inter_op_parallelism_threads(1)
+        # Each op already uses every core, so more ops side by side would only fight for them.
+        side_by_side = settings.num_devices + (cluster is not None)
+        tf.config.threading.set_inter_op_parallelism_threads(side_by_side)
     threads = tf.config.threading.get_intra_op_parallelism_threads() or limits.cpu_limit()
     if settings.num_threads not in (None, threads):
         console.warn(

@@ -54,15 +54,23 @@ class Loop:
         self._read_at = -float("inf")
         self._reading: Record = {}
 
-    def run(self, on_save: Callable[[], None]) -> None:
-        """Trains until the budget is spent or a callback returns True."""
+    def run(self, save: Callable[[bool], None]) -> None:
+        """Trains until the budget is spent or a callback returns True.
+
+        `save(now)` is offered every consistent state, and takes it if `now` or if one is due.
+        """
         settings, counters = self._settings, self._counters
         budget = settings.num_environment_steps
-        self._warm_up(on_save)
+        if counters.env_steps >= budget:
+            console.say("The run has spent its budget. Raise --num_environment_steps to go on.")
+            if counters.eval_env_steps != counters.env_steps:  # it was stopped while evaluating
+                self._evaluate()
+            return
+        self._warm_up(save)
         actor = self._compile(self._agent.collect_policy)
         progress = Progress("train", counters.env_steps, budget)
         self._logged_at = (time.monotonic(), counters.env_steps, phases.phase_seconds())
-        is_first, record = True, None
+        is_first = True
         while counters.env_steps < budget:
             with phases.phase("collect"):
                 experience, episodes = self._collector.collect(actor)
@@ -77,16 +85,16 @@ class Loop:
             is_last = counters.env_steps >= budget
             must_evaluate = is_last or self._crossed(self._eval_interval)
             if is_first or must_evaluate or self._crossed(settings.log_interval_steps):
-                record = self._log(self.evaluate() if must_evaluate else {})
+                record = self._log(self._evaluate() if must_evaluate else {})
                 wishes = [bool(call(dict(record), self._agent)) for call in self._callbacks]
                 is_last |= bool(self._callbacks and self._team.total([any(wishes)])[0])
                 progress.show(counters.env_steps, record, is_last)
             if is_last:
                 return
             is_first = False
-            on_save()
+            save(False)
 
-    def evaluate(self) -> Record:
+    def _evaluate(self) -> Record:
         """Scores the present policy, unless evaluation is off."""
         count, counters = self._settings.num_eval_episodes, self._counters
         if not count:
@@ -110,7 +118,7 @@ class Loop:
         with phases.phase("compile"):
             return Actor(policy, self._batch_size, self._agent.suits_xla)
 
-    def _warm_up(self, on_save: Callable[[], None]) -> None:
+    def _warm_up(self, save: Callable[[bool], None]) -> None:
         counters, bonus = self._counters, self._agent.bonus
         if bonus is None or counters.env_steps or counters.warm_up_steps >= bonus.warm_up_steps:
             return
@@ -126,7 +134,7 @@ class Loop:
                 counters.warm_up_steps += self._settings.steps_per_rollout
                 is_last = counters.warm_up_steps >= bonus.warm_up_steps
                 progress.show(counters.warm_up_steps, self._resources(), is_last)
-                on_save()
+                save(is_last)
         self._collector.reset()  # so that no reported episode is partly random
 
     def _crossed(self, interval: int) -> bool:

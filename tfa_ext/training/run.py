@@ -89,11 +89,8 @@ class Run:
         """Runs the loop. However it ends, the work is saved if it can be."""
         self._saved_at = time.monotonic()
         try:
-            if self.counters.env_steps >= self.settings.num_environment_steps:
-                console.say("The run has spent its budget. Raise --num_environment_steps to go on.")
-            else:
-                parts = (self.counters, self._team, self._evaluator, self._writer, callbacks)
-                Loop(self.agent, self._env, self.settings, *parts).run(self._save_if_due)
+            parts = (self.counters, self._team, self._evaluator, self._writer, callbacks)
+            Loop(self.agent, self._env, self.settings, *parts).run(self._save_if_due)
             self._save("finished")
         except BaseException as error:
             self._save_after(error)
@@ -166,8 +163,8 @@ class Run:
         except WriteError as error:  # nothing has been trained yet
             raise errors.ConfigError(str(error), "train_eval.root_dir") from error
 
-    def _save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at >= self.settings.checkpoint_interval_secs:
+    def _save_if_due(self, now: bool) -> None:
+        if now or time.monotonic() - self._saved_at >= self.settings.checkpoint_interval_secs:
             self._save("running")
 
     def _save(self, status: str, error: str | None = None) -> None:

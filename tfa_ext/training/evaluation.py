@@ -17,7 +17,8 @@ class Evaluator:
 
     def __init__(self, agent: OnPolicyAgent, env: Any, greedy: bool, max_steps: int) -> None:
         self._env, self._max_steps = env, max_steps
-        self._actor = Actor(agent.policy if greedy else agent.eval_policy, env.batch_size, False)
+        policy = agent.policy if greedy else agent.eval_policy
+        self._actor = Actor(policy, env.batch_size, agent.suits_xla)
 
     def run(self, count: int, on_step: Callable[[ts.TimeStep], None]) -> list[Episode]:
         """Returns `count` episodes. One that reaches the cap counts with its score so far."""

@@ -1,6 +1,7 @@
 """Gin files, precedence, and what is refused before training."""
 
 import gin
+import numpy as np
 import pytest
 
 import tfa_ext
@@ -65,6 +66,7 @@ def test_a_run_starts_from_gin_and_leaves_it_as_found():
         ("RndPpoAgent.gamma = 1.5", "at most 1"),
         ("RndPpoAgent.use_rnd = 'False'", "True or False"),
         ("RndPpoAgent.optimizer = @Nadam()", "Nadam"),
+        ("RndPpoAgent.network = @ActorCriticNetwork()", "without the brackets"),
         ("RndPpoAgent.optimizer = 'adam'", "@tfa_ext.Adam"),
         ("RndPpoAgent.num_minibatches = 99999", "samples of a rollout"),
         ("RndPpoAgent.gamma = %GAMMA", "%GAMMA is not defined"),
@@ -116,3 +118,13 @@ def test_chunks_shrink_to_fit_the_limit():
     limit = memory.tree_rss() / 2**30 + 1.2
     result = tfa_ext.train_eval(gin_param=chunk, memory_limit_gb=limit, **options)
     assert 64 <= result.agent.executor.chunk_size <= 1024
+
+
+def test_saved_values_are_the_same_in_every_process():
+    gin.bind_parameter("ActorCriticNetwork.encoder_fn", lambda: None)
+    with run_bindings(ALIASES) as bindings:
+        bindings.bind("ActorCriticNetwork.hidden_sizes", (np.int64(8), 4), "a sweep")
+        bindings.read_text("SEED = 5\ntrain_eval.random_seed = %SEED", "a file")
+        assert bindings.text("ActorCriticNetwork.hidden_sizes") == "(8, 4)"
+        assert bindings.text("ActorCriticNetwork.encoder_fn") == "<Python object>"
+        assert bindings.text("train_eval.random_seed") == "5"

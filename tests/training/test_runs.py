@@ -15,6 +15,7 @@ from rollouts import state_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tfa_ext
+from tfa_ext.agents.on_policy import OnPolicyAgent
 from tfa_ext.training import atomic
 from tfa_ext.training.checkpoints import Checkpoints, Counters, Snapshot
 
@@ -114,6 +115,25 @@ def test_another_config_is_refused_and_harms_nothing(copy, change, difference):
     with pytest.raises(tfa_ext.ConfigError, match=difference):
         tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin", **change)
     assert contents(copy) == before
+
+
+def test_harmless_changes_are_announced(copy, capsys):
+    changes = ["load_environment.max_episode_steps = 99", "RndPpoAgent.reward_transform = 'none'"]
+    tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin", gin_param=changes)
+    notices = capsys.readouterr().err
+    assert "max_episode_steps was None and is now 99" in notices and "was 'scale'" in notices
+
+
+def test_a_retry_that_gets_nowhere_keeps_every_checkpoint(copy, monkeypatch):
+    def fail(*_):
+        raise tfa_ext.TrainingError("diverged")
+
+    monkeypatch.setattr(OnPolicyAgent, "update", fail)
+    before = contents(copy / "checkpoints")
+    with pytest.raises(tfa_ext.TrainingError, match="diverged"):
+        tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin", num_environment_steps=1e6)
+    assert contents(copy / "checkpoints") == before
+    assert json.loads((copy / "summary.json").read_text())["status"] == "failed"
 
 
 @pytest.mark.parametrize("loss", ["deleted", "damaged"])

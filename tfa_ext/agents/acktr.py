@@ -114,7 +114,7 @@ class AcktrAgent(OnPolicyAgent):
         }
 
     def _learning_rate_scale(self) -> tf.Tensor:
-        return super()._learning_rate_scale() * self._kl_brake
+        return super()._learning_rate_scale() * (self._kl_brake if self._target_kl else 1.0)
 
     def _policy_terms(
         self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor

@@ -87,8 +87,8 @@ class FirstOrder(tf.Module):
         if count >= _MAX_SKIPS_IN_A_ROW:
             raise errors.TrainingError(
                 f"The gradient for {self._setting} was not finite {count} times in a row; those "
-                "steps were skipped. Lower the learning rate, or scale large inputs with the "
-                "agent's reward_transform = 'scale' and normalize_observations = True."
+                "steps were skipped. Lower the learning rate, or set the agent's "
+                "reward_transform = 'scale'."
             )
 
     @property

@@ -8,11 +8,12 @@ import difflib
 import inspect
 import os
 import tokenize
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import gin
+import numpy as np
 from gin import config as gin_config
 from gin import config_parser
 
@@ -48,7 +49,7 @@ class Bindings:
         self._reading_defaults = False
         for (scope, selector), values in list(gin_config._CONFIG.items()):
             for argument in list(values):
-                self._set((scope, selector, argument), values.pop(argument), _EARLIER)
+                self._set((scope, selector, argument), _bindable(values.pop(argument)), _EARLIER)
 
     def read_file(self, name: str | os.PathLike[str], chain: tuple[Path, ...] = ()) -> None:
         path = files.find(name, chain[-1] if chain else None)
@@ -71,7 +72,7 @@ class Bindings:
         """Binds any Python object."""
         with _blaming(origin):
             key = _key(name)
-        self._set(key, value if _is_literal(value) else _Verbatim(value), origin)
+        self._set(key, _bindable(value), origin)
 
     def record(self, name: str, value: Any) -> None:
         """Puts a value that the run chose for itself into the saved configuration."""
@@ -82,6 +83,11 @@ class Bindings:
         scope, selector, argument = _key(name)
         value = gin_config._CONFIG.get((scope, selector), {}).get(argument, default)
         return value.value if isinstance(value, _Verbatim) else value
+
+    def text(self, name: str, default: Any = None) -> str:
+        """A binding as `operative_values` shows it, even before anything has used it."""
+        scope, selector, argument = _key(name)
+        return _text(gin_config._CONFIG.get((scope, selector), {}).get(argument, default))
 
     def explain(self, error: ConfigError) -> ConfigError:
         """Returns `error` with the place that set each setting it names."""
@@ -249,12 +255,31 @@ def _name(key: _Key) -> str:
     return f"{scope}/{gin_config._REGISTRY[selector].name}.{argument}".lstrip("/")
 
 
-def _is_literal(value: Any) -> bool:
-    return not callable(value) and gin_config._is_literally_representable(value)
+def _bindable(value: Any) -> Any:
+    """What gin can write in a file stays a plain value. Anything else is passed as it is."""
+    if isinstance(value, _Verbatim):
+        return value
+    plain = _map_leaves(lambda x: x.item() if isinstance(x, np.generic) else x, value)
+    is_literal = not callable(plain) and gin_config._is_literally_representable(plain)
+    return plain if is_literal else _Verbatim(value)
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _map_leaves(function, each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(function, each) for each in value)
+    return function(value)
+
+
+def _without_macro(value: Any) -> Any:
+    if isinstance(value, gin_config.ConfigurableReference) and value.config_key[1] == "gin.macro":
+        return _map_leaves(_without_macro, gin_config._CONFIG[value.config_key]["value"])
+    return value
 
 
 def _text(value: Any) -> str:
-    return _OBJECT if isinstance(value, _Verbatim) else repr(value)
+    return _OBJECT if isinstance(value, _Verbatim) else repr(_map_leaves(_without_macro, value))
 
 
 def _is_used(key: _Key) -> bool:

@@ -1,6 +1,7 @@
 """From gin files and arguments to settings, and from settings to an agent."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from tfa_ext.errors import ConfigError
 from tfa_ext.training.settings import RETIRED, Settings
 
 _AGENTS = {"rnd": RndPpoAgent, "acktr": AcktrAgent}
+_MISSING_ARGUMENTS = re.compile(r"No values supplied .*?: \[(.*?)\].*?configurable '(\w+)'", re.S)
 
 
 class Sources(NamedTuple):
@@ -73,5 +75,19 @@ def build_agent(settings: Settings, info: EnvironmentInfo) -> OnPolicyAgent:
     precision.set_global_policy("float32" if settings.precision == "float32" else "mixed_bfloat16")
     try:
         return _AGENTS[settings.algorithm](info.time_step_spec, info.action_spec)
+    except TypeError as error:
+        found = _MISSING_ARGUMENTS.search(str(error))
+        if found is None:
+            raise
+        arguments, name = found.groups()
+        raise ConfigError(
+            f"@{name}() was called without {arguments}. Bind them; or write @{name}, without the "
+            "brackets, if they are specs or the network, which the agent passes itself.",
+            *(
+                f"{agent}.{part}"
+                for agent in ("RndPpoAgent", "AcktrAgent")
+                for part in ("network", "optimizer")
+            ),
+        ) from error
     finally:
         precision.set_global_policy(before)

@@ -64,7 +64,7 @@ class Loop:
         if counters.env_steps >= budget:
             console.say("The run has spent its budget. Raise --num_environment_steps to go on.")
             if counters.eval_env_steps != counters.env_steps:  # it was stopped while evaluating
-                self._evaluate()
+                self._log(self._evaluate())
             return
         self._warm_up(save)
         actor = self._compile(self._agent.collect_policy)
@@ -154,7 +154,7 @@ class Loop:
             "iterations": counters.iterations,
             "episodes": counters.episodes,
             "wall_secs": counters.wall_secs,
-            "steps_per_sec": (counters.env_steps - steps_before) / (now - since),
+            "steps_per_sec": (counters.env_steps - steps_before) / max(now - since, 1e-9),
             **self._resources(),
             "graph_traces": self._agent.executor.trace_count(),
             "episode_return": _mean(counters.recent_returns),

@@ -11,6 +11,7 @@ from tfa_ext.training.checkpoints import Snapshot
 _MEANING = ("ActorCriticNetwork.", "Preprocessing.", "NetworkPair.")
 _IDENTITY = (*_MEANING, "train_eval.algorithm", "train_eval.env_name", "train_eval.random_seed")
 _FREE = ("ActorCriticNetwork.initial_log_std", "train_eval.root_dir", "train_eval.dry_run")
+_OPTIONAL = "reward_scaler/"  # so that a run whose rewards proved too large can turn scaling on
 _WEIGHTS = ("network/", "normalizer/")
 
 
@@ -34,7 +35,8 @@ def check_resumable(
 
 def restore(snapshot: Snapshot, variables: Mapping[str, Any]) -> None:
     for name, variable in variables.items():
-        variable.assign(snapshot.arrays[name])
+        if name in snapshot.arrays:
+            variable.assign(snapshot.arrays[name])
 
 
 def copy_weights(
@@ -73,6 +75,8 @@ def _plain(text: str) -> str:
 def _misfits(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> list[str]:
     lines = []
     for name in sorted(arrays.keys() | variables.keys()):
+        if name.startswith(_OPTIONAL):
+            continue
         if name not in arrays:
             lines.append(f"The checkpoint lacks {name}.")
         elif name not in variables:

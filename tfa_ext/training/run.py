@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,9 +66,12 @@ class Run:
         """Restores any earlier state, and opens the environments and the folder on `stack`."""
         settings = self.settings
         folder = RunFolder(settings.root_dir)
-        values = self._bindings.operative_values() | {
-            "train_eval.env_name": repr(self._info.env_id)
-        }
+        values = self._bindings.operative_values()
+        values["train_eval.env_name"] = repr(self._info.env_id)
+        for name, default in (("env_kwargs", None), ("wrappers", ()), ("max_episode_steps", None)):
+            values[f"load_environment.{name}"] = self._bindings.text(
+                f"load_environment.{name}", default
+            )
         self._restore(folder, values)
         watching.configure(planned_peak_bytes=self._plan.total)
         self._env = self._load(stack, self._num_envs, 0, self._team.index * self._num_envs)
@@ -87,7 +90,7 @@ class Run:
 
     def train(self, callbacks: Sequence[Callback]) -> None:
         """Runs the loop. However it ends, the work is saved if it can be."""
-        self._saved_at = time.monotonic()
+        self._saved_at, self._steps_saved = time.monotonic(), self._steps_taken
         try:
             parts = (self.counters, self._team, self._evaluator, self._writer, callbacks)
             Loop(self.agent, self._env, self.settings, *parts).run(self._save_if_due)
@@ -143,8 +146,7 @@ class Run:
 
     def _load(self, stack: contextlib.ExitStack, count: int, stream: int, first_index: int) -> Any:
         """Each use, and each resumption, gets environment seeds of its own."""
-        done = self.counters.env_steps + self.counters.warm_up_steps
-        seed = self.settings.random_seed
+        seed, done = self.settings.random_seed, self._steps_taken
         if stream or done:
             seed = int(np.random.SeedSequence([seed, stream, done]).generate_state(1)[0])
         env = load_environment(self.settings.env_name, count, seed, first_index=first_index)
@@ -167,28 +169,31 @@ class Run:
         if now or time.monotonic() - self._saved_at >= self.settings.checkpoint_interval_secs:
             self._save("running")
 
-    def _save(self, status: str, error: str | None = None) -> None:
+    def _save(self, status: str) -> None:
         if self._writer is not None:
             self._writer.save(self.counters)
-        self._summarize(status, error)
-        self._saved_at = time.monotonic()
+        self._summarize(status)
+        self._saved_at, self._steps_saved = time.monotonic(), self._steps_taken
 
     def _save_after(self, error: BaseException) -> None:
         """Updates are applied whole or not at all, so the agent is sound whatever went wrong."""
         by_signal = isinstance(error, KeyboardInterrupt) or getattr(error, "signal_number", None)
         status = "interrupted" if by_signal else "failed"
         message = str(error) or type(error).__name__
-        try:
-            if isinstance(error, WriteError):
-                self._summarize(status, message)
-            else:
-                self._save(status, message)
-                if self._writer is not None:
-                    console.say(
-                        f"Saved at {self.counters.env_steps:,} steps. The same command resumes."
-                    )
-        except errors.TrainingError as second:  # the first error is the one to raise
-            console.warn(f"Error: {second}")
+        # Retries that get nowhere must not push the earlier checkpoints out.
+        has_news = self._steps_taken != self._steps_saved and not isinstance(error, WriteError)
+        if self._writer is not None and has_news:
+            with _reported():
+                self._writer.save(self.counters)
+                console.say(
+                    f"Saved at {self.counters.env_steps:,} steps. The same command resumes."
+                )
+        with _reported():
+            self._summarize(status, message)
+
+    @property
+    def _steps_taken(self) -> int:
+        return self.counters.env_steps + self.counters.warm_up_steps
 
     def _summarize(self, status: str, error: str | None = None) -> None:
         counters = dataclasses.asdict(self.counters)
@@ -206,3 +211,12 @@ class Run:
         }
         if self._writer is not None:
             self.summary = self._writer.summarize(self.summary)
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    """Prints an error that comes on top of another, so that the first is the one raised."""
+    try:
+        yield
+    except errors.TrainingError as error:
+        console.warn(f"Error: {error}")

@@ -71,6 +71,7 @@ class RunWriter:
         self._variables, self._settings, self._keep = agent.state_variables(), settings, keep
         self._exporter = PolicyExporter(agent.policy)
         self._files = files
+        self._logged_steps = 0
         best = self._checkpoints.best()
         self.best_return = best.counters.eval_return if best else None
 
@@ -87,12 +88,15 @@ class RunWriter:
                 for record in run_files.read_metrics(self._root):
                     if record["env_steps"] <= counters.env_steps:
                         kept.write(_line(record))
+                        self._logged_steps = record["env_steps"]
             self._metrics = self._files.enter_context(metrics.open("ab", buffering=0))
             self._events = self._files.enter_context(EventWriter(self._root, counters.env_steps))
         atomic.write_text(self._root / run_files.CONFIG, config_text)
         self._exporter.export(self._root / "policy")
 
     def log(self, record: Mapping[str, Any]) -> None:
+        if record["env_steps"] <= self._logged_steps:  # before this run was resumed
+            return
         with atomic.writing(self._root / run_files.METRICS):
             line = _line(record)
             while line:

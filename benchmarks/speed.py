@@ -57,6 +57,25 @@ def workloads(peer_python: Path) -> dict[str, list[str]]:
     }
 
 
+def bytes_per_step(results: harness.Results) -> str:
+    """How the peak grows from rollouts of 32 steps to rollouts of 128, with 32 games."""
+    shorter = {
+        "Atari RND-PPO": [*RND, "--gin_param=train_eval.rollout_length=32", "--num-timesteps=2048"],
+        "Atari PPO, stock TF-Agents": [*STOCK, "32", "2"],
+    }
+    slopes = []
+    for name, command in shorter.items():
+        key = f"{name}, 32 steps"
+        if key not in results:
+            results[key] = [measure(key, command)]
+        peak = max(run["peak"] for run in results[name])
+        slopes.append((peak - results[key][0]["peak"]) / (32 * (128 - 32)))
+    return (
+        f"From rollouts of 32 steps to 128, the peak grows by {slopes[0] / 1e3:.0f} kB a step for "
+        f"RND-PPO, and by {slopes[1] / 1e3:.0f} kB for stock TF-Agents' PPO.\n"
+    )
+
+
 def install_peers(folder: Path) -> Path:
     python = folder / "bin/python"
     if not python.exists():
@@ -82,7 +101,7 @@ def measure(name: str, command: list[str]) -> dict[str, Any]:
 
 def report(names: list[str], results: harness.Results) -> str:
     rows, speed = [], {}
-    for name in filter(results.get, names):
+    for name in names:
         runs = results[name]
         speed[name] = statistics.median(run["steps_per_sec"] for run in runs)
         each = ", ".join(f"{run['steps_per_sec']:,.0f}" for run in runs)
@@ -90,9 +109,7 @@ def report(names: list[str], results: harness.Results) -> str:
         extra = [f"{statistics.median(first):.1f}", gib(max(peak))] if peak else ["", ""]
         rows.append([name, f"{speed[name]:,.0f}", each, *extra])
     ratios = [
-        [f"{a} against {b}", f"{speed[a] / speed[b]:.2f}×", f"{target}×"]
-        for a, b, target in RATIOS
-        if a in speed and b in speed
+        [f"{a} against {b}", f"{speed[a] / speed[b]:.2f}×", f"{target}×"] for a, b, target in RATIOS
     ]
     header = ["Work", "Steps/s", "Each run", "First update (s)", "Peak (GiB)"]
     return harness.table(["Ratio", "Measured", "Aim"], ratios) + "\n" + harness.table(header, rows)
@@ -101,16 +118,17 @@ def report(names: list[str], results: harness.Results) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", help="the exact names of the workloads to run")
     parser.add_argument("--peers", type=Path, default=harness.ROOT / ".venv-peers")
     options = parser.parse_args()
     commands, results = workloads(install_peers(options.peers)), harness.Results("speed")
     for repeat in range(options.repeats):
-        for name in options.only or commands:
+        for name in commands:
             if len(results.get(name, [])) <= repeat:
                 results[name] = [*results.get(name, []), measure(name, commands[name])]
                 print(name, results[name][-1], flush=True)
-    harness.publish("speed.md", "speed", report(list(commands), results))
+    harness.publish(
+        "speed.md", "speed", report(list(commands), results) + "\n" + bytes_per_step(results)
+    )
 
 
 if __name__ == "__main__":

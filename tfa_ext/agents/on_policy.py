@@ -22,7 +22,7 @@ from tfa_ext.networks.footprint import measure_footprint
 from tfa_ext.normalization.observations import ObservationNormalizer
 from tfa_ext.state import nest_state, numbered
 
-_CHUNK_BYTES = 128 * 2**20  # gives the Nature CNN its fastest chunk, 256
+_CHUNK_BYTES = 192 * 2**20  # gives the Nature CNN its fastest chunk, 256
 _FUSED_WORK = 5e9  # weights × samples that one graph call gets through in about a second
 
 

@@ -18,20 +18,20 @@ class Task(NamedTuple):
     seeds: tuple[int, ...] = (1, 2, 3)
 
 
-def preset(name: str, threshold: float, *arguments: str, seeds: int = 3) -> Task:
+def preset(name: str, threshold: float, *arguments: str, seeds: range = range(1, 4)) -> Task:
     # A hundred episodes, except where both the task and the greedy policy are deterministic.
     episodes = [] if "deep_sea" in name else ["--num_eval_episodes=100"]
-    return Task(harness.ours(name, *episodes, *arguments), threshold, tuple(range(1, seeds + 1)))
+    return Task(harness.ours(name, *episodes, *arguments), threshold, tuple(seeds))
 
 
 TASKS = {
     "RND-PPO, CartPole-v1": preset("rnd/cartpole.gin", 475),
     "RND-PPO, Pendulum-v1": preset("rnd/continuous.gin", -250),
-    "RND-PPO, Deep Sea 20": preset("rnd/deep_sea.gin", 0.9, seeds=5),
-    "PPO, Deep Sea 20": preset("rnd/deep_sea.gin", 0.9, "--nouse_rnd", seeds=5),
-    "ACKTR, CartPole-v1": preset("acktr/cartpole.gin", 475),
+    "RND-PPO, Deep Sea 20": preset("rnd/deep_sea.gin", 0.9, seeds=range(1, 6)),
+    "PPO, Deep Sea 20": preset("rnd/deep_sea.gin", 0.9, "--nouse_rnd", seeds=range(1, 6)),
+    "ACKTR, CartPole-v1": preset("acktr/cartpole.gin", 475, seeds=range(4, 7)),
     "ACKTR, Acrobot-v1": preset("acktr/acrobot.gin", -100),
-    "ACKTR, Pendulum-v1": preset("acktr/continuous.gin", -250),
+    "ACKTR, Pendulum-v1": preset("acktr/continuous.gin", -250, seeds=range(4, 7)),
 }
 
 
@@ -54,7 +54,8 @@ def row(name: str, task: Task, results: harness.Results) -> list[Any]:
         next((f"{s / 1e3:.0f}k" for s, r in c if r >= task.threshold), "never") for c in curves
     ]
     finals = ", ".join(f"{curve[-1][1]:.3g}" for curve in curves)
-    return [name, f"{curves[0][-1][0]:,}", finals, task.threshold, ", ".join(reached)]
+    seeds = ", ".join(map(str, task.seeds))
+    return [name, seeds, f"{curves[0][-1][0]:,}", finals, task.threshold, ", ".join(reached)]
 
 
 def main() -> None:
@@ -81,6 +82,7 @@ def main() -> None:
             rows.append(row(name, task, results))
     header = [
         "Agent and task",
+        "Seeds",
         "Steps",
         "Final evaluation, by seed",
         "Threshold",

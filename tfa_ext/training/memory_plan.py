@@ -16,13 +16,13 @@ from tfa_ext.training.settings import Settings
 _MIB = 2**20
 # These allowances come from measured runs. benchmarks/memory_plan.py checks them.
 _GRAPHS_BYTES = 130 * _MIB  # compiled graphs, and library code that is paged in on first use
-_XLA_BYTES_PER_VARIABLE = 17 * _MIB  # compiling a whole update takes a few kernels for each
+_XLA_BYTES_PER_VARIABLE = 19 * _MIB  # compiling a whole update takes a few kernels for each
 _STRATEGY_BYTES = 150 * _MIB
 _BYTES_PER_THREAD = 8 * _MIB
 _GPU_RUNTIME_BYTES = 2048 * _MIB  # CUDA's libraries in host memory; a guess, as GPUs are untested
 _BYTES_PER_ROW = 256  # advantages, returns, shuffles and their temporaries
 _GRADIENT_COPIES = 5  # a chunk's gradient, the running sum, and the optimiser's temporaries
-_ACTIVATION_FACTOR = 1.25  # the backward pass, and the allocator's slack
+_ACTIVATION_FACTOR = 0.85  # fused ops and reused buffers save more than the backward pass adds
 _SMALLEST_CHUNK = 8
 _ON_DEVICE = ("activations", "weights and optimiser", "K-FAC factors")
 

@@ -54,8 +54,8 @@ CONFIGS = {
         *sized(32, 128, 3),
     ),
     "RND-PPO, Atari, 32 × 128": ours("rnd/atari.gin", *sized(32, 128, 2)),
-    "RND-PPO, Atari, 16 × 64, limit 1.2 GiB": ours(
-        "rnd/atari.gin", "train_eval.memory_limit_gb=1.2", *sized(16, 64, 2)
+    "RND-PPO, Atari, 16 × 64, limit 1.3 GiB": ours(
+        "rnd/atari.gin", "train_eval.memory_limit_gb=1.3", *sized(16, 64, 2)
     ),
     "RND-PPO, the paper's 128 × 128": ours("rnd/montezuma_paper.gin", *sized(128, 128, 2)),
     "RND-PPO, 210×160 images, episodes of 10": ours(

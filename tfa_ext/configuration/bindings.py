@@ -99,7 +99,7 @@ class Bindings:
             with contextlib.suppress(ConfigError):  # an argument that gin cannot set
                 key = _key(name)
                 if origin := self._origins.get(self._aliases.get(key, key)):
-                    lines.append(f"  {name} comes from {origin}.")
+                    lines.append(f"{name} comes from {origin}.")
         return ConfigError("\n".join(lines), *error.settings)
 
     def unused(self) -> list[str]:

@@ -17,6 +17,7 @@ _MIB = 2**20
 # These allowances come from measured runs. benchmarks/memory_plan.py checks them.
 _GRAPHS_BYTES = 130 * _MIB  # compiled graphs, and library code that is paged in on first use
 _XLA_BYTES_PER_VARIABLE = 19 * _MIB  # compiling a whole update takes a few kernels for each
+_RECURRENT_BYTES = 64 * _MIB  # compiling the loop over time and its gradient
 _STRATEGY_BYTES = 150 * _MIB
 _BYTES_PER_THREAD = 8 * _MIB
 _GPU_RUNTIME_BYTES = 2048 * _MIB  # CUDA's libraries in host memory; a guess, as GPUs are untested
@@ -41,6 +42,7 @@ class MemoryPlan:
             memory.tree_rss()
             + _GRAPHS_BYTES
             + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables) * agent.suits_xla
+            + _RECURRENT_BYTES * bool(agent.network.state_spec)
             + _STRATEGY_BYTES * agent.executor.replicas.is_distributed
             + _BYTES_PER_THREAD * hardware.num_threads
             + (_GPU_RUNTIME_BYTES if hardware.has_gpu else -self._state_bytes)
@@ -70,7 +72,8 @@ class MemoryPlan:
 
     def describe(self) -> str:
         lines = [
-            f"Memory plan: a peak of {format_bytes(self.total)}, under a limit of {self.limit}"
+            f"Memory plan: a peak of {format_bytes(self.total)}. It may be "
+            f"{format_bytes(self.limit.usable)}, of {self.limit}."
         ]
         for name, size in self.items.items():
             place = " on the GPU" if self._hardware.has_gpu and name in _ON_DEVICE else ""

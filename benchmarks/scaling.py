@@ -1,4 +1,4 @@
-"""What ten times the environments or the rollout costs, and what supervision costs.
+"""What larger rollouts, a longer run and supervision cost.
 
 Run it on an idle machine.
 """
@@ -71,6 +71,17 @@ def supervision() -> str:
     )
 
 
+def steadiness() -> str:
+    """The command on which stable-baselines' ACKTR slowed to a halt."""
+    flags = ("--env=SpaceInvadersNoFrameskip-v4", "--num-timesteps=50000")
+    run = harness.measure(harness.ours("acktr", *flags))
+    second, last = run.steps_per_sec(0.25, 0.5), run.steps_per_sec(0.75, 1)
+    return (
+        f"`tfa-ext acktr {' '.join(flags)}` runs its second quarter at {second:,.0f} steps/s and "
+        f"its last at {last:,.0f}, and peaks at {harness.gib(run.peak_bytes)} GiB.\n"
+    )
+
+
 def main() -> None:
     _, fixed = cost(1, 4)  # next to nothing, so its peak is the memory that does not vary
     rows, base = [], None
@@ -80,7 +91,11 @@ def main() -> None:
         variable = f"{(peak - fixed) / 2**20:.0f} MiB ({(peak - fixed) / base[1]:.1f}×)"
         rows.append([f"{envs} × {length}", f"{secs:.2f} s ({secs / base[0]:.1f}×)", variable])
     header = ["Games × rollout", "Time per iteration", "Peak above that of 1 × 4"]
-    harness.publish("results.md", "scaling", harness.table(header, rows) + "\n" + supervision())
+    harness.publish(
+        "results.md",
+        "scaling",
+        "\n".join([harness.table(header, rows), steadiness(), supervision()]),
+    )
 
 
 if __name__ == "__main__":

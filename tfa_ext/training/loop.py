@@ -64,7 +64,7 @@ class Loop:
         if counters.env_steps >= budget:
             console.say("The run has spent its budget. Raise --num_environment_steps to go on.")
             if counters.eval_env_steps != counters.env_steps:  # it was stopped while evaluating
-                self._log(self._evaluate())
+                self._log(with_evaluation=True)
             return
         self._warm_up(save)
         actor = self._compile(self._agent.collect_policy)
@@ -85,7 +85,7 @@ class Loop:
             is_last = counters.env_steps >= budget
             must_evaluate = is_last or self._crossed(self._eval_interval)
             if is_first or must_evaluate or self._crossed(settings.log_interval_steps):
-                record = self._log(self._evaluate() if must_evaluate else {})
+                record = self._log(must_evaluate)
                 wishes = [bool(call(dict(record), self._agent)) for call in self._callbacks]
                 is_last |= bool(self._callbacks and self._team.total([any(wishes)])[0])
                 progress.show(counters.env_steps, record, is_last)
@@ -141,7 +141,7 @@ class Loop:
         """Whether the last rollout passed a multiple of `interval`."""
         return self._counters.env_steps % interval < self._settings.steps_per_rollout
 
-    def _log(self, evaluation: Record) -> Record:
+    def _log(self, with_evaluation: bool) -> Record:
         counters = self._counters
         self._count_episodes()
         now, spent = time.monotonic(), phases.phase_seconds()
@@ -159,7 +159,6 @@ class Loop:
             "graph_traces": self._agent.executor.trace_count(),
             "episode_return": _mean(counters.recent_returns),
             "episode_length": _mean(counters.recent_lengths),
-            **evaluation,
             **{name: _mean(values) for name, values in self._diagnostics.items()},
             **{
                 f"secs_{name}": seconds - spent_before.get(name, 0.0)
@@ -168,6 +167,8 @@ class Loop:
             },
         }
         self._diagnostics.clear()
+        if with_evaluation:  # last, so that the clock above says when these steps were reached
+            record |= self._evaluate()
         if self._writer is not None:
             self._writer.log(record)
         return record

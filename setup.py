@@ -11,6 +11,8 @@ HERE = Path(__file__).parent
 REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
 TOOLS = [
     "hypothesis",
+    "imageio",
+    "mujoco",
     "ipykernel",
     "minigrid",
     "mypy",

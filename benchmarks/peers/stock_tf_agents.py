@@ -1,14 +1,18 @@
 """Stock TF-Agents' PPOAgent on 32 games of Pong, with our environment and oneDNN on.
 
-It has no minibatches and no shared torso, so each epoch is one step of two Nature CNNs.
+The agent has no minibatches of its own, so it is given whole games a quarter at a time. It has no
+shared torso either, so it trains two Nature CNNs.
 """
 
 import tfa_ext  # selects Keras 2, so it comes before TensorFlow
 
 # isort: split
 import argparse
+import functools
 from pathlib import Path
 
+import numpy as np
+import tensorflow as tf
 import tf_keras
 from tf_agents.agents.ppo.ppo_clip_agent import PPOClipAgent
 from tf_agents.drivers.dynamic_step_driver import DynamicStepDriver
@@ -19,7 +23,7 @@ from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuf
 from tf_agents.utils import common
 from update_log import log_update
 
-GAMES = 32
+GAMES, EPOCHS, MINIBATCHES = 32, 4, 4
 
 
 def nature_cnn() -> dict:
@@ -44,7 +48,7 @@ def main() -> None:
         ActorDistributionNetwork(env.observation_spec(), env.action_spec(), **nature_cnn()),
         ValueNetwork(env.observation_spec(), **nature_cnn()),
         importance_ratio_clipping=0.1,
-        num_epochs=4,
+        num_epochs=1,
         use_gae=True,
         normalize_observations=False,
         normalize_rewards=False,
@@ -54,10 +58,15 @@ def main() -> None:
     buffer = TFUniformReplayBuffer(agent.collect_data_spec, GAMES, options.length)
     driver = DynamicStepDriver(env, agent.collect_policy, [buffer.add_batch], num_steps=10**9)
     collect = common.function(driver.run)
-    train = common.function(lambda: agent.train(agent.preprocess_sequence(buffer.gather_all())))
+    prepare, train = common.function(agent.preprocess_sequence), common.function(agent.train)
     for done in range(1, options.rollouts + 1):
         collect(maximum_iterations=options.length)
-        train()
+        experience = prepare(buffer.gather_all())
+        for _ in range(EPOCHS):
+            for games in np.random.permutation(GAMES).reshape(MINIBATCHES, -1):
+                train(
+                    tf.nest.map_structure(functools.partial(tf.gather, indices=games), experience)
+                )
         buffer.clear()
         log_update(options.root_dir, done * GAMES * options.length)
 

@@ -36,7 +36,7 @@ class ActorCriticPolicy(tf_policy.TFPolicy):
         self.actions = distributions.distribution_for(action_spec)
         self._network, self._normalizer = network, normalizer
         self._mode, self._worker_index = mode, worker_index
-        self.random = RandomStream()
+        self.random: Any = None if mode == "greedy" else RandomStream()
         _check_mask(time_step_spec.observation, self.actions)
         parameters, values = network.create_variables()
         info_spec = {"parameters": parameters, "values": values, "state": network.state_spec}

@@ -50,7 +50,7 @@ def workloads(peer_python: Path) -> dict[str, list[str]]:
         "Atari RND-PPO, floor": [sys.executable, str(HERE / "floor.py")],
         "Atari ACKTR": ACKTR,
         "Atari ACKTR, bfloat16": [*ACKTR, f"--gin_param={BFLOAT16}"],
-        "Atari A2C": [*ACKTR, "--gin_file=acktr/a2c.gin", "--num-timesteps=6400"],
+        "Atari A2C": [*ACKTR, "--gin_file=acktr/a2c.gin"],
         "Atari A2C, Stable-Baselines3": [*sb3, "a2c", "6400"],
         "CartPole PPO": CARTPOLE,
         "CartPole PPO, Stable-Baselines3": [*sb3, "cartpole", "30720"],

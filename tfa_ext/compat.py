@@ -39,7 +39,6 @@ with _hold_back_stderr():
     gym_notices.notices.notices.clear()  # legacy Gym, which TF-Agents imports, prints these
     import tensorflow as tf
     from tensorflow.python.eager import context
-    from tensorflow.python.framework import ops
     from tf_agents.specs import tensor_spec
     from tf_agents.utils import common
 
@@ -47,12 +46,12 @@ _stock_sample_bounded_spec = tensor_spec.sample_bounded_spec
 
 
 def _sample_bounded_spec(spec: Any, seed: Any = None, outer_dims: Any = None) -> tf.Tensor:
-    """TF-Agents adds 1 to a uint8 maximum of 255, which wraps to 0 under NumPy 2."""
-    if spec.dtype != tf.uint8:
+    """TF-Agents cannot sample narrow integers. A uint8 maximum of 255 wraps to 0 under NumPy 2."""
+    if not spec.dtype.is_integer or spec.dtype.size >= 4:
         return _stock_sample_bounded_spec(spec, seed, outer_dims)
     bounded = tensor_spec.BoundedTensorSpec.from_spec(spec)
     wide = tensor_spec.BoundedTensorSpec(spec.shape, tf.int32, bounded.minimum, bounded.maximum)
-    return tf.cast(_stock_sample_bounded_spec(wide, seed, outer_dims), tf.uint8)
+    return tf.cast(_stock_sample_bounded_spec(wide, seed, outer_dims), spec.dtype)
 
 
 tensor_spec.sample_bounded_spec = _sample_bounded_spec
@@ -92,6 +91,8 @@ def is_initialized() -> bool:
     return context.context()._initialized
 
 
-def to_tensor(array: np.ndarray) -> tf.Tensor:
-    """`tf.constant` without its dispatch, which costs more than converting a small array."""
-    return ops.EagerTensor(array, "")
+def variables_by_input(function: Any) -> dict[str, tf.Variable]:
+    """The variable behind each captured input of a concrete function, by the input's name."""
+    variables = {id(variable.handle): variable for variable in function.variables}
+    captures = function.graph.captures
+    return {inner.name: variables[id(outer)] for outer, inner in captures if id(outer) in variables}

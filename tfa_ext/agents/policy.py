@@ -14,6 +14,7 @@ from tfa_ext.agents.random_stream import RandomStream, substream
 from tfa_ext.errors import ConfigError
 from tfa_ext.networks import distributions
 from tfa_ext.normalization.observations import ObservationNormalizer
+from tfa_ext.rollout.numpy_graph import SAMPLING_SCOPE
 
 
 class ActorCriticPolicy(tf_policy.TFPolicy):
@@ -62,6 +63,10 @@ class ActorCriticPolicy(tf_policy.TFPolicy):
         )
         return _apply_mask(parameters, observation), values, state
 
+    def next_seed(self) -> tf.Tensor:
+        """A new seed for this worker's actions. A greedy policy has none."""
+        return substream(self.random.next_seed(), self._worker_index)
+
     def _action(
         self, time_step: ts.TimeStep, policy_state: Any, seed: Any = None
     ) -> policy_step.PolicyStep:
@@ -70,9 +75,8 @@ class ActorCriticPolicy(tf_policy.TFPolicy):
         if self._mode == "greedy":
             action = self.actions.mode(flat)
         else:
-            action = self.actions.sample(
-                flat, substream(self.random.next_seed(), self._worker_index)
-            )
+            with tf.name_scope(SAMPLING_SCOPE):
+                action = self.actions.sample(flat, self.next_seed())
         shape = tf.concat([tf.shape(time_step.step_type), tf.shape(action)[1:]], 0)
         return step._replace(action=tf.reshape(action, shape))
 

@@ -46,7 +46,7 @@ class TargetMaker(tf.Module):
             self._bonus.make_ready(experience)
         if self.reward_scaler is not None:
             count = dim(experience.step_type, 0) * self._executor.replicas.num_workers
-            self._executor.call(self.reward_scaler.resize, count)
+            self.reward_scaler.resize(count)
 
     def __call__(
         self, experience: trajectory.Trajectory, weights: tf.Tensor | None, learn: bool = True

@@ -1,6 +1,7 @@
 """Set-up that only a process of our own may have, and so is not done by the library."""
 
 import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -22,10 +23,14 @@ def load_package() -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     with phases.phase("start-up"):
+        gc.disable()  # it would walk TensorFlow's million objects again and again, to free none
         try:
             importlib.import_module("tfa_ext._api")
         except ImportError as error:
             raise ConfigError(f"{error}. `tfa-ext doctor` says what to install.") from error
+        finally:
+            gc.freeze()
+            gc.enable()
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
 

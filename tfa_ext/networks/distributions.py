@@ -149,7 +149,8 @@ class Gaussian(ActionDistribution):
         return self._as_action(mean + tf.exp(log_std) * noise)
 
     def mode(self, parameters: tf.Tensor) -> tf.Tensor:
-        return self._as_action(tf.clip_by_value(parameters[:, : self.size], self.low, self.high))
+        mean, _ = tf.split(parameters, 2, -1)
+        return self._as_action(tf.clip_by_value(mean, self.low, self.high))
 
     def log_prob(self, parameters: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         mean, log_std = tf.split(parameters, 2, -1)

@@ -23,6 +23,8 @@ class ReturnScaler(tf.Module):
 
     def resize(self, batch_size: int | tf.Tensor) -> None:
         """Makes room for the batch. It is apart from `update` because XLA cannot resize."""
+        if tf.executing_eagerly() and self.running.value().shape[0] == batch_size:
+            return
         self.running.assign(
             tf.concat([self.running, tf.zeros([batch_size], tf.float64)], 0)[:batch_size]
         )

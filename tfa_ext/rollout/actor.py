@@ -1,20 +1,24 @@
-"""Runs a policy on NumPy time steps with one graph call per step."""
+"""Runs a policy on NumPy time steps, with at most one graph call per step."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tf_agents.policies import tf_policy
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import compat
+from tfa_ext.rollout.numpy_graph import NumpyGraph, Unsupported
 
 
 class Actor:
-    """A policy compiled once for a fixed batch, together with its recurrent state."""
+    """An `ActorCriticPolicy` traced once for a fixed batch, together with its recurrent state.
 
-    def __init__(self, policy: tf_policy.TFPolicy, batch_size: int, use_xla: bool) -> None:
-        self._policy, self._batch_size = policy, batch_size
+    NumPy runs the trace if it is small and plain, and TensorFlow if not. Call `refresh` before
+    acting, whenever the policy's variables may have changed.
+    """
+
+    def __init__(self, policy: Any, batch_size: int, use_xla: bool) -> None:
         spec = policy.time_step_spec
         inputs = (spec.step_type, spec.observation, policy.policy_state_spec)
 
@@ -24,13 +28,30 @@ class Actor:
             step = policy.action(ts.TimeStep(step_type, unused, unused, observation), state)
             return tf.nest.flatten((step.action, step.info, step.state))
 
-        signature = [
-            tf.TensorSpec([batch_size, *s.shape], s.dtype) for s in tf.nest.flatten(inputs)
+        def next_seed() -> list[tf.Tensor]:
+            return [policy.next_seed() if policy.random else tf.zeros([2], tf.int64)]
+
+        shared = [
+            compat.shared_zeros([batch_size, *leaf.shape], leaf.dtype.name)
+            for leaf in tf.nest.flatten(inputs[:2])
         ]
-        function = tf.function(act, autograph=False, jit_compile=use_xla)
-        self._call = compat.direct_call(function.get_concrete_function(*signature))
-        self._num_decisions = len(tf.nest.flatten((policy.action_spec, policy.info_spec)))
+        self._arrays, self._tensors = zip(*shared, strict=True)
         self._state = tf.nest.flatten(policy.get_initial_state(batch_size))
+        self._num_decisions = len(tf.nest.flatten((policy.action_spec, policy.info_spec)))
+        function = tf.function(act, autograph=False, jit_compile=use_xla)
+        trace = function.get_concrete_function(*self._tensors, *self._state)
+        self._call = compat.direct_call(trace)
+        self._next_seed = compat.direct_call(
+            tf.function(next_seed, autograph=False).get_concrete_function()
+        )
+        self.numpy_graph: NumpyGraph | None = None
+        if use_xla and not self._state:
+            with contextlib.suppress(Unsupported):
+                self.numpy_graph = NumpyGraph(trace, len(shared))
+
+    def refresh(self) -> None:
+        if self.numpy_graph is not None:
+            self.numpy_graph.refresh(self._next_seed([])[0].numpy())
 
     def act(
         self, step_type: np.ndarray, observation: list[Any], advance: bool = True
@@ -39,7 +60,11 @@ class Actor:
 
         With `advance` off the recurrent state stays, so the same step can be decided again.
         """
-        outputs = self._call([*map(compat.to_tensor, (step_type, *observation)), *self._state])
+        for array, value in zip(self._arrays, (step_type, *observation), strict=True):
+            array[...] = value
+        if self.numpy_graph is not None:
+            return self.numpy_graph(self._arrays)
+        outputs = self._call([*self._tensors, *self._state])
         if advance:
             self._state = outputs[self._num_decisions :]
         return [output.numpy() for output in outputs[: self._num_decisions]]

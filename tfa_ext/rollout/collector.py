@@ -36,6 +36,7 @@ class Collector:
     def collect(self, actor: Actor) -> tuple[trajectory.Trajectory, list[Episode]]:
         """Returns a view of the new rollout, and the episodes that ended in it."""
         storage, step = self._storage, self._step
+        actor.refresh()
         for t in range(self._length + 1):
             is_transition = t < self._length
             observation = step.observation

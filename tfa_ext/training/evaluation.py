@@ -22,6 +22,7 @@ class Evaluator:
 
     def run(self, count: int, on_step: Callable[[ts.TimeStep], None]) -> list[Episode]:
         """Returns `count` episodes. One that reaches the cap counts with its score so far."""
+        self._actor.refresh()
         episodes: list[Episode] = []
         while len(episodes) < count:
             size = min(self._env.batch_size, count - len(episodes))

@@ -92,6 +92,7 @@ class RunWriter:
             self._metrics = self._files.enter_context(metrics.open("ab", buffering=0))
             self._events = self._files.enter_context(EventWriter(self._root, counters.env_steps))
         atomic.write_text(self._root / run_files.CONFIG, config_text)
+        # The first export traces. Doing it now keeps the save after Ctrl+C quick.
         self._exporter.export(self._root / "policy")
 
     def log(self, record: Mapping[str, Any]) -> None:

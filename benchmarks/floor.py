@@ -53,7 +53,8 @@ def fastest(model: Sequential, backward: bool, sizes: tuple[int, ...] = CHUNKS) 
         return tape.gradient(y, model.trainable_weights) if backward else y
 
     batches = [tf.random.uniform((size, *model.input_shape[1:])) for size in sizes]
-    return min(secs_per_sample(lambda x=x: run(x), len(x)) for x in batches)
+    best = min(batches, key=lambda x: secs_per_sample(lambda: run(x), len(x)))
+    return secs_per_sample(lambda: run(best), len(best), 2.0)  # the least of noisy times is too low
 
 
 def main() -> None:

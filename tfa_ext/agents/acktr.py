@@ -137,7 +137,8 @@ class AcktrAgent(OnPolicyAgent):
             if self._target_kl is not None:
                 executor.call(self._adapt_rate, metrics["kl"], self._target_kl)
         else:
-            metrics |= executor.call(self._apply, gradients, weight)
+            use_xla = self.optimizer.suits_xla
+            metrics |= executor.call(self._apply, gradients, weight, use_xla=use_xla)
         return metrics | self._fused(self._finish, experience, novelty)
 
     def _gradients(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Any:

@@ -55,6 +55,9 @@ class FirstOrder(tf.Module):
         optimizer.build(list(variables))
         rate = optimizer.get_config()["learning_rate"]
         self._base_rate = None if isinstance(rate, dict) else float(rate)  # a dict is a schedule
+        # XLA fuses a step's passes over the weights. A user's own code may not compile with it.
+        is_stock = type(optimizer).__module__.startswith("tf_keras.")
+        self.suits_xla = is_stock and self._base_rate is not None and self._strategy is None
         self.learning_rate_scale = tf.Variable(1.0, trainable=False, name="learning_rate_scale")
         self._skipped = tf.Variable(0.0, trainable=False, name="skipped")
         self._skipped_in_a_row = tf.Variable(0.0, trainable=False, name="skipped_in_a_row")

@@ -145,7 +145,7 @@ class RndBonus(tf.Module):
                 sums = executor.sum(
                     self._gradients, batches[i], experience, novelty.target_features
                 )
-                return total + executor.call(self._apply, *sums)
+                return total + executor.call(self._apply, *sums, use_xla=self.optimizer.suits_xla)
 
             return repeat(num_minibatches, minibatch, total)
 

@@ -148,7 +148,9 @@ class RndPpoAgent(OnPolicyAgent):
 
             def minibatch(i: tf.Tensor, state: Any) -> Any:
                 gradients, sums = executor.sum(self._gradient_sums, batches[i], experience, targets)
-                step = executor.call(self._apply, gradients, sums["weight"])
+                step = executor.call(
+                    self._apply, gradients, sums["weight"], use_xla=self.optimizer.suits_xla
+                )
                 return executor.call(add, state[0], sums), step
 
             return repeat(self._num_minibatches, minibatch, state)

@@ -1,5 +1,6 @@
 """Set-up that only a process of our own may have, and so is not done by the library."""
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -31,6 +32,7 @@ def load_package() -> None:
         finally:
             gc.freeze()
             gc.enable()
+            atexit.register(gc.unfreeze)  # or ale-py would report its classes as leaked
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
 

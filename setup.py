@@ -21,6 +21,7 @@ TOOLS = [
     "pytest-xdist",
     "ruff",
 ]
+ADVICE_AS_A_PATH = "ON_PYTHON_3.12_AND_LATER_RUN:uv_pip_install_--override_overrides.txt_THE_WHEEL"
 
 # pip sets this variable for the builds that it starts; uv does not.
 if sys.version_info >= (3, 12) and "PIP_BUILD_TRACKER" in os.environ:
@@ -52,6 +53,8 @@ setup(
         "opencv-python-headless>=4.10,<6",
         "packaging>=23",
         "psutil>=5.9",
+        # A wheel cannot print the advice above. This stops pip at once, and the overrides lift it.
+        f'pygame @ file:///{ADVICE_AS_A_PATH} ; python_version >= "3.12"',
         "setuptools>=68",  # provides distutils, which TF-Agents imports, on Python 3.12 and later
         "tensorboard>=2.22,<2.23",
         "tensorflow>=2.22,<2.23",

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import venv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from tfa_ext.reporting import run_files
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
+PEERS = ROOT / ".venv-peers"
 _MEMORY_CAP_BYTES = 12 * 2**30
 
 
@@ -43,6 +45,17 @@ def ours(preset: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", "tfa_ext", algorithm, *files, *flags]
 
 
+def install_peers(folder: Path) -> Path:
+    python = folder / "bin/python"
+    if not python.exists():
+        venv.create(folder, with_pip=True)
+    if subprocess.run([python, "-c", "import stable_baselines3"], capture_output=True).returncode:
+        subprocess.check_call(
+            [python, "-m", "pip", "install", "-r", HERE / "peers/requirements.txt"]
+        )
+    return python
+
+
 def start(command: Sequence[str], folder: Path) -> subprocess.Popen:
     """Starts a command on `--root_dir=folder`, with its output in `folder`.log."""
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -54,6 +67,10 @@ def start(command: Sequence[str], folder: Path) -> subprocess.Popen:
             stderr=subprocess.STDOUT,
             env={**os.environ, "PYTHONPATH": path},
         )
+
+
+def end_of_log(folder: Path) -> str:
+    return Path(f"{folder}.log").read_text()[-3000:]
 
 
 def measure(command: Sequence[str], folder: Path | None = None) -> Measurement:
@@ -72,7 +89,7 @@ def measure(command: Sequence[str], folder: Path | None = None) -> Measurement:
                 first = time.monotonic() - launched
             time.sleep(0.1)
         if process.returncode:
-            raise RuntimeError(f"{command} failed:\n{Path(f'{folder}.log').read_text()[-3000:]}")
+            raise RuntimeError(f"{command} failed:\n{end_of_log(folder)}")
         summary = folder / run_files.SUMMARY
         content = json.loads(summary.read_text()) if summary.exists() else {}
         peak = max(peak, content.get("peak_rss_bytes", 0))
@@ -93,9 +110,13 @@ class Results(dict):
 
     def __init__(self, name: str, folder: Path = HERE / "results") -> None:
         self.path = folder / f"{name}.json"
-        super().__init__(json.loads(self.path.read_text()) if self.path.exists() else {})
+        self._read()
+
+    def _read(self) -> None:
+        self.update(json.loads(self.path.read_text()) if self.path.exists() else {})
 
     def __setitem__(self, key: str, value: Any) -> None:
+        self._read()  # another command may have added to the file
         super().__setitem__(key, value)
         lines = [f" {json.dumps(name)}: {json.dumps(each)}" for name, each in self.items()]
         self.path.parent.mkdir(parents=True, exist_ok=True)

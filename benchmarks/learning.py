@@ -1,97 +1,78 @@
-"""Trains presets on several seeds and tabulates the scores. Repeat the command to resume.
+"""Runs the comparisons in docs/results.md, and writes its tables and plots.
 
-python benchmarks/learning.py [--only WORD]                 the table in docs/results.md
-python benchmarks/learning.py --gin_file=mine.gin --algorithm=rnd --seeds 1 2 3
+Repeat a command to resume it. To measure again, delete the claim's file in
+benchmarks/results/learning and the folder of runs.
+
+    python benchmarks/learning.py [CLAIM ...] [--only WORD]
+    python benchmarks/learning.py --gin_file mine.gin other.gin --seeds 1 2 3 --threshold 200
 """
 
 import argparse
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import harness
+from evidence import clock, plots, runner, tables
+from evidence.claims import CLAIMS
+from evidence.tasks import Arm, Task, jobs_of
 
 
-class Task(NamedTuple):
-    command: list[str]
-    threshold: float
-    seeds: tuple[int, ...] = (1, 2, 3)
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    known = [*CLAIMS, "clock"]
+    parser.add_argument("claims", nargs="*", help=f"of {', '.join(known)}; by default all")
+    runner.add_arguments(parser)
+    own = parser.add_argument_group("your own configurations, in place of the claims")
+    own.add_argument("--gin_file", nargs="+", help="each is one side of the comparison")
+    own.add_argument("--algorithm", choices=["rnd", "acktr"], help="if the files do not say")
+    own.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    own.add_argument("--threshold", type=float, default=0.0)
+    options = parser.parse_args()
+    if unknown := set(options.claims) - set(known):
+        parser.error(f"There is no claim {unknown.pop()!r}. Choose from {', '.join(known)}.")
+    options.claims = options.claims or known
+    return options
 
 
-def preset(name: str, threshold: float, *arguments: str, seeds: range = range(1, 4)) -> Task:
-    # A hundred episodes, except where both the task and the greedy policy are deterministic.
-    episodes = [] if "deep_sea" in name else ["--num_eval_episodes=100"]
-    return Task(harness.ours(name, *episodes, *arguments), threshold, tuple(seeds))
+def compare_own(options: argparse.Namespace, trainer: runner.Runner) -> None:
+    bindings = (f"train_eval.algorithm={options.algorithm!r}",) if options.algorithm else ()
+    arms = {file: Arm((file,), bindings) for file in options.gin_file}
+    task = Task("Yours", arms, options.threshold, episodes=None, seeds=tuple(options.seeds))
+    results, picture = harness.Results("own", options.runs), options.runs / "own.png"
+    trainer.run(jobs_of(task), results)
+    done = tables.finished([task], results)
+    plots.draw(done, picture)
+    print(f"{tables.table(done)}\nThe curves are in {picture} and {results.path}.")
 
 
-TASKS = {
-    "RND-PPO, CartPole-v1": preset("rnd/cartpole.gin", 475),
-    "RND-PPO, Pendulum-v1": preset("rnd/continuous.gin", -250),
-    "RND-PPO, Deep Sea 20": preset("rnd/deep_sea.gin", 0.9, seeds=range(1, 6)),
-    "PPO, Deep Sea 20": preset("rnd/deep_sea.gin", 0.9, "--nouse_rnd", seeds=range(1, 6)),
-    "ACKTR, CartPole-v1": preset("acktr/cartpole.gin", 475, seeds=range(4, 7)),
-    "ACKTR, Acrobot-v1": preset("acktr/acrobot.gin", -100),
-    "ACKTR, Pendulum-v1": preset("acktr/continuous.gin", -250, seeds=range(4, 7)),
-}
-
-
-def run(name: str, task: Task, seed: int, runs: Path) -> dict[str, Any]:
-    folder = runs / re.sub(r"\W+", "-", f"{name} {seed}").lower()
-    # One thread, since the thread count changes rounding and so a seed's result.
-    flags = [f"--random_seed={seed}", "--gin_param=train_eval.num_threads=1"]
-    result = harness.measure([*task.command, *flags], folder)
-    curve = [
-        [m["env_steps"] + m["warm_up_steps"], round(m["eval_return"], 3)]
-        for m in result.metrics
-        if "eval_return" in m
-    ]
-    return {"steps_and_eval_return": curve}
-
-
-def row(name: str, task: Task, results: harness.Results) -> list[Any]:
-    curves = [results[f"{name}, seed {seed}"]["steps_and_eval_return"] for seed in task.seeds]
-    reached = [
-        next((f"{s / 1e3:.0f}k" for s, r in c if r >= task.threshold), "never") for c in curves
-    ]
-    finals = ", ".join(f"{curve[-1][1]:.3g}" for curve in curves)
-    seeds = ", ".join(map(str, task.seeds))
-    return [name, seeds, f"{curves[0][-1][0]:,}", finals, task.threshold, ", ".join(reached)]
+def check_claim(claim: str, only: str, trainer: runner.Runner) -> None:
+    results = harness.Results(f"learning/{claim}")
+    trainer.run(
+        [job for task in CLAIMS[claim] for job in jobs_of(task) if only in job.name], results
+    )
+    done = tables.finished(CLAIMS[claim], results)
+    text = tables.table(done)
+    if done and claim != "presets":
+        picture = Path("pictures", f"{claim}.png")
+        plots.draw(done, harness.ROOT / "docs" / picture)
+        text = f"![Learning curves of the table below]({picture.as_posix()})\n\n{text}"
+    harness.publish("results.md", claim, text)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run only the tasks whose name has this")
-    parser.add_argument("--runs", type=Path, default=Path("runs/learning"))
-    parser.add_argument("--gin_file", help="your own configuration, in place of the presets")
-    parser.add_argument("--algorithm", default="rnd")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--threshold", type=float, default=0.0)
-    options = parser.parse_args()
-    tasks, results = TASKS, harness.Results("learning")
+    options = parse()
     if options.gin_file:
-        command = harness.ours(options.algorithm, f"--gin_file={options.gin_file}")
-        tasks = {options.gin_file: Task(command, options.threshold, tuple(options.seeds))}
-        results = harness.Results("learning", options.runs)
-
-    rows = []
-    for name, task in tasks.items():
-        for seed in task.seeds:
-            if options.only in name and f"{name}, seed {seed}" not in results:
-                results[f"{name}, seed {seed}"] = run(name, task, seed, options.runs)
-        if all(f"{name}, seed {seed}" in results for seed in task.seeds):
-            rows.append(row(name, task, results))
-    header = [
-        "Agent and task",
-        "Seeds",
-        "Steps",
-        "Final evaluation, by seed",
-        "Threshold",
-        "First reached at",
-    ]
-    if options.gin_file:
-        print(harness.table(header, rows))
-    else:
-        harness.publish("results.md", "learning", harness.table(header, rows))
+        compare_own(options, runner.Runner(options.runs, options.peers, options.jobs))
+        return
+    for claim in options.claims:
+        if claim == "clock":
+            done = tables.finished(CLAIMS["ppo"], harness.Results("learning/ppo"))
+            text = clock.table(done, options.peers, harness.Results("learning/clock"))
+            harness.publish("results.md", claim, text)
+        else:
+            trainer = runner.Runner(options.runs / claim, options.peers, options.jobs)
+            check_claim(claim, options.only, trainer)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import json
 import statistics
 import subprocess
 import sys
-import venv
 from pathlib import Path
 from typing import Any
 
@@ -76,17 +75,6 @@ def bytes_per_step(results: harness.Results) -> str:
     )
 
 
-def install_peers(folder: Path) -> Path:
-    python = folder / "bin/python"
-    if not python.exists():
-        venv.create(folder, with_pip=True)
-    if subprocess.run([python, "-c", "import stable_baselines3"], capture_output=True).returncode:
-        subprocess.check_call(
-            [python, "-m", "pip", "install", "-r", HERE / "peers/requirements.txt"]
-        )
-    return python
-
-
 def measure(name: str, command: list[str]) -> dict[str, Any]:
     if name.endswith("floor"):
         floor = json.loads(subprocess.check_output(command).splitlines()[-1])
@@ -109,7 +97,7 @@ def report(names: list[str], results: harness.Results) -> str:
         extra = [f"{statistics.median(first):.1f}", gib(max(peak))] if peak else ["", ""]
         rows.append([name, f"{speed[name]:,.0f}", each, *extra])
     ratios = [
-        [f"{a} against {b}", f"{speed[a] / speed[b]:.2f}×", f"{target}×"] for a, b, target in RATIOS
+        [f"{a} against {b}", f"{speed[a] / speed[b]:.3f}×", f"{target}×"] for a, b, target in RATIOS
     ]
     header = ["Work", "Steps/s", "Each run", "First update (s)", "Peak (GiB)"]
     return harness.table(["Ratio", "Measured", "Aim"], ratios) + "\n" + harness.table(header, rows)
@@ -118,9 +106,9 @@ def report(names: list[str], results: harness.Results) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peers", type=Path, default=harness.ROOT / ".venv-peers")
+    parser.add_argument("--peers", type=Path, default=harness.PEERS)
     options = parser.parse_args()
-    commands, results = workloads(install_peers(options.peers)), harness.Results("speed")
+    commands, results = workloads(harness.install_peers(options.peers)), harness.Results("speed")
     for repeat in range(options.repeats):
         for name in commands:
             if len(results.get(name, [])) <= repeat:

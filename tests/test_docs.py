@@ -3,6 +3,8 @@
 import inspect
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import gin
@@ -10,7 +12,6 @@ import pytest
 
 import tfa_ext
 from tfa_ext import _api, _startup
-from tfa_ext.cli.flags import TrainingFlags
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -19,6 +20,13 @@ PAGES = {
 CONFIGURABLES = {
     each.name: each for name, each in gin.config._REGISTRY.items() if name.startswith("tfa_ext.")
 }
+SHORT = [
+    "train_eval.num_environment_steps = 32",
+    "train_eval.num_parallel_environments = 2",
+    "train_eval.rollout_length = 8",
+    "train_eval.max_eval_episode_steps = 10",
+    "RndBonus.warm_up_steps = 16",
+]
 
 
 def blocks(language):
@@ -57,14 +65,29 @@ def test_the_python_snippets_run(tmp_path, monkeypatch):
         exec(block, {"__name__": "snippet"})
 
 
-def test_the_training_commands_are_accepted():
-    pattern = r"^(?:tfa-ext |python run.py |python examples/train_eval_)(rnd|acktr)\S* (.*)"
-    commands = [found for block in blocks("sh") for found in re.findall(pattern, block, re.M)]
-    assert len(commands) >= 4
-    for algorithm, rest in commands:
-        flags = TrainingFlags(algorithm, shlex.split(rest, comments=True))
-        settings = flags.overrides | {"algorithm": algorithm, "dry_run": True}
-        tfa_ext.train_eval(gin_file=flags.gin_files, gin_param=flags.gin_params, **settings)
+def test_the_commands_run(tmp_path):
+    """In the order of their pages, with training cut short. `run.py` has run the installers."""
+    starts = {
+        "tfa-ext": ["-m", "tfa_ext"],
+        "python run.py": ["-m", "tfa_ext"],
+        "python examples/train_eval_rnd.py": [ROOT / "examples/train_eval_rnd.py"],
+        "python examples/train_eval_acktr.py": [ROOT / "examples/train_eval_acktr.py"],
+        "python benchmarks/learning.py": [ROOT / "benchmarks/learning.py"],
+    }
+    (tmp_path / "mine.gin").write_text("include 'rnd/cartpole.gin'\n" + "\n".join(SHORT))
+    lines = [line for block in blocks("sh") for line in block.splitlines()]
+    lines = [line for line in lines if not re.match("(uv )?pip |python run.py test", line)]
+    assert len(lines) >= 10
+    for line in lines:
+        (start,) = [start for start in starts if line.startswith(start)]
+        arguments = shlex.split(line.removeprefix(start), comments=True)
+        if arguments[0] in ("rnd", "acktr") and "--dry_run" not in arguments:
+            arguments += [f"--gin_param={binding}" for binding in SHORT]
+        command = [sys.executable, *starts[start], *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+    made = {path.name for path in tmp_path.rglob("*")}
+    assert {"pong.mp4", "cartpole.mp4", "report.html", "own.png"} <= made
 
 
 def test_links_lead_somewhere():

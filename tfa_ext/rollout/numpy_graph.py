@@ -66,7 +66,9 @@ class NumpyGraph:
         self._at_refresh: list[Any] = []
         self._at_call: list[Any] = []
         self._outputs = [self._slot(output) for output in function.outputs]
-        read = tf.function(lambda: list(map(tf.identity, self._variables.values())), autograph=False)
+        read = tf.function(
+            lambda: list(map(tf.identity, self._variables.values())), autograph=False
+        )
         self._read = compat.direct_call(read.get_concrete_function())
 
     def refresh(self, seed: Sequence[int]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tfa_ext.agents.first_order import FirstOrder
 from tfa_ext.agents.on_policy import OnPolicyAgent
 from tfa_ext.console import format_bytes
 from tfa_ext.environments.loading import EnvironmentInfo
@@ -17,6 +18,7 @@ _MIB = 2**20
 # These allowances come from measured runs. benchmarks/memory_plan.py checks them.
 _GRAPHS_BYTES = 130 * _MIB  # compiled graphs, and library code that is paged in on first use
 _XLA_BYTES_PER_VARIABLE = 19 * _MIB  # compiling a whole update takes a few kernels for each
+_XLA_STEP_BYTES = 110 * _MIB  # compiling only the steps of first-order optimisers
 _RECURRENT_BYTES = 64 * _MIB  # compiling the loop over time and its gradient
 _STRATEGY_BYTES = 150 * _MIB
 _BYTES_PER_THREAD = 8 * _MIB
@@ -41,7 +43,7 @@ class MemoryPlan:
         self._runtime = (
             memory.tree_rss()
             + _GRAPHS_BYTES
-            + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables) * agent.suits_xla
+            + _xla_bytes(agent)
             + _RECURRENT_BYTES * bool(agent.network.state_spec)
             + _STRATEGY_BYTES * agent.executor.replicas.is_distributed
             + _BYTES_PER_THREAD * hardware.num_threads
@@ -142,6 +144,13 @@ class MemoryPlan:
             "No smaller rollout fits either. Free some memory, or raise the limit: "
             f"--gin_param=train_eval.memory_limit_gb={needed / 2**30 + 0.1:.1f}"
         )
+
+
+def _xla_bytes(agent: OnPolicyAgent) -> int:
+    if agent.suits_xla:
+        return _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables)
+    optimizers = (agent.optimizer, agent.bonus and agent.bonus.optimizer)
+    return _XLA_STEP_BYTES * any(isinstance(o, FirstOrder) and o.suits_xla for o in optimizers)
 
 
 def _halve_until(start: int, smallest: int, fits: Callable[[int], bool]) -> int | None:

@@ -1,0 +1,1 @@
+"""The parts of learning.py and tuning.py."""

@@ -1,0 +1,54 @@
+"""Learning curves as a picture."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from evidence.runner import Curve
+from evidence.tables import Finished
+from tfa_ext.reporting.charts import COLOURS
+from tfa_ext.reporting.intervals import mean_interval
+
+
+def draw(done: Finished, path: Path) -> None:
+    """One panel for each task, with its threshold dotted."""
+    columns = 2 if len(done) == 4 else min(len(done), 3)
+    rows = -(-len(done) // columns)
+    figure = Figure((3.4 * columns + 0.6, 2.5 * rows + 0.5), layout="constrained")
+    colours = dict(zip({arm: 0 for _, arms in done for arm in arms}, COLOURS, strict=False))
+    handles = {}
+    for index, (task, arms) in enumerate(done):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        for arm, curves in arms.items():
+            draw_arm = _each_seed if task.stops_at_threshold else _mean_of_seeds
+            handles[arm] = draw_arm(axes, curves, colours[arm])
+        scores = [task.threshold, *(x for cs in arms.values() for c in cs for x in c["return"])]
+        margin = 0.06 * np.ptp(scores) or 1
+        axes.set_ylim(min(scores) - margin, max(scores) + margin)
+        axes.axhline(task.threshold, color="#777", linestyle=":", linewidth=1)
+        axes.set_title(task.name, fontsize=10)
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("Agent steps", fontsize=10)
+    figure.supylabel("Return", fontsize=10)
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=4, frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=90)
+
+
+def _each_seed(axes, curves: list[Curve], colour: str):
+    for curve in curves:
+        style = {"color": colour, "linewidth": 1, "alpha": 0.75, "markersize": 4}
+        (line,) = axes.plot(curve["steps"], curve["return"], "-o", markevery=[-1], **style)
+    return line
+
+
+def _mean_of_seeds(axes, curves: list[Curve], colour: str):
+    steps = curves[0]["steps"]
+    mean, half_width = mean_interval([np.interp(steps, c["steps"], c["return"]) for c in curves])
+    axes.fill_between(steps, mean - half_width, mean + half_width, color=colour, alpha=0.15, lw=0)
+    return axes.plot(steps, mean, color=colour)[0]

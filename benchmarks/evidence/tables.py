@@ -1,0 +1,69 @@
+"""Learning curves as tables."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import harness
+
+from evidence.runner import Curve, steps_to_threshold
+from evidence.tasks import Job, Task
+from tfa_ext.reporting.intervals import mean_interval
+
+Finished = list[tuple[Task, dict[str, list[Curve]]]]
+
+
+def finished(tasks: Sequence[Task], results: harness.Results) -> Finished:
+    """Each task's curves, for the arms that have run on every seed."""
+    found = []
+    for task in tasks:
+        names = {arm: [Job(task, arm, seed).name for seed in task.seeds] for arm in task.arms}
+        arms = {
+            arm: [results[name] for name in each]
+            for arm, each in names.items()
+            if all(name in results for name in each)
+        }
+        if arms:
+            found.append((task, arms))
+    return found
+
+
+def median_steps(task: Task, curves: list[Curve]) -> float:
+    """To the threshold. It is infinite if most seeds never got there."""
+    return statistics.median_high(steps_to_threshold(c, task.threshold) or math.inf for c in curves)
+
+
+def table(done: Finished) -> str:
+    rows = []
+    for task, arms in done:
+        for arm, curves in arms.items():
+            each = [_count(steps_to_threshold(c, task.threshold) or math.inf) for c in curves]
+            row = {"Task": task.name, "Agent": arm}
+            if task.stops_at_threshold:
+                row["Limit"] = _count(task.stops_after or task.steps)
+            else:
+                row["Steps"] = _count(curves[0]["steps"][-1])
+                row["Final return"] = _mean([curve["return"][-1] for curve in curves])
+            if "rooms" in curves[0]:
+                row["Rooms"] = "; ".join(str(len(curve["rooms"])) for curve in curves)
+                row["Replayed scores"] = "; ".join(_mean(curve["scores"]) for curve in curves)
+            row["Threshold"] = f"{task.threshold:g}"
+            row["Median steps to it"] = _count(median_steps(task, curves))
+            row["By seed"] = ", ".join(each)
+            rows.append(row)
+    if not rows:
+        return "This comparison has not been run.\n"
+    return harness.table(list(rows[0]), [row.values() for row in rows])
+
+
+def _count(steps: float) -> str:
+    if steps == math.inf:
+        return "never"
+    return f"{steps / 1e6:.2f}M" if steps >= 999_500 else f"{steps / 1e3:.0f}k"
+
+
+def _mean(values: list[float]) -> str:
+    mean, half_width = map(float, mean_interval(values))
+    digits = 2 if abs(mean) < 10 else 0
+    mean = round(mean, digits) + 0.0  # not -0.00
+    return f"{mean:.{digits}f}" + ("" if len(values) == 1 else f" ± {half_width:.{digits}f}")

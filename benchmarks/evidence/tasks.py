@@ -1,0 +1,54 @@
+"""How a comparison is described."""
+
+import dataclasses
+from typing import NamedTuple
+
+SEEDS = (11, 12, 13, 14, 15)  # those used for tuning are 100 and up
+
+
+class Arm(NamedTuple):
+    """One side of a comparison. Without gin files it is Stable-Baselines3's PPO."""
+
+    gin_files: tuple[str, ...] = ()
+    bindings: tuple[str, ...] = ()
+
+    def also(self, *bindings: str) -> "Arm":
+        return self._replace(bindings=(*self.bindings, *bindings))
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """`steps`, `interval` and `episodes` override each arm's own settings, unless they are None."""
+
+    name: str
+    arms: dict[str, Arm]
+    threshold: float
+    steps: int | None = None
+    interval: int | None = None  # steps between evaluations
+    episodes: int | None = 16  # in an evaluation; with 0, curves show the training return
+    seeds: tuple[int, ...] = SEEDS
+    stops_at_threshold: bool = False
+    stops_after: int | None = None  # steps; unlike `steps`, it leaves the rate's schedule alone
+    replays: int = 0  # episodes that the last policy plays on one emulator, to count its rooms
+
+
+class Job(NamedTuple):
+    task: Task
+    arm_name: str
+    seed: int
+
+    @property
+    def arm(self) -> Arm:
+        return self.task.arms[self.arm_name]
+
+    @property
+    def name(self) -> str:
+        return f"{self.task.name}, {self.arm_name}, seed {self.seed}"
+
+
+def jobs_of(task: Task) -> list[Job]:
+    return [Job(task, arm, seed) for arm in task.arms for seed in task.seeds]
+
+
+def preset(name: str, *bindings: str) -> Arm:
+    return Arm((f"{name}.gin",), bindings)

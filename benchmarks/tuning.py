@@ -1,7 +1,7 @@
 """Tunes ACKTR and A2C by the same search, for `learning.py`. Repeat the command to resume.
 
-Each gets three step sizes at each of two rollout lengths, on one seed. The best two settings get a
-second seed, and the fewer steps to the threshold in all wins.
+Each gets three step sizes (for ACKTR, dampings) at each of two rollout lengths, on one seed. The
+best two settings get a second seed, and the fewer steps to the threshold in all wins.
 """
 
 import argparse

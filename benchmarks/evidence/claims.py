@@ -46,8 +46,11 @@ class Search(NamedTuple):
         return f"{self.task.name}, {self.agent}"
 
 
-def searches(task: Task, name: str, kl_clip: float, lengths: tuple[int, int]) -> list[Search]:
-    """A step size, a third of it and three times it, at each of two rollout lengths."""
+def searches(task: Task, name: str, lengths: tuple[int, int]) -> list[Search]:
+    """Three values of what sets the size of a step, at each of two rollout lengths.
+
+    For ACKTR that is the damping: on small networks, steps seldom reach the trust region's edge.
+    """
     # The likeliest action of a policy that has learnt next to nothing can balance a pole by luck.
     acktr = preset(name, f"train_eval.eval_greedy={'Pendulum' in task.name}")
     a2c = acktr._replace(gin_files=(*acktr.gin_files, "acktr/a2c.gin"))
@@ -63,20 +66,18 @@ def searches(task: Task, name: str, kl_clip: float, lengths: tuple[int, int]) ->
             ],
         )
         for agent, arm, setting, size in (
-            ("ACKTR", acktr, "Kfac.kl_clip", kl_clip),
+            ("ACKTR", acktr.also("Kfac.kl_clip=0.03"), "Kfac.damping", 0.03),
             ("A2C", a2c, "tfa_ext.RMSprop.learning_rate", 2e-3),
         )
     ]
 
 
 KFAC_SEARCHES = [
-    *searches(race("CartPole-v1", 475, 200_000, 4096), "acktr/cartpole", 0.01, (32, 8)),
-    *searches(race("Acrobot-v1", -100, 200_000, 4096), "acktr/acrobot", 0.01, (32, 8)),
-    *searches(race("LunarLander-v3", 200, 1_000_000, 20_480), "acktr/lunar_lander", 0.01, (64, 16)),
-    *searches(race("Pendulum-v1", -250, 500_000, 8000), "acktr/continuous", 0.03, (200, 25)),
-    *searches(
-        race("InvertedDoublePendulum-v5", 9100, 500_000, 8000), "acktr/mujoco", 0.03, (200, 25)
-    ),
+    *searches(race("CartPole-v1", 475, 200_000, 4096), "acktr/cartpole", (32, 8)),
+    *searches(race("Acrobot-v1", -100, 200_000, 4096), "acktr/acrobot", (32, 8)),
+    *searches(race("LunarLander-v3", 200, 1_000_000, 20_480), "acktr/lunar_lander", (64, 16)),
+    *searches(race("Pendulum-v1", -250, 400_000, 8000), "acktr/continuous", (200, 25)),
+    *searches(race("InvertedDoublePendulum-v5", 9100, 400_000, 8000), "acktr/mujoco", (200, 25)),
 ]
 PONG = Task(
     "Pong",
@@ -140,8 +141,8 @@ CLAIMS = {
     "rnd": [
         deep_sea(10, 60_000, "rnd/deep_sea", 2),
         deep_sea(20, 490_000, "rnd/deep_sea", 2),
-        deep_sea(30, 700_000, "rnd/deep_sea_large", 1),
-        deep_sea(40, 1_500_000, "rnd/deep_sea_large", 1),
+        deep_sea(30, 1_400_000, "rnd/deep_sea_large", 1),
+        deep_sea(40, 2_000_000, "rnd/deep_sea_large", 1),
         Task("MountainCar-v0", rnd_against_ppo("rnd/mountain_car"), -150, 300_000, 20_480),
         Task("MiniGrid-KeyCorridorS3R2-v0", rnd_against_ppo("rnd/minigrid"), 0.5, episodes=0),
     ],

@@ -21,7 +21,7 @@ TOOLS = [
     "pytest-xdist",
     "ruff",
 ]
-ADVICE_AS_A_PATH = "ON_PYTHON_3.12_AND_LATER_RUN:uv_pip_install_--override_overrides.txt_THE_WHEEL"
+ADVICE_AS_A_PATH = "ON_PYTHON_3.12_AND_LATER_RUN:uv_pip_install_--override_overrides.txt/advice.zip"
 
 # pip sets this variable for the builds that it starts; uv does not.
 if sys.version_info >= (3, 12) and "PIP_BUILD_TRACKER" in os.environ:

@@ -110,3 +110,10 @@ print(handlers() == before, heavy & set(sys.modules))
 """
     output, _ = children.start_python(code, stdout=subprocess.PIPE).communicate()
     assert output.strip() == b"True set()"
+
+
+def test_the_doctor_asks_for_no_package_that_only_carries_advice(monkeypatch):
+    declared = ["no-such-package>=1", "advice @ file:///advice.zip"]
+    monkeypatch.setattr(doctor_versions.metadata, "requires", lambda _: declared)
+    failures = [finding.topic for finding in doctor_versions.check_packages() if finding.fix]
+    assert failures == ["no-such-package"]

@@ -21,6 +21,7 @@ from tfa_ext.supervision import limits
 
 Curve = dict[str, Any]
 _MAX_POINTS = 100
+_FULL_WINDOW = 100  # episodes in the training return
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,7 +118,10 @@ def _replay(job: Job, folder: Path) -> Curve:
 
 
 def _score(task: Task, record: dict[str, Any]) -> float | None:
-    return record.get("episode_return" if task.episodes == 0 else "eval_return")
+    if task.episodes != 0:
+        return record.get("eval_return")
+    # The first episodes to end are the lucky ones.
+    return record["episode_return"] if record["episodes"] >= _FULL_WINDOW else None
 
 
 def _is_over(task: Task, record: dict[str, Any]) -> bool:
@@ -135,6 +139,6 @@ def _read_curve(task: Task, folder: Path) -> Curve:
         if _is_over(task, record):
             break
     if not points:
-        raise RuntimeError(f"The run in {folder} finished no episode. Give it more steps.")
+        raise RuntimeError(f"The run in {folder} has no return yet. Give it more steps.")
     steps, returns = zip(*points[:: -(1 + len(points) // _MAX_POINTS)][::-1], strict=True)
     return {"steps": list(steps), "return": list(returns)}

@@ -44,6 +44,7 @@ def table(done: Finished) -> str:
             else:
                 row["Steps"] = _count(curves[0]["steps"][-1])
                 row["Final return"] = _mean([curve["return"][-1] for curve in curves])
+                row["Over the last quarter"] = _mean(list(map(_last_quarter, curves)))
             if "rooms" in curves[0]:
                 row["Rooms"] = "; ".join(str(len(curve["rooms"])) for curve in curves)
                 row["Replayed scores"] = "; ".join(_mean(curve["scores"]) for curve in curves)
@@ -54,6 +55,12 @@ def table(done: Finished) -> str:
     if not rows:
         return "This comparison has not been run.\n"
     return harness.table(list(rows[0]), [row.values() for row in rows])
+
+
+def _last_quarter(curve: Curve) -> float:
+    """Steadier than the final return, which is one evaluation."""
+    points = zip(curve["steps"], curve["return"], strict=True)
+    return statistics.fmean(score for steps, score in points if steps > 0.75 * curve["steps"][-1])
 
 
 def _count(steps: float) -> str:

@@ -118,6 +118,8 @@ def test_chunks_shrink_to_fit_the_limit():
     limit = memory.tree_rss() / 2**30 + 1.2
     result = tfa_ext.train_eval(gin_param=chunk, memory_limit_gb=limit, **options)
     assert 64 <= result.agent.executor.chunk_size <= 1024
+    assert not result.agent.optimizer.suits_xla and not result.agent.bonus.optimizer.suits_xla
+    assert tfa_ext.train_eval(**options).agent.optimizer.suits_xla
 
 
 def test_saved_values_are_the_same_in_every_process():

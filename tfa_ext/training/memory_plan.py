@@ -43,7 +43,7 @@ class MemoryPlan:
         self._runtime = (
             memory.tree_rss()
             + _GRAPHS_BYTES
-            + _xla_bytes(agent)
+            + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables) * agent.suits_xla
             + _RECURRENT_BYTES * bool(agent.network.state_spec)
             + _STRATEGY_BYTES * agent.executor.replicas.is_distributed
             + _BYTES_PER_THREAD * hardware.num_threads
@@ -61,6 +61,7 @@ class MemoryPlan:
         executor, settings = self._agent.executor, self._settings
         shape = (settings.num_parallel_environments, settings.rollout_length)
         wanted = executor.chunk_size
+        self._afford_xla_steps(*shape, wanted)
         chunk = _halve_until(wanted, min(wanted, _SMALLEST_CHUNK), lambda c: self._fits(*shape, c))
         self.items = self._itemize(*shape, chunk or min(wanted, _SMALLEST_CHUNK))
         if chunk is None:
@@ -83,6 +84,18 @@ class MemoryPlan:
         if self._hardware.gpu_free_bytes:
             lines.append(f"  The GPU has {format_bytes(self._hardware.gpu_free_bytes)} free.")
         return "\n".join(lines)
+
+    def _afford_xla_steps(self, envs: int, length: int, chunk: int) -> None:
+        """They save a few percent of the time, and so are the first thing to go without."""
+        agent = self._agent
+        optimizers = (agent.optimizer, agent.bonus and agent.bonus.optimizer)
+        compiled = [each for each in optimizers if isinstance(each, FirstOrder) and each.suits_xla]
+        if compiled and not agent.suits_xla:
+            self._runtime += _XLA_STEP_BYTES
+            if not self._fits(envs, length, chunk):
+                self._runtime -= _XLA_STEP_BYTES
+                for optimizer in compiled:
+                    optimizer.suits_xla = False
 
     def _itemize(self, total_envs: int, length: int, chunk: int) -> dict[str, int]:
         agent, envs = self._agent, total_envs // self._workers
@@ -144,13 +157,6 @@ class MemoryPlan:
             "No smaller rollout fits either. Free some memory, or raise the limit: "
             f"--gin_param=train_eval.memory_limit_gb={needed / 2**30 + 0.1:.1f}"
         )
-
-
-def _xla_bytes(agent: OnPolicyAgent) -> int:
-    if agent.suits_xla:
-        return _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables)
-    optimizers = (agent.optimizer, agent.bonus and agent.bonus.optimizer)
-    return _XLA_STEP_BYTES * any(isinstance(o, FirstOrder) and o.suits_xla for o in optimizers)
 
 
 def _halve_until(start: int, smallest: int, fits: Callable[[int], bool]) -> int | None:

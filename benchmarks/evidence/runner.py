@@ -46,7 +46,7 @@ def bindings(job: Job) -> list[str]:
 
 def peer_command(job: Job, peers: Path) -> list[str]:
     task, script = job.task, harness.HERE / "peers/sb3_zoo.py"
-    arguments = (task.name, task.steps, task.interval, task.episodes, job.seed, 1)
+    arguments = (task.name, task.steps, task.interval, task.episodes, job.seed)
     return list(map(str, (harness.install_peers(peers), script, *arguments)))
 
 

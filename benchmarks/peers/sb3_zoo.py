@@ -62,11 +62,11 @@ ZOO: dict[str, dict[str, Any]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("env", choices=ZOO)
-    for name in ("steps", "eval_interval", "episodes", "seed", "threads"):
+    for name in ("steps", "eval_interval", "episodes", "seed"):
         parser.add_argument(name, type=int)
     parser.add_argument("--root_dir", type=Path, required=True)
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(1)  # as our runs have
     settings = dict(ZOO[options.env])
     env = make_vec_env(options.env, settings.pop("n_envs"), options.seed)
     eval_env = make_vec_env(options.env, options.episodes or 1, options.seed + 10_000)

@@ -41,13 +41,12 @@ class Actor:
         function = tf.function(act, autograph=False, jit_compile=use_xla)
         trace = function.get_concrete_function(*self._tensors, *self._state)
         self._call = compat.direct_call(trace)
-        self._next_seed = compat.direct_call(
-            tf.function(next_seed, autograph=False).get_concrete_function()
-        )
         self.numpy_graph: NumpyGraph | None = None
         if use_xla and not self._state:
             with contextlib.suppress(Unsupported):
                 self.numpy_graph = NumpyGraph(trace, len(shared))
+                seeding = tf.function(next_seed, autograph=False)
+                self._next_seed = compat.direct_call(seeding.get_concrete_function())
 
     def refresh(self) -> None:
         if self.numpy_graph is not None:

@@ -1,6 +1,8 @@
 """Runs a command and measures it from outside; keeps results; writes tables into the docs."""
 
 import contextlib
+import fcntl
+import functools
 import json
 import os
 import re
@@ -9,7 +11,7 @@ import sys
 import tempfile
 import time
 import venv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +47,7 @@ def ours(preset: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", "tfa_ext", algorithm, *files, *flags]
 
 
+@functools.cache
 def install_peers(folder: Path) -> Path:
     python = folder / "bin/python"
     if not python.exists():
@@ -116,11 +119,24 @@ class Results(dict):
         self.update(json.loads(self.path.read_text()) if self.path.exists() else {})
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._read()  # another command may have added to the file
-        super().__setitem__(key, value)
-        lines = [f" {json.dumps(name)}: {json.dumps(each)}" for name, each in self.items()]
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        with _editing(self.path) as draft:
+            self._read()  # another command may have added to the file
+            super().__setitem__(key, value)
+            lines = [f" {json.dumps(name)}: {json.dumps(each)}" for name, each in self.items()]
+            draft.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+@contextlib.contextmanager
+def _editing(path: Path) -> Iterator[Path]:
+    """Yields a draft that then replaces `path`, while other editors in its folder wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder, draft = os.open(path.parent, os.O_RDONLY), path.with_name(f".{path.name}.partial")
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield draft
+        draft.replace(path)
+    finally:
+        os.close(folder)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -132,9 +148,10 @@ def publish(page: str, name: str, text: str) -> None:
     """Prints `text`, and puts it between the comments `<!-- name -->` and `<!-- /name -->`."""
     print(text)
     path = ROOT / "docs" / page
-    before, opening, rest = path.read_text(encoding="utf-8").partition(f"<!-- {name} -->\n")
-    after = rest[rest.index(f"<!-- /{name} -->") :]
-    path.write_text(before + opening + text + after, encoding="utf-8")
+    with _editing(path) as draft:
+        before, opening, rest = path.read_text(encoding="utf-8").partition(f"<!-- {name} -->\n")
+        after = rest[rest.index(f"<!-- /{name} -->") :]
+        draft.write_text(before + opening + text + after, encoding="utf-8")
 
 
 def gib(count: float) -> str:

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from evidence.runner import Curve
@@ -40,14 +42,14 @@ def draw(done: Finished, path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def _each_seed(axes, curves: list[Curve], colour: str):
+def _each_seed(axes: Axes, curves: list[Curve], colour: str) -> Line2D:
     for curve in curves:
         style = {"color": colour, "linewidth": 1, "alpha": 0.75, "markersize": 4}
         (line,) = axes.plot(curve["steps"], curve["return"], "-o", markevery=[-1], **style)
     return line
 
 
-def _mean_of_seeds(axes, curves: list[Curve], colour: str):
+def _mean_of_seeds(axes: Axes, curves: list[Curve], colour: str) -> Line2D:
     steps = curves[0]["steps"]
     mean, half_width = mean_interval([np.interp(steps, c["steps"], c["return"]) for c in curves])
     axes.fill_between(steps, mean - half_width, mean + half_width, color=colour, alpha=0.15, lw=0)

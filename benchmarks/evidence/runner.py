@@ -21,7 +21,6 @@ from tfa_ext.supervision import limits
 
 Curve = dict[str, Any]
 _MAX_POINTS = 100
-_FULL_WINDOW = 100  # episodes in the training return
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +120,7 @@ def _score(task: Task, record: dict[str, Any]) -> float | None:
     if task.episodes != 0:
         return record.get("eval_return")
     # The first episodes to end are the lucky ones.
-    return record["episode_return"] if record["episodes"] >= _FULL_WINDOW else None
+    return record["episode_return"] if record["episodes"] >= run_files.RECENT_EPISODES else None
 
 
 def _is_over(task: Task, record: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import gin
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tfa_ext
 from tfa_ext.configuration import files
@@ -118,8 +119,15 @@ def test_chunks_shrink_to_fit_the_limit():
     limit = memory.tree_rss() / 2**30 + 1.2
     result = tfa_ext.train_eval(gin_param=chunk, memory_limit_gb=limit, **options)
     assert 64 <= result.agent.executor.chunk_size <= 1024
-    assert not result.agent.optimizer.suits_xla and not result.agent.bonus.optimizer.suits_xla
-    assert tfa_ext.train_eval(**options).agent.optimizer.suits_xla
+    assert not compiles_with_xla(result.agent)
+    assert compiles_with_xla(tfa_ext.train_eval(**options).agent)
+
+
+def compiles_with_xla(agent):
+    def piece():
+        return tf.constant(tf.__internal__.get_enclosing_xla_context() is not None)
+
+    return bool(agent.executor.call(piece, use_xla=True))
 
 
 def test_saved_values_are_the_same_in_every_process():

@@ -12,7 +12,7 @@ from tfa_ext.agents import minibatches
 from tfa_ext.agents.executor import dim
 from tfa_ext.agents.first_order import FirstOrder
 from tfa_ext.agents.on_policy import OnPolicyAgent, means, weighted_sums
-from tfa_ext.agents.random_stream import RandomStream, substream
+from tfa_ext.agents.random_stream import substream
 from tfa_ext.agents.rnd_bonus import RndBonus
 from tfa_ext.agents.targets import Metrics, Targets
 from tfa_ext.kfac.optimizer import Kfac
@@ -104,14 +104,10 @@ class AcktrAgent(OnPolicyAgent):
                 "ActorCriticNetwork.recurrent",
             )
         self.optimizer = _make_optimizer(optimizer, self.network)
-        self._random = RandomStream()
         self._kl_brake = tf.Variable(1.0, trainable=False, name="kl_brake")
 
     def state_variables(self) -> dict[str, tf.Variable]:
-        return super().state_variables() | {
-            "update_random": self._random.state,
-            "kl_brake": self._kl_brake,
-        }
+        return super().state_variables() | {"kl_brake": self._kl_brake}
 
     def _learning_rate_scale(self) -> tf.Tensor:
         return super()._learning_rate_scale() * (self._kl_brake if self._target_kl else 1.0)
@@ -154,12 +150,12 @@ class AcktrAgent(OnPolicyAgent):
         replicas, seed = self.executor.replicas, self._random.next_seed()
         shape = [dim(step_type, 0) * replicas.num_workers, dim(step_type, 1)]
         total = shape[0] * (shape[1] - 1)
-        fisher_rows, kl_rows = (
-            minibatches.shuffled_samples(step_type, substream(seed, i), replicas, 1, count / total)[
-                0
-            ]
-            for i, count in enumerate((self.fisher_samples or total, _KL_SAMPLES))
-        )
+
+        def sample(stream: int, count: Any) -> tf.Tensor:
+            own = substream(seed, stream)
+            return minibatches.shuffled_samples(step_type, own, replicas, 1, count / total)[0]
+
+        fisher_rows, kl_rows = sample(0, self.fisher_samples or total), sample(1, _KL_SAMPLES)
         noise = (
             tf.random.stateless_normal([*shape, self._num_values], substream(seed, 2)),
             tf.random.stateless_uniform(shape, substream(seed, 3), 0, 2**31 - 1, tf.int32),

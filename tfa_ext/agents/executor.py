@@ -54,6 +54,7 @@ class Executor:
     def __init__(self, chunk_size: int, replicas: Replicas) -> None:
         self.chunk_size = chunk_size
         self.replicas = replicas
+        self.allows_xla = True  # off, `call` never uses it: its compiler takes memory
         self._functions: dict[Any, Any] = {}
         self._chunk_runners: dict[Any, Any] = {}
 
@@ -61,6 +62,7 @@ class Executor:
         """Runs `piece(*args)` compiled, or inlines it if a graph is being built."""
         if not tf.executing_eagerly():
             return piece(*args)
+        use_xla = use_xla and self.allows_xla
         key = (piece, use_xla)
         if key not in self._functions:
             # TensorFlow counts traces per code object, and would warn of retracing without a copy.

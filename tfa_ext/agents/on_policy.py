@@ -13,6 +13,7 @@ from tfa_ext import errors
 from tfa_ext.agents import minibatches
 from tfa_ext.agents.executor import Executor
 from tfa_ext.agents.policy import ActorCriticPolicy
+from tfa_ext.agents.random_stream import RandomStream
 from tfa_ext.agents.replicas import Replicas
 from tfa_ext.agents.rnd_bonus import Novelty, RndBonus
 from tfa_ext.agents.targets import Metrics, TargetMaker, Targets
@@ -130,6 +131,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
             fitting = max(16, min(_CHUNK_BYTES // self.bytes_per_sample, 4096))
             chunk_size = 2 ** (fitting.bit_length() - 1)
         self.executor.chunk_size = errors.check_int(f"{name}.chunk_size", chunk_size)
+        self._random = RandomStream()
 
     # What a subclass provides.
 
@@ -173,6 +175,7 @@ class OnPolicyAgent(tf_agent.TFAgent):
             bonus=self.bonus,
             optimizer=self.optimizer,
             train_step=self.train_step_counter,
+            update_random=self._random.state,
             action_random=self.collect_policy.random.state,
             eval_random=self.eval_policy.random.state,
             warm_up_random=self.warm_up_policy.random.state,

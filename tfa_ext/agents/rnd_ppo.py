@@ -11,7 +11,6 @@ from tfa_ext import errors
 from tfa_ext.agents import first_order, minibatches
 from tfa_ext.agents.executor import add, repeat
 from tfa_ext.agents.on_policy import OnPolicyAgent, means
-from tfa_ext.agents.random_stream import RandomStream
 from tfa_ext.agents.rnd_bonus import RndBonus
 from tfa_ext.agents.targets import Metrics
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
@@ -112,7 +111,6 @@ class RndPpoAgent(OnPolicyAgent):
             self.network.trainable_weights,
             "RndPpoAgent.optimizer",
         )
-        self._random = RandomStream()
 
     def check_rollout_shape(self, num_envs: int, length: int) -> None:
         if self.network.state_spec:
@@ -121,9 +119,6 @@ class RndPpoAgent(OnPolicyAgent):
         if samples < self._num_minibatches:
             wanted = f"at most the {samples} samples of a rollout"
             raise errors.refuse("RndPpoAgent.num_minibatches", self._num_minibatches, wanted)
-
-    def state_variables(self) -> dict[str, tf.Variable]:
-        return super().state_variables() | {"update_random": self._random.state}
 
     def _policy_terms(
         self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor

@@ -84,9 +84,11 @@ class Bindings:
         value = gin_config._CONFIG.get((scope, selector), {}).get(argument, default)
         return value.value if isinstance(value, _Verbatim) else value
 
-    def text(self, name: str, default: Any = None) -> str:
-        """A binding as `operative_values` shows it, even before anything has used it."""
+    def text(self, name: str) -> str:
+        """A setting as `operative_values` shows it, even before anything has used it."""
         scope, selector, argument = _key(name)
+        parameters = inspect.signature(gin_config._REGISTRY[selector].wrapped).parameters
+        default = parameters[argument].default
         return _text(gin_config._CONFIG.get((scope, selector), {}).get(argument, default))
 
     def explain(self, error: ConfigError) -> ConfigError:

@@ -8,10 +8,11 @@ from tfa_ext.console import format_bytes
 from tfa_ext.reporting import charts, comparison
 from tfa_ext.reporting.comparison import Group, StoredRun
 from tfa_ext.reporting.progress import format_duration
+from tfa_ext.reporting.run_files import RECENT_EPISODES
 
 _SECTIONS = {  # heading: (metric, caption, whether its axis is logarithmic)
     "Learning": (
-        ("episode_return", "Training return, last 100 episodes", False),
+        ("episode_return", f"Training return, last {RECENT_EPISODES} episodes", False),
         ("eval_return", "Evaluation return", False),
         ("entropy", "Policy entropy (nats)", False),
     ),

@@ -14,6 +14,7 @@ SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 CONFIG = "operative_config.gin"
 EVALUATION = "evaluation.json"
+RECENT_EPISODES = 100  # in a record's `episode_return` and `episode_length`
 
 
 def read_metrics(root: Path) -> Iterator[dict[str, Any]]:

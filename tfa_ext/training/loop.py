@@ -12,6 +12,7 @@ import psutil
 from tfa_ext import console
 from tfa_ext.agents.on_policy import OnPolicyAgent
 from tfa_ext.reporting.progress import Progress
+from tfa_ext.reporting.run_files import RECENT_EPISODES
 from tfa_ext.rollout.actor import Actor
 from tfa_ext.rollout.collector import Collector, Episode
 from tfa_ext.supervision import memory, phases
@@ -23,7 +24,6 @@ from tfa_ext.training.team import Team
 
 Record = dict[str, Any]
 Callback = Callable[[Record, OnPolicyAgent], bool | None]
-_RECENT_EPISODES = 100
 _SECS_BETWEEN_RESOURCE_READINGS = 0.5
 
 
@@ -183,8 +183,8 @@ class Loop:
             count, *totals = team.total([len(returns), sum(returns), sum(lengths)])
             returns, lengths = ([total / max(count, 1)] * int(count) for total in totals)
         counters.episodes += len(returns)
-        counters.recent_returns = (counters.recent_returns + returns)[-_RECENT_EPISODES:]
-        counters.recent_lengths = (counters.recent_lengths + lengths)[-_RECENT_EPISODES:]
+        counters.recent_returns = (counters.recent_returns + returns)[-RECENT_EPISODES:]
+        counters.recent_lengths = (counters.recent_lengths + lengths)[-RECENT_EPISODES:]
 
     def _resources(self) -> Record:
         """What the run holds: memory of all its processes, and the trainer's threads and files."""

@@ -89,13 +89,12 @@ class MemoryPlan:
         """They save a few percent of the time, and so are the first thing to go without."""
         agent = self._agent
         optimizers = (agent.optimizer, agent.bonus and agent.bonus.optimizer)
-        compiled = [each for each in optimizers if isinstance(each, FirstOrder) and each.suits_xla]
-        if compiled and not agent.suits_xla:
+        has_steps = any(isinstance(each, FirstOrder) and each.suits_xla for each in optimizers)
+        if has_steps and not agent.suits_xla:
             self._runtime += _XLA_STEP_BYTES
             if not self._fits(envs, length, chunk):
                 self._runtime -= _XLA_STEP_BYTES
-                for optimizer in compiled:
-                    optimizer.suits_xla = False
+                agent.executor.allows_xla = False
 
     def _itemize(self, total_envs: int, length: int, chunk: int) -> dict[str, int]:
         agent, envs = self._agent, total_envs // self._workers

@@ -68,10 +68,9 @@ class Run:
         folder = RunFolder(settings.root_dir)
         values = self._bindings.operative_values()
         values["train_eval.env_name"] = repr(self._info.env_id)
-        for name, default in (("env_kwargs", None), ("wrappers", ()), ("max_episode_steps", None)):
-            values[f"load_environment.{name}"] = self._bindings.text(
-                f"load_environment.{name}", default
-            )
+        for argument in ("env_kwargs", "wrappers", "max_episode_steps"):
+            name = f"load_environment.{argument}"
+            values[name] = self._bindings.text(name)
         self._restore(folder, values)
         watching.configure(planned_peak_bytes=self._plan.total)
         self._env = self._load(stack, self._num_envs, 0, self._team.index * self._num_envs)

@@ -46,13 +46,14 @@ class Search(NamedTuple):
         return f"{self.task.name}, {self.agent}"
 
 
-def searches(task: Task, name: str, lengths: tuple[int, int]) -> list[Search]:
+def searches(task: Task, name: str, lengths: tuple[int, int], greedy: bool = False) -> list[Search]:
     """Three values of what sets the size of a step, at each of two rollout lengths.
 
     For ACKTR that is the damping: on small networks, steps seldom reach the trust region's edge.
+    Only continuous tasks are `greedy`: the likeliest discrete action of a policy that has learnt
+    next to nothing can balance a pole by luck.
     """
-    # The likeliest action of a policy that has learnt next to nothing can balance a pole by luck.
-    acktr = preset(name, f"train_eval.eval_greedy={'Pendulum' in task.name}")
+    acktr = preset(name, f"train_eval.eval_greedy={greedy}")
     a2c = acktr._replace(gin_files=(*acktr.gin_files, "acktr/a2c.gin"))
     return [
         Search(
@@ -76,8 +77,13 @@ KFAC_SEARCHES = [
     *searches(race("CartPole-v1", 475, 200_000, 4096), "acktr/cartpole", (32, 8)),
     *searches(race("Acrobot-v1", -100, 200_000, 4096), "acktr/acrobot", (32, 8)),
     *searches(race("LunarLander-v3", 200, 1_000_000, 20_480), "acktr/lunar_lander", (64, 16)),
-    *searches(race("Pendulum-v1", -250, 400_000, 8000), "acktr/continuous", (200, 25)),
-    *searches(race("InvertedDoublePendulum-v5", 9100, 400_000, 8000), "acktr/mujoco", (200, 25)),
+    *searches(race("Pendulum-v1", -250, 400_000, 8000), "acktr/continuous", (200, 25), greedy=True),
+    *searches(
+        race("InvertedDoublePendulum-v5", 9100, 400_000, 8000),
+        "acktr/mujoco",
+        (200, 25),
+        greedy=True,
+    ),
 ]
 PONG = Task(
     "Pong",
@@ -144,12 +150,33 @@ CLAIMS = {
         deep_sea(30, 1_400_000, "rnd/deep_sea_large", 1),
         deep_sea(40, 2_000_000, "rnd/deep_sea_large", 1),
         Task("MountainCar-v0", rnd_against_ppo("rnd/mountain_car"), -150, 300_000, 20_480),
+        Task(
+            "MountainCar, paid at the flag",
+            rnd_against_ppo(
+                "rnd/mountain_car",
+                "load_environment.wrappers=['evidence.wrappers.RewardOnlyAtGoal']",
+            ),
+            threshold=0.9,
+            steps=150_000,
+            interval=10_240,
+        ),
+        Task("MiniGrid-MultiRoom-N4-S5-v1", rnd_against_ppo("rnd/multi_room"), 0.5, episodes=0),
         Task("MiniGrid-KeyCorridorS3R2-v0", rnd_against_ppo("rnd/minigrid"), 0.5, episodes=0),
     ],
     "montezuma": [
         Task(
             "Montezuma's Revenge",
-            rnd_against_ppo("rnd/atari"),
+            rnd_against_ppo(
+                "rnd/atari",
+                # The paper's protocol.
+                "AtariProtocol.sticky_action_probability=0.25",
+                "AtariProtocol.max_episode_frames=18000",
+                # So that a run takes about an hour of one core.
+                "Preprocessing.size=(52, 52)",
+                "RndPpoAgent.num_epochs=2",
+                "RndPpoAgent.num_minibatches=8",
+                "train_eval.precision='bfloat16'",
+            ),
             threshold=100,  # the first key
             steps=3_000_000,
             episodes=0,

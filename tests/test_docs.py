@@ -12,11 +12,13 @@ import pytest
 
 import tfa_ext
 from tfa_ext import _api, _startup
+from tfa_ext.training.cluster import find_cluster
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
     p.name: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
+BLOCKS = re.findall(r"```(\w*)\n(.*?)```", "".join(PAGES[name] for name in sorted(PAGES)), re.S)
 CONFIGURABLES = {
     each.name: each for name, each in gin.config._REGISTRY.items() if name.startswith("tfa_ext.")
 }
@@ -30,8 +32,11 @@ SHORT = [
 
 
 def blocks(language):
-    pattern = rf"```{language}\n(.*?)```"
-    return [block for _, text in sorted(PAGES.items()) for block in re.findall(pattern, text, re.S)]
+    return [block for each, block in BLOCKS if each == language]
+
+
+def test_every_block_is_output_or_of_a_kind_that_is_run():
+    assert {language for language, _ in BLOCKS} == {"text", "gin", "python", "sh"}
 
 
 def test_the_lists_of_public_names_agree():
@@ -65,7 +70,13 @@ def test_the_python_snippets_run(tmp_path, monkeypatch):
         exec(block, {"__name__": "snippet"})
 
 
-def test_the_commands_run(tmp_path):
+@pytest.mark.parametrize("block", blocks("gin"))
+def test_the_gin_snippets_run(block, capsys):
+    tfa_ext.train_eval(gin_param=block, dry_run=True)
+    assert "never uses" not in capsys.readouterr().err
+
+
+def test_the_commands_run(tmp_path, monkeypatch):
     """In the order of their pages, with training cut short. `run.py` has run the installers."""
     starts = {
         "tfa-ext": ["-m", "tfa_ext"],
@@ -75,10 +86,15 @@ def test_the_commands_run(tmp_path):
         "python benchmarks/learning.py": [ROOT / "benchmarks/learning.py"],
     }
     (tmp_path / "mine.gin").write_text("include 'rnd/cartpole.gin'\n" + "\n".join(SHORT))
-    lines = [line for block in blocks("sh") for line in block.splitlines()]
+    lines = [line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
     lines = [line for line in lines if not re.match("(uv )?pip |python run.py test", line)]
     assert len(lines) >= 10
     for line in lines:
+        if found := re.match("TF_CONFIG='(.*)' +(.*)", line):  # its machines do not exist
+            with monkeypatch.context() as patch:
+                patch.setenv("TF_CONFIG", found[1])
+                assert find_cluster().size == 2
+            line = f"{found[2]} --dry_run"
         (start,) = [start for start in starts if line.startswith(start)]
         arguments = shlex.split(line.removeprefix(start), comments=True)
         if arguments[0] in ("rnd", "acktr") and "--dry_run" not in arguments:

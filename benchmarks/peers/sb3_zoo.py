@@ -1,6 +1,7 @@
 """Stable-Baselines3's PPO with the settings of RL Baselines3 Zoo (hyperparams/ppo.yml)."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,8 +69,10 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)  # as our runs have
     settings = dict(ZOO[options.env])
-    env = make_vec_env(options.env, settings.pop("n_envs"), options.seed)
-    eval_env = make_vec_env(options.env, options.episodes or 1, options.seed + 10_000)
+    # With its default render mode, LunarLander simulates exhaust particles, which is far slower.
+    make = functools.partial(make_vec_env, options.env, env_kwargs={"render_mode": None})
+    env = make(settings.pop("n_envs"), options.seed)
+    eval_env = make(options.episodes or 1, options.seed + 10_000)
     normalize = settings.pop("normalize", False)
     if normalize:
         env = VecNormalize(env, gamma=settings["gamma"])

@@ -29,6 +29,7 @@ def test_only_given_flags_override_in_any_spelling():
     [
         ("rnd", "--env_nam=X", "Did you mean --env_name"),
         ("rnd", "--num-timesteps=many", "whole number"),
+        ("acktr", "--seed=1", "Did you mean --random_seed"),
         ("rnd", "CartPole-v1", "Unexpected argument"),
         ("acktr", "--use_rnns", "not a flag"),
     ],

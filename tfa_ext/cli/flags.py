@@ -103,6 +103,7 @@ def _parse(values: flags.FlagValues, arguments: list[str]) -> None:
         stray = values(["tfa-ext", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
         near = difflib.get_close_matches(error.flagname, list(values), 1)
+        near += [name for name in values if name.endswith(f"_{error.flagname}")]
         fix = f"Did you mean --{near[0]}? " if near else ""
         raise ConfigError(
             f"--{error.flagname} is not a flag. {fix}Other settings go in --gin_param; see --help."

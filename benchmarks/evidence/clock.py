@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 import time
 from pathlib import Path
 
@@ -10,20 +11,33 @@ import harness
 from evidence import runner, tables
 from evidence.tasks import Job
 
+REPEATS = 3
+
 
 def table(done: tables.Finished, peers: Path, results: harness.Results) -> str:
+    jobs = {
+        f"{task.name}, {arm}": Job(
+            dataclasses.replace(task, steps=steps, episodes=0), arm, task.seeds[0]
+        )
+        for task, arms in done
+        for arm, curves in arms.items()
+        if (steps := tables.median_steps(task, curves)) != math.inf
+    }
+    for name, job in jobs.items():
+        if results.get(name, {}).get("steps") != job.task.steps:
+            results[name] = {"steps": job.task.steps, "secs": []}
+    # The arms take turns, so that a slow spell of the machine falls on all of them.
+    for turn in range(REPEATS):
+        for name, job in jobs.items():
+            secs = results[name]["secs"]
+            if len(secs) == turn:
+                results[name] |= {"secs": [*secs, round(_time(job, peers), 1)]}
     rows = []
-    for task, arms in done:
-        for arm, curves in arms.items():
-            steps, name = tables.median_steps(task, curves), f"{task.name}, {arm}"
-            if steps == math.inf:
-                continue
-            if results.get(name, {}).get("steps") != steps:
-                short = dataclasses.replace(task, steps=steps, episodes=0)
-                secs = _time(Job(short, arm, task.seeds[0]), peers)
-                results[name] = {"steps": steps, "secs": round(secs, 1)}
-            rows.append([task.name, arm, f"{steps:,}", results[name]["secs"]])
-    return harness.table(["Task", "Agent", "Steps", "Seconds from launch to exit"], rows)
+    for name, job in jobs.items():
+        secs = results[name]["secs"]
+        figures = f"{job.task.steps:,}", statistics.median(secs), ", ".join(map(str, secs))
+        rows.append([job.task.name, job.arm_name, *figures])
+    return harness.table(["Task", "Agent", "Steps", "Median seconds", "By run"], rows)
 
 
 def _time(job: Job, peers: Path) -> float:

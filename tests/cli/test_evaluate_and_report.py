@@ -41,7 +41,7 @@ def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 31
     with pytest.raises(SystemExit, match="0"):
         main(["report", str(root), f"--output={tmp_path / 'page.html'}"])
-    assert "<td>run</td><td>1: 1</td>" in (tmp_path / "page.html").read_text()
+    assert "<td>run</td><td>1</td><td>1</td>" in (tmp_path / "page.html").read_text()
 
 
 def test_seeds_share_a_curve_and_names_stay_text(tmp_path):

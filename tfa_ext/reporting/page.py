@@ -102,12 +102,13 @@ def _runs_table(groups: Sequence[Group]) -> str:
 def _rooms(groups: Sequence[Group]) -> str:
     def cells(played: dict[str, Any]) -> list[Any]:
         if not played:
-            return ["Run tfa-ext evaluate on it first.", "", ""]
-        rooms = f"{len(played['rooms'])}: {', '.join(map(str, played['rooms']))}"
-        return [rooms, len(played["returns"]), f"{played['env_steps']:,}"]
+            return ["Run tfa-ext evaluate on it first.", "", "", ""]
+        rooms = played["rooms"]
+        which = ", ".join(map(str, rooms))
+        return [len(rooms), which, len(played["returns"]), f"{played['env_steps']:,}"]
 
     runs = [run for g in groups for run in g.runs if "MontezumaRevenge" in run.summary["env_name"]]
-    header = ("Run", "Rooms", "Episodes", "Policy from step")
+    header = ("Run", "Rooms", "Room numbers", "Episodes", "Policy from step")
     rows = ([run.name, *cells(run.evaluation)] for run in runs)
     return f"<h2>Rooms visited</h2>{_table(header, rows)}" if runs else ""
 

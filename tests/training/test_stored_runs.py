@@ -1,0 +1,55 @@
+"""What format 1's release stored must mean the same today.
+
+Checkpoints name variables by position, so two of equal shape could swap unseen. Beside each stored
+run is an `.npz` from that release: a rollout, the greedy actions on it, and the state after one
+update on it.
+"""
+
+import functools
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from rollouts import assert_same_update, make_agent, state_of
+from tf_agents.trajectories import time_step as ts
+from tf_agents.utils import common
+
+import tfa_ext
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+@pytest.mark.parametrize("name", ["rnd", "acktr", "board", "masks"])
+def test_a_stored_run_acts_and_learns_as_it_did(name, tmp_path):
+    root = Path(shutil.copytree(FORMAT_1 / name, tmp_path / "run"))
+    agent = tfa_ext.train_eval(root, gin_file=root / "operative_config.gin").agent
+    then, spec = dict(np.load(FORMAT_1 / f"{name}.npz")), agent.collect_data_spec
+    leaves = [tf.constant(then[f"rollout/{i}"]) for i in range(len(tf.nest.flatten(spec)))]
+    rollout = tf.nest.pack_sequence_as(spec, leaves)
+
+    rows = tf.nest.map_structure(lambda x: tf.reshape(x, [68, *x.shape[2:]]), rollout.observation)
+    step = agent.policy.action(ts.restart(rows, 68), agent.policy.get_initial_state(68))
+    np.testing.assert_allclose(step.action, then["greedy"], atol=1e-5)
+
+    before = state_of(agent)
+    agent.update(rollout)
+    updated = {key.removeprefix("updated/"): x for key, x in then.items() if "updated/" in key}
+    assert updated.keys() == before.keys()
+    assert_same_update(before, updated, state_of(agent), tolerance=0.01)
+
+
+@pytest.mark.parametrize("name", ["rnd", "acktr"])
+def test_a_stock_checkpointers_file_restores_every_variable(name, tmp_path):
+    """Its keys are the names of our attributes."""
+    folder = shutil.copytree(FORMAT_1 / "stock_checkpointer" / name, tmp_path / "checkpoint")
+    agent = make_agent(
+        {"rnd": tfa_ext.RndPpoAgent, "acktr": tfa_ext.AcktrAgent}[name],
+        seed=1,
+        network=functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(4,)),
+        bonus=tfa_ext.RndBonus(feature_size=4),
+        reward_transform="scale",
+    )
+    common.Checkpointer(str(folder), agent=agent).initialize_or_restore().assert_consumed()
+    np.testing.assert_equal(state_of(agent), dict(np.load(folder / "expected.npz")))

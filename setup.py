@@ -46,8 +46,10 @@ setup(
         "absl-py>=2,<3",
         "ale-py>=0.12.1,<0.13",
         "box2d>=2.3.10,<2.4",
+        "charset-normalizer>=3.4",
         "cloudpickle>=2",
-        "gin-config==0.5.0",  # tfa_ext.configuration reads its internals
+        "filelock>=3.32",
+        "gin-config==0.5.0",  # tfa_ext.configuration.gin_internals reads its internals
         "gymnasium>=1.3,<1.5",
         "numpy>=2,<2.4",  # 2.4 breaks TF-Agents' CategoricalProjectionNetwork
         "opencv-python-headless>=4.10,<6",

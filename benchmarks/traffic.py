@@ -14,7 +14,7 @@ from unittest import mock
 import harness
 import tensorflow as tf
 
-from tfa_ext.agents.replicas import Replicas
+from tfa_ext.compute.replicas import Replicas
 from tfa_ext.state import size_in_bytes
 
 WORKERS, BITS_PER_SEC = 8, (1e9, 1e10)

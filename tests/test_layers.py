@@ -10,16 +10,19 @@ LAYERS = [
     "cli",
     "_api",
     "training",
+    "run_folder",
     "reporting",
     "agents",
+    "bonuses",
+    "compute",
     "rollout",
     "kfac",
     "networks",
     "normalization",
     "environments",
+    "_startup",
     "configuration",
     "supervision",
-    "_startup",
     "compat",
     "state",
     "specs",
@@ -45,5 +48,5 @@ def test_imports_point_downwards():
 
 
 def test_supervision_imports_no_tensorflow():
-    for path in (PACKAGE / "supervision").glob("*.py"):
+    for path in (PACKAGE / "supervision").rglob("*.py"):
         assert not [name for name in imports(path) if name.startswith(("tensorflow", "tf_"))], path

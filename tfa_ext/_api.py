@@ -2,11 +2,11 @@
 
 import tfa_ext.compat  # noqa: F401  (first, so that TensorFlow loads quietly)
 from tfa_ext.agents.acktr import AcktrAgent
-from tfa_ext.agents.rnd_bonus import RndBonus
 from tfa_ext.agents.rnd_ppo import RndPpoAgent
-from tfa_ext.environments.atari_protocol import AtariProtocol
+from tfa_ext.bonuses.rnd import RndBonus
+from tfa_ext.environments.atari.protocol import AtariProtocol
 from tfa_ext.environments.loading import load_environment
-from tfa_ext.environments.preprocessing import Preprocessing
+from tfa_ext.environments.spaces.preprocessing import Preprocessing
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.pair import NetworkPair

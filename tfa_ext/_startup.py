@@ -3,9 +3,8 @@
 import importlib
 import os
 import sys
-from typing import Any
 
-import gin
+from tfa_ext.configuration import gin_internals
 
 _OUR_GIN_NAMES = frozenset(
     [
@@ -40,12 +39,9 @@ def select_backends() -> None:
 
 def register_with_gin_on_demand() -> None:
     """Makes our gin names resolve after a bare `import tfa_ext`, by loading them when asked for."""
-    registry = gin.config._REGISTRY
-    get_match = registry.get_match
 
-    def load_then_match(selector: str, *default: Any) -> Any:
-        if selector.rpartition(".")[2] in _OUR_GIN_NAMES and not get_match(selector):
+    def load(selector: str) -> None:
+        if selector.rpartition(".")[2] in _OUR_GIN_NAMES:
             importlib.import_module("tfa_ext._api")
-        return get_match(selector, *default)
 
-    registry.get_match = load_then_match
+    gin_internals.before_unknown_names(load)

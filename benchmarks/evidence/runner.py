@@ -17,7 +17,7 @@ import harness
 import tfa_ext
 from evidence.tasks import Job, Task
 from tfa_ext.reporting import run_files
-from tfa_ext.supervision import limits
+from tfa_ext.supervision.memory import limits
 
 Curve = dict[str, Any]
 _MAX_POINTS = 100

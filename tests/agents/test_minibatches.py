@@ -5,7 +5,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tfa_ext.agents import minibatches
+from tfa_ext.compute import minibatches
 
 quick = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 

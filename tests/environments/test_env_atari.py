@@ -7,7 +7,7 @@ import pytest
 from ale_py import vector_env
 
 from tfa_ext import errors
-from tfa_ext.environments import loading, recipe, source
+from tfa_ext.environments import definition, loading, source
 from tfa_ext.environments.loading import AtariProtocol, Preprocessing
 
 
@@ -25,7 +25,7 @@ from tfa_ext.environments.loading import AtariProtocol, Preprocessing
     ],
 )
 def test_every_family_skips_four_frames_natively_and_keeps_its_sticky_actions(name, sticky):
-    plan = recipe.make_recipe(name)
+    plan = definition.make_recipe(name)
     assert plan.is_native_atari
     assert (plan.atari.frame_skip, plan.atari.sticky_action_probability) == (4, sticky)
 

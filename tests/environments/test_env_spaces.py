@@ -8,8 +8,9 @@ from gymnasium import spaces
 from hypothesis import strategies as st
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import loading, stacking
+from tfa_ext.environments import loading
 from tfa_ext.environments.loading import Preprocessing
+from tfa_ext.environments.spaces import stacking
 
 
 class Shows(gymnasium.Env):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import tfa_ext
-from tfa_ext.supervision import board
+from tfa_ext.supervision import status
 
 PATIENCE_SECS = 60  # only a broken test waits this long
 
@@ -105,11 +105,11 @@ def start(tmp_path):
 @pytest.fixture
 def run_board():
     """A fresh board in place of this process's own."""
-    before = board.current
-    board.use(board.Board(bytearray(board.SIZE)))
-    board.current.reset()
-    yield board.current
-    board.use(before)
+    before = status.current
+    status.use(status.Board(bytearray(status.SIZE)))
+    status.current.reset()
+    yield status.current
+    status.use(before)
 
 
 @pytest.fixture

@@ -15,8 +15,10 @@ import time
 from pathlib import Path
 
 from tfa_ext import console
-from tfa_ext.supervision import children, memory, supervisor, watchdog
+from tfa_ext.supervision import watchdog
+from tfa_ext.supervision.memory import usage
 from tfa_ext.supervision.phases import StopRequested, phase, poll
+from tfa_ext.supervision.process import children, supervisor
 from tfa_ext.supervision.watch import watch
 
 MIB = 2**20
@@ -92,10 +94,10 @@ def chatty(folder):
 def leaky(folder):
     leak = []
     with watch(60) as watching:
-        used = memory.tree_rss()
+        used = usage.tree_rss()
         watching.configure(memory_limit_gb=(used + 640 * MIB) / 2**30, planned_peak_bytes=used)
         status = collect_until_stopped(folder, lambda: leak.append(b"x" * 2 * MIB))
-        console.say(f"room {used + 640 * MIB - memory.peak_tree_rss()}")
+        console.say(f"room {used + 640 * MIB - usage.peak_tree_rss()}")
         return status
 
 

@@ -7,7 +7,8 @@ from importlib import metadata
 import pytest
 
 from tfa_ext.cli import doctor, doctor_versions
-from tfa_ext.supervision import children, devices
+from tfa_ext.supervision import devices
+from tfa_ext.supervision.process import children
 
 FIRST_WORKS = "report(names=['A', 'B', 'C']); report(free_bytes=5); "
 

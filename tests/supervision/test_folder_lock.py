@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from tfa_ext.errors import ConfigError
-from tfa_ext.supervision import children
-from tfa_ext.supervision.lock import lock_folder
+from tfa_ext.run_folder.lock import lock_folder
+from tfa_ext.supervision.process import children
 
-HOLDER = """from tfa_ext.supervision.lock import lock_folder
+HOLDER = """from tfa_ext.run_folder.lock import lock_folder
 with lock_folder(sys.argv[1]):
     if not os.fork():
         print(flush=True)

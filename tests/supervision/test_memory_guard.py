@@ -6,8 +6,10 @@ import sys
 import pytest
 
 from tfa_ext.errors import ConfigError
-from tfa_ext.supervision import board, limits, memory, tree
-from tfa_ext.supervision.memory_guard import MemoryGuard
+from tfa_ext.supervision import status
+from tfa_ext.supervision.memory import limits, usage
+from tfa_ext.supervision.memory.guard import MemoryGuard
+from tfa_ext.supervision.process import tree
 
 MIB = 2**20
 LIMIT = limits.MemoryLimit(4096 * MIB, limits.LIMIT_SETTING)
@@ -18,7 +20,7 @@ def follow(run_board, clock, monkeypatch):
     """Plays a worker's usage, in MiB by the second, beside a trainer of 500 MiB."""
 
     def play(worker_mib, seconds, planned_mib, *, until_stop=True):
-        run_board.slots[board.PLANNED_BYTES] = planned_mib * MIB
+        run_board.slots[status.PLANNED_BYTES] = planned_mib * MIB
         usages, warnings = {1: tree.Usage(500 * MIB, 0)}, []
         monkeypatch.setattr(tree, "family", lambda _: [1, 2])
         monkeypatch.setattr(tree, "measure", lambda _: usages)
@@ -29,7 +31,7 @@ def follow(run_board, clock, monkeypatch):
             usages[2] = tree.Usage(int(worker_mib(tick / 4) * MIB), 0)
             if failure := guard.check():
                 return [*warnings, failure], tree.total_rss(usages)
-            if until_stop and run_board.slots[board.STOP]:
+            if until_stop and run_board.slots[status.STOP]:
                 break
         return warnings, tree.total_rss(usages)
 
@@ -40,7 +42,7 @@ def test_a_fast_climb_to_the_largest_plan_that_fits_is_left_alone(follow, run_bo
     planned = LIMIT.usable // MIB
     warnings, _ = follow(lambda t: min(200 * t, planned - 500), 100, planned)
     assert not warnings
-    assert not run_board.slots[board.STOP]
+    assert not run_board.slots[status.STOP]
 
 
 def test_a_sawtooth_and_a_step_are_not_growth(follow):
@@ -57,8 +59,8 @@ def test_a_slow_leak_under_noise_is_named_once(follow):
 @pytest.mark.parametrize("mib_per_sec", [20, 100, 500])
 def test_a_leak_is_stopped_with_time_to_save(follow, run_board, mib_per_sec):
     _, used = follow(lambda t: mib_per_sec * t, 300, planned_mib=600)
-    assert run_board.slots[board.STOP] == board.FOR_MEMORY
-    assert "(pid 2) grows" in run_board.read(board.Text.STOP_REASON)
+    assert run_board.slots[status.STOP] == status.FOR_MEMORY
+    assert "(pid 2) grows" in run_board.read(status.Text.STOP_REASON)
     assert LIMIT.bytes / 2 < used < LIMIT.bytes - mib_per_sec * MIB
 
 
@@ -69,14 +71,14 @@ def test_a_run_that_ignores_the_stop_is_ended(follow):
 
 def test_the_guard_leaves_start_up_to_the_plan(follow, run_board):
     follow(lambda t: 9000, 10, planned_mib=0)
-    assert not run_board.slots[board.STOP]
+    assert not run_board.slots[status.STOP]
 
 
 def test_require_memory_uses_the_limit_in_force(run_board):
-    run_board.slots[board.LIMIT_BYTES] = memory.tree_rss() * 2 + 256 * MIB
-    memory.require_memory(MIB, "The rollout", "Shorten it.")
+    run_board.slots[status.LIMIT_BYTES] = usage.tree_rss() * 2 + 256 * MIB
+    usage.require_memory(MIB, "The rollout", "Shorten it.")
     with pytest.raises(ConfigError, match=r"The rollout .* 1024.00 GiB.* Shorten it") as error:
-        memory.require_memory(2**40, "The rollout", "Shorten it.", "train_eval.rollout_length")
+        usage.require_memory(2**40, "The rollout", "Shorten it.", "train_eval.rollout_length")
     assert error.value.settings == ("train_eval.rollout_length",)
 
 
@@ -85,12 +87,12 @@ def test_require_memory_uses_the_limit_in_force(run_board):
 def test_the_peak_holds_a_childs_spike_after_it_has_gone(run_board, monkeypatch, scan):
     if scan:
         monkeypatch.setattr(tree, "_PROC_LISTS_CHILDREN", False)
-    before = memory.peak_tree_rss()
+    before = usage.peak_tree_rss()
     code = "len(b'x' * 2**27); print(flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as child:
         child.stdout.readline()
-        assert memory.tree_rss() < before + 100 * MIB
+        assert usage.tree_rss() < before + 100 * MIB
         child.communicate(b"\n")
-    assert memory.peak_tree_rss() > before + 128 * MIB
+    assert usage.peak_tree_rss() > before + 128 * MIB

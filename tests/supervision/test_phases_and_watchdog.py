@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tfa_ext.supervision import board, phases
+from tfa_ext.supervision import phases, status
 from tfa_ext.supervision.watchdog import Watchdog
 
 
@@ -17,7 +17,7 @@ def heartbeats():
 @pytest.fixture
 def stall_within(run_board, clock, heartbeats):
     """Lets some seconds pass under a watchdog with a 5 s timeout, and returns its verdict."""
-    run_board.slots[board.STALL_MILLISECONDS] = 5000
+    run_board.slots[status.STALL_MILLISECONDS] = 5000
     watchdog = Watchdog(run_board, heartbeats.append)
 
     def pass_time(seconds, step=lambda: None):

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tfa_ext.supervision import limits
-from tfa_ext.supervision.cgroups import Cgroups
+from tfa_ext.supervision.memory import limits
+from tfa_ext.supervision.memory.cgroups import Cgroups
 
 GIB = 2**30
 V2 = {

@@ -175,7 +175,7 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(
         f"import sys; sys.path.insert(0, {str(Path(tfa_ext.__file__).parents[1])!r})\n"
-        "from tfa_ext.supervision.supervisor import run_supervised\n"
+        "from tfa_ext.supervision.process.supervisor import run_supervised\n"
         "sys.exit(run_supervised(int))\n"
     )
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)

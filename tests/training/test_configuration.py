@@ -8,8 +8,8 @@ import tensorflow as tf
 import tfa_ext
 from tfa_ext.configuration import files
 from tfa_ext.configuration.bindings import run_bindings
-from tfa_ext.supervision import memory
-from tfa_ext.training import assembly
+from tfa_ext.supervision.memory import usage
+from tfa_ext.training import build
 from tfa_ext.training.settings import ALIASES
 
 TEXT = "# Größe\ninclude 'parts/base.gin'\ntrain_eval.rollout_length = %LENGTH\n"
@@ -18,12 +18,10 @@ TEXT = "# Größe\ninclude 'parts/base.gin'\ntrain_eval.rollout_length = %LENGTH
 def settle(files=(), params=(), **flags):
     """The final settings, and `RndPpoAgent.num_epochs`."""
     with run_bindings(ALIASES) as bindings:
-        given = assembly.read_sources(
-            bindings, assembly.Sources(files, params, {"dry_run": True, **flags})
+        given = build.read_sources(
+            bindings, build.Sources(files, params, {"dry_run": True, **flags})
         )
-        return assembly.complete_settings(bindings, given)[0], bindings.get(
-            "RndPpoAgent.num_epochs"
-        )
+        return build.complete_settings(bindings, given)[0], bindings.get("RndPpoAgent.num_epochs")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
@@ -116,7 +114,7 @@ def test_every_preset_builds_and_uses_all_it_binds(preset, capsys):
 def test_chunks_shrink_to_fit_the_limit():
     options = {"env_name": "fault_envs:Pictures-v0", "rollout_length": 512, "dry_run": True}
     chunk = "RndPpoAgent.chunk_size = 4096"  # 3 GiB of activations
-    limit = memory.tree_rss() / 2**30 + 1.2
+    limit = usage.tree_rss() / 2**30 + 1.2
     result = tfa_ext.train_eval(gin_param=chunk, memory_limit_gb=limit, **options)
     assert 64 <= result.agent.executor.chunk_size <= 1024
     assert not compiles_with_xla(result.agent)

@@ -16,8 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tfa_ext
 from tfa_ext.agents.on_policy import OnPolicyAgent
-from tfa_ext.training import atomic
-from tfa_ext.training.checkpoints import Checkpoints, Counters, Snapshot
+from tfa_ext.run_folder import atomic
+from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 PLAIN = {"env_name": "CartPole-v1", "use_rnd": False, "num_eval_episodes": 0}

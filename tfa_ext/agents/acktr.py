@@ -8,13 +8,13 @@ import tf_keras
 from tf_agents.trajectories import trajectory
 
 from tfa_ext import errors
-from tfa_ext.agents import minibatches
-from tfa_ext.agents.executor import dim
-from tfa_ext.agents.first_order import FirstOrder
 from tfa_ext.agents.on_policy import OnPolicyAgent, means, weighted_sums
-from tfa_ext.agents.random_stream import substream
-from tfa_ext.agents.rnd_bonus import RndBonus
 from tfa_ext.agents.targets import Metrics, Targets
+from tfa_ext.bonuses.rnd import RndBonus
+from tfa_ext.compute import minibatches
+from tfa_ext.compute.executor import dim
+from tfa_ext.compute.first_order import FirstOrder
+from tfa_ext.compute.random_stream import substream
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.supervision import phases
 

@@ -10,13 +10,13 @@ from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import trajectory
 
 from tfa_ext import errors
-from tfa_ext.agents import minibatches
-from tfa_ext.agents.executor import Executor
 from tfa_ext.agents.policy import ActorCriticPolicy
-from tfa_ext.agents.random_stream import RandomStream
-from tfa_ext.agents.replicas import Replicas
-from tfa_ext.agents.rnd_bonus import Novelty, RndBonus
 from tfa_ext.agents.targets import Metrics, TargetMaker, Targets
+from tfa_ext.bonuses.rnd import Novelty, RndBonus
+from tfa_ext.compute import minibatches
+from tfa_ext.compute.executor import Executor
+from tfa_ext.compute.random_stream import RandomStream
+from tfa_ext.compute.replicas import Replicas
 from tfa_ext.networks import distributions
 from tfa_ext.networks.factory import make_network
 from tfa_ext.networks.footprint import measure_footprint

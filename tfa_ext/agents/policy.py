@@ -10,7 +10,7 @@ from tf_agents.trajectories import policy_step
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import specs
-from tfa_ext.agents.random_stream import RandomStream, substream
+from tfa_ext.compute.random_stream import RandomStream, substream
 from tfa_ext.errors import ConfigError
 from tfa_ext.networks import distributions
 from tfa_ext.normalization.observations import ObservationNormalizer

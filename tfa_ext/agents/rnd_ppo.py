@@ -8,11 +8,11 @@ import tensorflow as tf
 from tf_agents.trajectories import trajectory
 
 from tfa_ext import errors
-from tfa_ext.agents import first_order, minibatches
-from tfa_ext.agents.executor import add, repeat
 from tfa_ext.agents.on_policy import OnPolicyAgent, means
-from tfa_ext.agents.rnd_bonus import RndBonus
 from tfa_ext.agents.targets import Metrics
+from tfa_ext.bonuses.rnd import RndBonus
+from tfa_ext.compute import first_order, minibatches
+from tfa_ext.compute.executor import add, repeat
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 
 _SUMMED = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "weight")

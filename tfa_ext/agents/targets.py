@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tf_agents.trajectories import trajectory
 
-from tfa_ext.agents import advantages, minibatches
-from tfa_ext.agents.executor import Executor, dim
-from tfa_ext.agents.rnd_bonus import Novelty, RndBonus
+from tfa_ext.agents import advantages
+from tfa_ext.bonuses.rnd import Novelty, RndBonus
+from tfa_ext.compute import minibatches
+from tfa_ext.compute.executor import Executor, dim
 from tfa_ext.normalization.returns import ReturnScaler
 
 Metrics = dict[str, tf.Tensor]

@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from tfa_ext import console
 from tfa_ext.cli.doctor_versions import Finding, check_packages, check_python
 from tfa_ext.errors import check_float
-from tfa_ext.supervision import children, devices, limits
-from tfa_ext.supervision.isolated import run_isolated
+from tfa_ext.supervision import devices
+from tfa_ext.supervision.memory import limits
+from tfa_ext.supervision.process import children
+from tfa_ext.supervision.process.isolated import run_isolated
 
 _TIMEOUT_SECS = 120.0
 _MIN_MEMORY_BYTES = 2**30  # TensorFlow and TF-Agents take 0.7 GiB on import

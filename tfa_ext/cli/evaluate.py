@@ -7,7 +7,7 @@ from pathlib import Path
 from tfa_ext import console, errors
 from tfa_ext.cli import process
 from tfa_ext.reporting import run_files
-from tfa_ext.supervision.supervisor import run_supervised
+from tfa_ext.supervision.process.supervisor import run_supervised
 
 
 def main(arguments: list[str]) -> int:
@@ -38,7 +38,7 @@ def _evaluate(
     root: Path, which: str, greedy: bool | None, count: int, seed: int, video: Path | None
 ) -> int:
     process.load_package()
-    from tfa_ext.training.replay import replay
+    from tfa_ext.training.play import replay
 
     replay(root, which, greedy, count, seed, video)
     return 0

@@ -10,7 +10,8 @@ import platform
 import sys
 
 from tfa_ext.errors import ConfigError
-from tfa_ext.supervision import limits, phases
+from tfa_ext.supervision import phases
+from tfa_ext.supervision.memory import limits
 
 # Parameters of glibc's mallopt.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8

@@ -9,7 +9,7 @@ from tfa_ext.cli import process
 from tfa_ext.cli.flags import TrainingFlags
 from tfa_ext.configuration import files
 from tfa_ext.errors import ConfigError
-from tfa_ext.supervision.supervisor import run_supervised
+from tfa_ext.supervision.process.supervisor import run_supervised
 
 
 def main(algorithm: str, arguments: Sequence[str]) -> int:
@@ -35,7 +35,7 @@ def _train(
     if log_to_stderr:
         console.send_all_to_stderr()
     process.load_package()
-    from tfa_ext.training import assembly, train_eval
+    from tfa_ext.training import build, train_eval
 
-    train_eval.execute(assembly.Sources(gin_files, gin_params, overrides, "the flag --{}"), (), [])
+    train_eval.execute(build.Sources(gin_files, gin_params, overrides, "the flag --{}"), (), [])
     return 0

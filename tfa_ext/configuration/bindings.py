@@ -1,7 +1,4 @@
-"""A run's gin bindings: where each came from, and whether it was used.
-
-Gin has no public way to do either, so this is the one module that reads its internals.
-"""
+"""A run's gin bindings: where each came from, and whether it was used."""
 
 import contextlib
 import difflib
@@ -17,7 +14,7 @@ import numpy as np
 from gin import config as gin_config
 from gin import config_parser
 
-from tfa_ext.configuration import files
+from tfa_ext.configuration import files, gin_internals
 from tfa_ext.errors import ConfigError
 
 _Key = tuple[str, str, str]  # scope, complete selector, argument
@@ -47,7 +44,7 @@ class Bindings:
         self._origins: dict[_Key, str] = {}
         self._defaults: set[_Key] = set()
         self._reading_defaults = False
-        for (scope, selector), values in list(gin_config._CONFIG.items()):
+        for (scope, selector), values in list(gin_internals.BOUND.items()):
             for argument in list(values):
                 self._set((scope, selector, argument), _bindable(values.pop(argument)), _EARLIER)
 
@@ -77,19 +74,19 @@ class Bindings:
     def record(self, name: str, value: Any) -> None:
         """Puts a value that the run chose for itself into the saved configuration."""
         scope, selector, argument = _key(name)
-        gin_config._OPERATIVE_CONFIG.setdefault((scope, selector), {})[argument] = value
+        gin_internals.USED.setdefault((scope, selector), {})[argument] = value
 
     def get(self, name: str, default: Any = None) -> Any:
         scope, selector, argument = _key(name)
-        value = gin_config._CONFIG.get((scope, selector), {}).get(argument, default)
+        value = gin_internals.BOUND.get((scope, selector), {}).get(argument, default)
         return value.value if isinstance(value, _Verbatim) else value
 
     def text(self, name: str) -> str:
         """A setting as `operative_values` shows it, even before anything has used it."""
         scope, selector, argument = _key(name)
-        parameters = inspect.signature(gin_config._REGISTRY[selector].wrapped).parameters
+        parameters = inspect.signature(gin_internals.REGISTRY[selector].wrapped).parameters
         default = parameters[argument].default
-        return _text(gin_config._CONFIG.get((scope, selector), {}).get(argument, default))
+        return _text(gin_internals.BOUND.get((scope, selector), {}).get(argument, default))
 
     def explain(self, error: ConfigError) -> ConfigError:
         """Returns `error` with the place that set each setting it names."""
@@ -116,14 +113,14 @@ class Bindings:
         """The text of every setting in force, defaults included, by name."""
         return {
             _name((scope, selector, argument)): _text(value)
-            for (scope, selector), values in gin_config._OPERATIVE_CONFIG.items()
+            for (scope, selector), values in gin_internals.USED.items()
             for argument, value in values.items()
         }
 
     def operative_text(self) -> str:
         """A gin file that repeats the run. It refuses to, until any Python objects are given."""
         for scope, selector, argument in self._aliases:
-            gin_config._OPERATIVE_CONFIG.get((scope, selector), {}).pop(argument, None)
+            gin_internals.USED.get((scope, selector), {}).pop(argument, None)
         objects = [name for name, text in self.operative_values().items() if text == _OBJECT]
         notes = [f"{name} = %{_PLACEHOLDER}\n" for name in objects]
         return "".join(notes) + gin.operative_config_str()
@@ -138,36 +135,35 @@ class Bindings:
             return
         else:
             self._defaults.add(key)
-        gin_config._CONFIG.setdefault(key[:2], {})[key[2]] = value
+        gin_internals.BOUND.setdefault(key[:2], {})[key[2]] = value
         self._origins[key] = origin
 
     def _read(self, text: str, label: str, chain: tuple[Path, ...]) -> None:
         def place(line: int) -> str:
             return f"{label}, line {line}" if chain else label
 
-        with gin_config._parse_scope() as context:
+        with gin_internals.parsing() as run_import:
             for statement in _statements(text, place):
                 origin = place(statement.location.line_num)
                 with _blaming(origin):
                     if isinstance(statement, config_parser.IncludeStatement):
                         self.read_file(statement.filename, chain)
                     elif isinstance(statement, config_parser.ImportStatement):
-                        context.process_import(statement)
+                        run_import(statement)
                     elif isinstance(statement, config_parser.BindingStatement):
                         scope, selector, argument, value, _ = statement
                         if not argument:
                             scope = f"{scope}/{selector}".lstrip("/")
                             selector, argument = "gin.macro", "value"
                         self._set(_key((scope, selector, argument)), value, origin)
-            gin_config._IMPORTS.update(context.imports)
 
     def check_macros(self) -> None:
         """Refuses a `%name` that nothing defines, which gin would only notice on use."""
         for (scope, selector, argument), origin in self._origins.items():
-            value = gin_config._CONFIG[scope, selector][argument]
+            value = gin_internals.BOUND[scope, selector][argument]
             for reference in gin_config.iterate_references(value):
                 key = reference.config_key
-                if key[1] == "gin.macro" and key not in gin_config._CONFIG:
+                if key[1] == "gin.macro" and key not in gin_internals.BOUND:
                     name = "/".join(reference.scopes)
                     fix = f"Add `{name} = ...`."
                     if name == _PLACEHOLDER:
@@ -178,24 +174,12 @@ class Bindings:
 @contextlib.contextmanager
 def run_bindings(aliases: Mapping[str, str]) -> Iterator[Bindings]:
     """Starts from gin's present state and restores it after, so a notebook cell can run twice."""
-    stores = (gin_config._CONFIG, gin_config._OPERATIVE_CONFIG)
-    saved = [{key: dict(values) for key, values in store.items()} for store in stores]
-    imports, singletons = set(gin_config._IMPORTS), dict(gin_config._SINGLETONS)
-    gin_config._OPERATIVE_CONFIG.clear()
-    try:
+    with gin_internals.starting_from(gin_internals.BOUND):
         bindings = Bindings(aliases)
         try:
             yield bindings
         except ConfigError as error:
             raise bindings.explain(error).with_traceback(error.__traceback__) from error.__cause__
-    finally:
-        for store, before in zip(
-            (*stores, gin_config._IMPORTS, gin_config._SINGLETONS),
-            (*saved, imports, singletons),
-            strict=True,
-        ):
-            store.clear()
-            store.update(before)
 
 
 def _statements(text: str, place: Any) -> Iterator[Any]:
@@ -204,7 +188,9 @@ def _statements(text: str, place: Any) -> Iterator[Any]:
         parser = config_parser.ConfigParser(text, gin_config.ParserDelegate())
         yield from parser
     except (SyntaxError, ValueError, tokenize.TokenError) as error:
-        line = getattr(error, "lineno", None) or (parser._current_token.start[0] if parser else 1)
+        line = getattr(error, "lineno", None) or (
+            gin_internals.current_line(parser) if parser else 1
+        )
         source = "".join(text.split("\n")[line - 1 : line]).strip()
         cause = str(getattr(error, "msg", error)).splitlines()[0].rstrip(".")
         raise ConfigError(
@@ -236,7 +222,7 @@ def _key(name: str | _Key) -> _Key:
 def _suggestion(written: str) -> str:
     known = [
         f"{configurable.name}.{argument}"
-        for _, configurable in gin_config._REGISTRY.items()
+        for _, configurable in gin_internals.REGISTRY.items()
         if configurable.selector.startswith("tfa_ext") or written.startswith(configurable.name)
         for argument in inspect.signature(configurable.wrapped).parameters
         if argument not in (configurable.denylist or ())
@@ -254,7 +240,7 @@ def _name(key: _Key) -> str:
     scope, selector, argument = key
     if selector == "gin.macro":
         return scope
-    return f"{scope}/{gin_config._REGISTRY[selector].name}.{argument}".lstrip("/")
+    return f"{scope}/{gin_internals.REGISTRY[selector].name}.{argument}".lstrip("/")
 
 
 def _bindable(value: Any) -> Any:
@@ -262,7 +248,7 @@ def _bindable(value: Any) -> Any:
     if isinstance(value, _Verbatim):
         return value
     plain = _map_leaves(lambda x: x.item() if isinstance(x, np.generic) else x, value)
-    is_literal = not callable(plain) and gin_config._is_literally_representable(plain)
+    is_literal = not callable(plain) and gin_internals.is_literal(plain)
     return plain if is_literal else _Verbatim(value)
 
 
@@ -276,7 +262,7 @@ def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _without_macro(value: Any) -> Any:
     if isinstance(value, gin_config.ConfigurableReference) and value.config_key[1] == "gin.macro":
-        return _map_leaves(_without_macro, gin_config._CONFIG[value.config_key]["value"])
+        return _map_leaves(_without_macro, gin_internals.BOUND[value.config_key]["value"])
     return value
 
 
@@ -290,5 +276,5 @@ def _is_used(key: _Key) -> bool:
         used == selector
         and argument in values
         and f"{used_scope}/".startswith(scope and f"{scope}/")
-        for (used_scope, used), values in gin_config._OPERATIVE_CONFIG.items()
+        for (used_scope, used), values in gin_internals.USED.items()
     )

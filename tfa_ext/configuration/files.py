@@ -1,21 +1,17 @@
 """Finds and decodes gin files."""
 
-import codecs
 import difflib
 import os
 from pathlib import Path
+
+import charset_normalizer
 
 from tfa_ext.errors import ConfigError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _SHIPPED = _PACKAGE / "presets"  # where a wheel has the checkout's gin/ folder
 PRESETS = _SHIPPED if _SHIPPED.is_dir() else _PACKAGE.parent / "gin"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def preset_names() -> list[str]:
@@ -45,26 +41,12 @@ def label(path: Path) -> str:
 def read_text(path: Path) -> str:
     """Returns the file as clean text, whichever editor saved it."""
     try:
-        data = path.read_bytes()
-        text = data.decode(_encoding(data))
+        # The default threshold takes the punctuation of a short file for noise.
+        decoded = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
     except OSError as error:
         raise ConfigError(f"Cannot read the gin file {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}, line {line}: this is not text. Save it as UTF-8.") from error
+    if decoded is None:
+        raise ConfigError(f"{path} is not text. Save it as UTF-8.")
     # A byte-order mark is in mid-file after `cat`, and Ctrl+Z ends files from DOS tools.
-    text = text.replace("\ufeff", "").rstrip("\x1a")
+    text = str(decoded).replace("\ufeff", "").rstrip("\x1a")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:  # UTF-16 without a mark
-        return "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        return "cp1252"  # what Notepad calls ANSI
-    return "utf-8"

@@ -8,9 +8,10 @@ from tf_agents.specs import array_spec
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import fields, group, ids, quiet, stacking
-from tfa_ext.environments import layout as layout_lib
+from tfa_ext.environments import ids, in_process, quiet
 from tfa_ext.environments import source as source_lib
+from tfa_ext.environments.spaces import fields, stacking
+from tfa_ext.environments.spaces import layout as layout_lib
 
 _HUGE = 1e30  # Gymnasium environments often write float32's largest value for "no bound".
 
@@ -80,7 +81,7 @@ class BatchedEnvironment(py_environment.PyEnvironment):
 class Viewer(BatchedEnvironment):
     """A batch of one environment that can also be watched."""
 
-    def __init__(self, source: group.Group, protocol: str) -> None:
+    def __init__(self, source: in_process.InProcess, protocol: str) -> None:
         super().__init__(source, 1, protocol)
         self._env = source.envs[0]
 

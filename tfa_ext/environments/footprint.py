@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tfa_ext.environments import group, source
-from tfa_ext.environments import layout as layout_lib
-from tfa_ext.environments import recipe as recipe_lib
-from tfa_ext.supervision import tree
+from tfa_ext.environments import definition as definition_lib
+from tfa_ext.environments import in_process, source
+from tfa_ext.environments.spaces import layout as layout_lib
+from tfa_ext.supervision.process import tree
 
 _KIB, _MIB = 2**10, 2**20
 _ATARI_GAME_BYTES = 1450 * _KIB  # measured: an emulator and its two raw screens
@@ -32,7 +32,7 @@ class Measurement(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Footprint:
+class BatchCost:
     """Bytes that a batch takes for each environment, and for each of its workers or threads."""
 
     per_env: int
@@ -44,11 +44,11 @@ class Footprint:
         return _SLACK_BYTES + num_envs * self.per_env + workers * self.per_worker
 
     @classmethod
-    def of_native_atari(cls, layout: layout_lib.Layout, num_threads: int) -> "Footprint":
+    def of_native_atari(cls, layout: layout_lib.Layout, num_threads: int) -> "BatchCost":
         return cls(_ATARI_GAME_BYTES + _buffer_bytes(layout, 3), _ATARI_THREAD_BYTES, num_threads)
 
     @classmethod
-    def of_measured(cls, measured: Measurement, num_workers: int) -> "Footprint":
+    def of_measured(cls, measured: Measurement, num_workers: int) -> "BatchCost":
         # From a worker, a frame is also pickled, queued, received, unpickled and joined.
         buffers = _buffer_bytes(measured.layout, 7 if num_workers else 2)
         raw = sum(math.prod(leaf.raw_shape) * leaf.raw_itemsize for leaf in measured.layout.leaves)
@@ -57,27 +57,31 @@ class Footprint:
 
 
 def measure(
-    recipe: recipe_lib.Recipe, seeds: Mapping[int, int], poll: Callable[[int | None], None]
+    definition: definition_lib.Definition,
+    seeds: Mapping[int, int],
+    poll: Callable[[int | None], None],
 ) -> Measurement:
     """Builds, resets and closes one environment.
 
     The first copy in a process also pays for imports and caches. So where it seems costly, and
     where freed memory can be handed back, a second is measured after the first has closed.
     """
-    layout, grown, total = _measure_once(recipe, seeds, poll)
+    layout, grown, total = _measure_once(definition, seeds, poll)
     if grown > _SMALL_COPY_BYTES and _release_free_memory():
         gc.collect()
-        layout, grown, total = _measure_once(recipe, seeds, poll)
+        layout, grown, total = _measure_once(definition, seeds, poll)
     return Measurement(layout, max(grown, _SMALL_COPY_BYTES), total - grown)
 
 
 def _measure_once(
-    recipe: recipe_lib.Recipe, seeds: Mapping[int, int], poll: Callable[[int | None], None]
+    definition: definition_lib.Definition,
+    seeds: Mapping[int, int],
+    poll: Callable[[int | None], None],
 ) -> tuple[layout_lib.Layout, int, int]:
     """Returns the layout, the bytes that the environment added, and the bytes in all."""
     _release_free_memory()
     before, objects_before = _resident_bytes(), sys.getallocatedblocks()
-    running = group.Group(recipe.make, seeds, recipe.preprocessing, poll)
+    running = in_process.InProcess(definition.make, seeds, definition.preprocessing, poll)
     try:
         running.reset()
         _release_free_memory()

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import gin
 
 from tfa_ext import errors
-from tfa_ext.environments import footprint, group, notices, pool, source
-from tfa_ext.environments import layout as layout_lib
-from tfa_ext.environments import recipe as recipe_lib
-from tfa_ext.environments.atari_protocol import AtariProtocol
-from tfa_ext.environments.preprocessing import Preprocessing
-from tfa_ext.supervision import limits, phases
+from tfa_ext.environments import definition as definition_lib
+from tfa_ext.environments import footprint, in_process, notices, source
+from tfa_ext.environments.atari.protocol import AtariProtocol
+from tfa_ext.environments.spaces import layout as layout_lib
+from tfa_ext.environments.spaces.preprocessing import Preprocessing
+from tfa_ext.environments.workers import pool
+from tfa_ext.supervision import phases
+from tfa_ext.supervision.memory import limits
 
 if TYPE_CHECKING:
     from tfa_ext.environments import batched
@@ -29,7 +31,7 @@ __all__ = [
 
 @gin.configurable(module="tfa_ext")
 def load_environment(
-    env_name: recipe_lib.EnvName,
+    env_name: definition_lib.EnvName,
     num_envs: int = 1,
     seed: int | None = None,
     *,
@@ -62,42 +64,48 @@ def load_environment(
     """
     num_envs = errors.check_int("load_environment.num_envs", num_envs)
     seeds = _seeds(seed, first_index, num_envs)
-    recipe = recipe_lib.make_recipe(
+    definition = definition_lib.define(
         env_name, env_kwargs, wrappers, max_episode_steps, preprocessing, atari_protocol
     )
-    num_workers = min(_count_workers(num_workers, recipe), num_envs)
+    num_workers = min(_count_workers(num_workers, definition), num_envs)
     num_threads = min(_count_threads(num_threads), num_envs)
     from tfa_ext.environments import batched  # Slow, so it comes after every check.
 
     running: source.Source
-    if recipe.atari is not None and recipe.is_native_atari:
-        from tfa_ext.environments import atari_vector
+    if definition.atari is not None and definition.is_native_atari:
+        from tfa_ext.environments.atari import vector
 
-        running = atari_vector.AtariVector(recipe.atari, seeds, recipe.preprocessing, num_threads)
+        running = vector.AtariVector(definition.atari, seeds, definition.preprocessing, num_threads)
         place = f"native vector path, {_count(num_threads, 'thread')}"
     elif num_workers:
-        running, place = pool.Pool(recipe, seeds, num_workers), _count(num_workers, "worker")
+        running, place = pool.Pool(definition, seeds, num_workers), _count(num_workers, "worker")
     else:
-        running = group.Group(recipe.make, seeds, recipe.preprocessing, phases.poll)
+        running = in_process.InProcess(
+            definition.make, seeds, definition.preprocessing, phases.poll
+        )
         place = "in-process"
-    _give_notices(recipe, running.layout)
-    return batched.BatchedEnvironment(running, num_envs, _protocol(recipe, running.layout, place))
+    _give_notices(definition, running.layout)
+    return batched.BatchedEnvironment(
+        running, num_envs, _protocol(definition, running.layout, place)
+    )
 
 
 def load_viewer(
-    env_name: recipe_lib.EnvName, seed: int | None = None, **settings: Any
+    env_name: definition_lib.EnvName, seed: int | None = None, **settings: Any
 ) -> "batched.Viewer":
     """Returns a batch of one in-process environment with `render()` and, on Atari, `ram()`.
 
     It follows the gin bindings of `load_environment`, whose keyword arguments override them.
     """
-    recipe, bound = _bound_recipe(env_name, settings)
+    definition, bound = _bound_definition(env_name, settings)
     seeds = _seeds(seed, bound.get("first_index", 0), 1)
     from tfa_ext.environments import batched
 
-    running = group.Group(recipe.with_rendering().make, seeds, recipe.preprocessing, phases.poll)
-    _give_notices(recipe, running.layout)
-    return batched.Viewer(running, _protocol(recipe, running.layout, "in-process"))
+    running = in_process.InProcess(
+        definition.with_rendering().make, seeds, definition.preprocessing, phases.poll
+    )
+    _give_notices(definition, running.layout)
+    return batched.Viewer(running, _protocol(definition, running.layout, "in-process"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,56 +123,56 @@ class EnvironmentInfo:
     kind: str
     time_step_spec: Any
     action_spec: Any
-    _footprint: footprint.Footprint = dataclasses.field(repr=False)
+    _footprint: footprint.BatchCost = dataclasses.field(repr=False)
 
     def resident_bytes(self, num_envs: int) -> int:
         """The memory that a batch will add to the process tree, with workers and step buffers."""
         return self._footprint.resident_bytes(num_envs)
 
 
-def inspect_environment(env_name: recipe_lib.EnvName, **settings: Any) -> EnvironmentInfo:
+def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> EnvironmentInfo:
     """Builds one copy of an environment, in a worker if workers are asked for, and closes it.
 
     It follows the gin bindings of `load_environment`, whose keyword arguments override them.
     """
-    recipe, bound = _bound_recipe(env_name, settings)
-    num_workers = _count_workers(bound.get("num_workers", 0), recipe)
+    definition, bound = _bound_definition(env_name, settings)
+    num_workers = _count_workers(bound.get("num_workers", 0), definition)
     num_threads = _count_threads(bound.get("num_threads"))
     seeds = _seeds(bound.get("seed") or 0, bound.get("first_index", 0), 1)
-    if recipe.atari is not None and recipe.is_native_atari:
-        from tfa_ext.environments import atari_vector
+    if definition.atari is not None and definition.is_native_atari:
+        from tfa_ext.environments.atari import vector
 
-        layout = atari_vector.describe(recipe.atari, recipe.preprocessing)
-        cost = footprint.Footprint.of_native_atari(layout, num_threads)
+        layout = vector.describe(definition.atari, definition.preprocessing)
+        cost = footprint.BatchCost.of_native_atari(layout, num_threads)
     else:
         measured = (
-            pool.measure(recipe, seeds)
+            pool.measure(definition, seeds)
             if num_workers
-            else footprint.measure(recipe, seeds, phases.poll)
+            else footprint.measure(definition, seeds, phases.poll)
         )
-        layout, cost = measured.layout, footprint.Footprint.of_measured(measured, num_workers)
-    _give_notices(recipe, layout)
+        layout, cost = measured.layout, footprint.BatchCost.of_measured(measured, num_workers)
+    _give_notices(definition, layout)
     from tfa_ext.environments import batched
 
-    if recipe.atari is not None:
+    if definition.atari is not None:
         kind = "atari"
     elif any(leaf.image is not None for leaf in layout.leaves):
         kind = "pixels"
     else:
         kind = "continuous" if layout.action.is_continuous else "discrete"
     return EnvironmentInfo(
-        recipe.name, kind, batched.time_step_spec(layout), batched.action_spec(layout), cost
+        definition.name, kind, batched.time_step_spec(layout), batched.action_spec(layout), cost
     )
 
 
-def _bound_recipe(
-    env_name: recipe_lib.EnvName, overrides: Mapping[str, Any]
-) -> tuple[recipe_lib.Recipe, dict[str, Any]]:
-    """Returns the recipe that `load_environment` would use, and all its arguments."""
+def _bound_definition(
+    env_name: definition_lib.EnvName, overrides: Mapping[str, Any]
+) -> tuple[definition_lib.Definition, dict[str, Any]]:
+    """Returns the definition that `load_environment` would use, and all its arguments."""
     bound = {**gin.get_bindings(load_environment), **overrides}
     of_batch = ("env_name", "num_envs", "seed", "num_workers", "num_threads", "first_index")
-    of_recipe = {key: value for key, value in bound.items() if key not in of_batch}
-    return recipe_lib.make_recipe(env_name, **of_recipe), bound
+    of_definition = {key: value for key, value in bound.items() if key not in of_batch}
+    return definition_lib.define(env_name, **of_definition), bound
 
 
 def _seeds(seed: int | None, first_index: int, count: int) -> dict[int, int]:
@@ -174,14 +182,14 @@ def _seeds(seed: int | None, first_index: int, count: int) -> dict[int, int]:
     return source.derive_seeds(seed, first_index, count)
 
 
-def _count_workers(num_workers: int | str, recipe: recipe_lib.Recipe) -> int:
+def _count_workers(num_workers: int | str, definition: definition_lib.Definition) -> int:
     setting = "load_environment.num_workers"
     if isinstance(num_workers, str) and num_workers != "auto":
         raise errors.refuse(setting, num_workers, "a whole number, or 'auto'")
     count = (
         _count_threads(None) if num_workers == "auto" else errors.check_int(setting, num_workers, 0)
     )
-    if count and recipe.is_native_atari:
+    if count and definition.is_native_atari:
         notices.notify(f"{setting} has no effect: Atari runs in native threads, which is faster.")
         return 0
     return count
@@ -193,27 +201,29 @@ def _count_threads(num_threads: int | None) -> int:
     return errors.check_int("load_environment.num_threads", num_threads)
 
 
-def _give_notices(recipe: recipe_lib.Recipe, layout: layout_lib.Layout) -> None:
+def _give_notices(definition: definition_lib.Definition, layout: layout_lib.Layout) -> None:
     if layout.dropped:
         notices.notify(
-            f"{recipe.name}: text is left out of observations: {', '.join(layout.dropped)}."
+            f"{definition.name}: text is left out of observations: {', '.join(layout.dropped)}."
         )
-    if recipe.atari is not None and not recipe.is_native_atari:
-        causes = [*recipe.atari.other_kwargs, *(["wrappers"] if recipe.wrappers else [])]
+    if definition.atari is not None and not definition.is_native_atari:
+        causes = [*definition.atari.other_kwargs, *(["wrappers"] if definition.wrappers else [])]
         notices.notify(
-            f"{recipe.name}: the native vector path does not support {' or '.join(causes)}, so "
+            f"{definition.name}: the native vector path does not support {' or '.join(causes)}, so "
             "each game runs on an emulator of its own, by the same rules but more slowly. Set "
             "load_environment.num_workers = 'auto' to use every CPU."
         )
 
 
-def _protocol(recipe: recipe_lib.Recipe, layout: layout_lib.Layout, place: str) -> str:
+def _protocol(definition: definition_lib.Definition, layout: layout_lib.Layout, place: str) -> str:
     parts = [place, layout.summary()]
-    if recipe.atari is not None:
-        parts.insert(0, recipe.atari.summary())
-    elif cap := recipe.max_episode_steps or getattr(recipe.origin, "max_episode_steps", None):
+    if definition.atari is not None:
+        parts.insert(0, definition.atari.summary())
+    elif cap := definition.max_episode_steps or getattr(
+        definition.origin, "max_episode_steps", None
+    ):
         parts.insert(0, f"episodes capped at {cap:,} steps")
-    return f"{recipe.name}: {'; '.join(parts)}"
+    return f"{definition.name}: {'; '.join(parts)}"
 
 
 def _count(number: int, noun: str) -> str:

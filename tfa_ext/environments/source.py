@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tfa_ext import console, errors
-from tfa_ext.environments import layout as layout_lib
+from tfa_ext.environments.spaces import layout as layout_lib
 
 FIRST, MID, LAST = 0, 1, 2  # TF-Agents' step types, which workers cannot import
 

@@ -12,7 +12,7 @@ from tfa_ext.kfac import inverses
 from tfa_ext.kfac.capture import record_calls
 from tfa_ext.kfac.fisher import sum_factors
 from tfa_ext.kfac.plan import Limits, make_plan, state_shapes
-from tfa_ext.supervision.memory import require_memory
+from tfa_ext.supervision.memory.usage import require_memory
 
 _COLD_GRADIENT_NORM = 0.5
 _MAX_FAILURES_IN_A_ROW = 10

@@ -11,7 +11,7 @@ from tf_agents.specs import tensor_spec
 
 from tfa_ext import specs
 from tfa_ext.errors import ConfigError
-from tfa_ext.supervision.memory import require_memory
+from tfa_ext.supervision.memory.usage import require_memory
 
 ConvLayers = Sequence[tuple[int, int, int]]
 NATURE_CONVOLUTIONS: ConvLayers = ((32, 8, 4), (64, 4, 2), (64, 3, 1))

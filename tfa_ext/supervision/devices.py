@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 from typing import NamedTuple
 
-from tfa_ext.supervision.isolated import Outcome, run_isolated
+from tfa_ext.supervision.process.isolated import Outcome, run_isolated
 
 GPU_FIX = (
     "Check that `nvidia-smi` works, and install a TensorFlow built for this GPU: "

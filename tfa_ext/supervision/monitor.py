@@ -9,9 +9,10 @@ from collections.abc import Callable
 
 import psutil
 
-from tfa_ext.supervision import board, children, tree
-from tfa_ext.supervision.memory_guard import MemoryGuard
+from tfa_ext.supervision import status
+from tfa_ext.supervision.memory.guard import MemoryGuard
 from tfa_ext.supervision.phases import Deadline
+from tfa_ext.supervision.process import children, tree
 from tfa_ext.supervision.watchdog import Watchdog
 
 TICK_SECS = 0.25
@@ -22,7 +23,7 @@ _SECS_TO_PRINT_STACKS = 0.05
 class Monitor:
     """Judges a run from its board. Its host calls `tick` every TICK_SECS and acts on the result."""
 
-    def __init__(self, run: board.Board, warn: Callable[[str], None]) -> None:
+    def __init__(self, run: status.Board, warn: Callable[[str], None]) -> None:
         self._run = run
         self._warn = warn
         self._watchdog = Watchdog(run, warn)
@@ -42,7 +43,7 @@ class Monitor:
         for pid in tree.family(self._run.run_pid):
             name = self._run.name_process(pid)
             if pid == os.getpid():
-                if pid == self._run.slots[board.TRAINER_PID]:
+                if pid == self._run.slots[status.TRAINER_PID]:
                     self._warn(f"Stacks of {name}:\n{_other_threads_stacks()}")
             elif _is_suspended(pid):
                 self._warn(f"No stacks from {name}: it is suspended.")

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tfa_ext.supervision import board
-from tfa_ext.supervision.board import ENVIRONMENT, MOVED, NOBODY, STOP
+from tfa_ext.supervision import status
+from tfa_ext.supervision.status import ENVIRONMENT, MOVED, NOBODY, STOP
 
 _PATIENT_PHASES = frozenset({"start-up", "compile"})
 _SHIELDED_PHASES = frozenset({"save", "close"})
@@ -115,7 +115,7 @@ def restart_phases() -> None:
 
 def poll(environment: int | None = None) -> None:
     """Reports progress, names the environment about to be waited for, and honours a stop."""
-    slots = board.slots
+    slots = status.slots
     slots[MOVED] = 1
     slots[ENVIRONMENT] = NOBODY if environment is None else environment
     if slots[STOP]:
@@ -124,32 +124,32 @@ def poll(environment: int | None = None) -> None:
 
 def waiting_for(index: int | None) -> None:
     """Names the environment to blame for a stall, without reporting progress."""
-    board.slots[ENVIRONMENT] = NOBODY if index is None else index
+    status.slots[ENVIRONMENT] = NOBODY if index is None else index
 
 
 def check_stop() -> None:
     """Raises StopRequested if a stop is pending, except while saving or closing."""
-    slots = board.slots
+    slots = status.slots
     cause = slots[STOP]
-    if not cause or slots[board.SHIELDED]:
+    if not cause or slots[status.SHIELDED]:
         return
-    slots[board.STOP_HEARD] = 1
-    reason = board.current.read(board.Text.STOP_REASON)
-    raise StopRequested(None if cause == board.FOR_MEMORY else cause, reason)
+    slots[status.STOP_HEARD] = 1
+    reason = status.current.read(status.Text.STOP_REASON)
+    raise StopRequested(None if cause == status.FOR_MEMORY else cause, reason)
 
 
 def stall_timeout() -> float:
     """Returns the seconds that a wait may last: the run's `train_eval.stall_timeout_secs`."""
-    return board.current.stall_timeout
+    return status.current.stall_timeout
 
 
 def _publish(names: list[str]) -> None:
-    slots = board.slots
+    slots = status.slots
     slots[MOVED] = 1  # first, so that the old idle time never meets the new, shorter deadline
     slots[ENVIRONMENT] = NOBODY
-    slots[board.PATIENT] = not _PATIENT_PHASES.isdisjoint(names)
-    slots[board.SHIELDED] = not _SHIELDED_PHASES.isdisjoint(names)
+    slots[status.PATIENT] = not _PATIENT_PHASES.isdisjoint(names)
+    slots[status.SHIELDED] = not _SHIELDED_PHASES.isdisjoint(names)
     if not _PHASES_WITH_NOTHING_TO_SAVE.issuperset(names):
-        slots[board.UNDER_WAY] = 1
-    board.current.write(board.Text.PHASE, names[-1] if names else "")
-    slots[board.PHASE_CHANGES] += 1
+        slots[status.UNDER_WAY] = 1
+    status.current.write(status.Text.PHASE, names[-1] if names else "")
+    slots[status.PHASE_CHANGES] += 1

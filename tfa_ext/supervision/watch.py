@@ -14,10 +14,12 @@ from typing import Any
 
 from tfa_ext import console
 from tfa_ext.errors import TrainingError, check_float
-from tfa_ext.supervision import board, children, limits, phases
-from tfa_ext.supervision.board import DEFAULT_STALL_TIMEOUT_SECS
+from tfa_ext.supervision import phases, status
+from tfa_ext.supervision.memory import limits
 from tfa_ext.supervision.monitor import TICK_SECS, Monitor
-from tfa_ext.supervision.signals import InterruptCounter
+from tfa_ext.supervision.process import children
+from tfa_ext.supervision.process.signals import InterruptCounter
+from tfa_ext.supervision.status import DEFAULT_STALL_TIMEOUT_SECS
 
 _SECS_TO_HEAR_STOP = 3.0
 _LONGEST_TIMEOUT_SECS = 1e12  # keeps the milliseconds within a slot of the board
@@ -38,21 +40,21 @@ class Watching:
         The memory guard starts once it has the planned peak, or else when start-up is over. It
         takes growth up to that peak for granted.
         """
-        slots = board.slots
-        slots[board.MOVED] = 1
+        slots = status.slots
+        slots[status.MOVED] = 1
         if stall_timeout_secs is not None:
             seconds = check_float(
                 "train_eval.stall_timeout_secs", stall_timeout_secs, low_open=True
             )
-            slots[board.STALL_MILLISECONDS] = math.ceil(min(seconds, _LONGEST_TIMEOUT_SECS) * 1000)
+            slots[status.STALL_MILLISECONDS] = math.ceil(min(seconds, _LONGEST_TIMEOUT_SECS) * 1000)
         if memory_limit_gb is not None:
-            slots[board.LIMIT_BYTES] = limits.limit_in_bytes(memory_limit_gb)
+            slots[status.LIMIT_BYTES] = limits.limit_in_bytes(memory_limit_gb)
         if planned_peak_bytes is not None:
-            slots[board.PLANNED_BYTES] = int(planned_peak_bytes)
+            slots[status.PLANNED_BYTES] = int(planned_peak_bytes)
 
     def on_abort(self, summary_path: str | os.PathLike[str]) -> None:
         """Names the JSON file where the supervisor sets "status" and "error" after a kill."""
-        board.current.write(board.Text.SUMMARY_PATH, os.path.abspath(summary_path))
+        status.current.write(status.Text.SUMMARY_PATH, os.path.abspath(summary_path))
 
 
 @contextlib.contextmanager
@@ -69,12 +71,12 @@ def watch(
         KeyboardInterrupt: in the block, on a second SIGINT or when a stop goes unheard.
     """
     with contextlib.ExitStack() as stack:
-        if not board.slots[board.TRAINER_PID]:  # neither supervised nor inside another watch
+        if not status.slots[status.TRAINER_PID]:  # neither supervised nor inside another watch
             stack.enter_context(_InProcessHost())
         phases.restart_phases()
         watching = Watching()
         watching.configure(stall_timeout_secs=stall_timeout_secs, memory_limit_gb=memory_limit_gb)
-        stack.callback(board.current.write, board.Text.SUMMARY_PATH, "")
+        stack.callback(status.current.write, status.Text.SUMMARY_PATH, "")
         yield watching
 
 
@@ -82,7 +84,7 @@ class _InProcessHost:
     """Runs the monitor in a thread, and turns its verdicts into exceptions in the calling one."""
 
     def __init__(self) -> None:
-        self._run = board.current
+        self._run = status.current
         self._training_thread = threading.get_ident()
         self._thread = threading.Thread(target=self._keep_watch, name="monitor", daemon=True)
         self._finished = threading.Event()
@@ -93,7 +95,7 @@ class _InProcessHost:
 
     def __enter__(self) -> None:
         self._run.reset()
-        self._run.slots[board.TRAINER_PID] = os.getpid()
+        self._run.slots[status.TRAINER_PID] = os.getpid()
         self._thread.start()
         if threading.current_thread() is threading.main_thread():
             self._replaced_handlers = children.handle_stop_signals(self._on_signal)
@@ -106,14 +108,14 @@ class _InProcessHost:
         finally:
             for number, handler in self._replaced_handlers.items():
                 signal.signal(number, handler)
-            heard, peak = slots[board.STOP_HEARD], slots[board.PEAK_BYTES]
+            heard, peak = slots[status.STOP_HEARD], slots[status.PEAK_BYTES]
             self._run.reset()
-            slots[board.PEAK_BYTES] = peak
+            slots[status.PEAK_BYTES] = peak
         if self._signal and not heard and error_type is None:
             signal.raise_signal(self._signal)  # too late for this run, so it is the caller's
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
-        if os.getpid() != self._run.slots[board.TRAINER_PID]:  # a fork inherited this handler
+        if os.getpid() != self._run.slots[status.TRAINER_PID]:  # a fork inherited this handler
             signal.signal(number, self._replaced_handlers[number])
             signal.raise_signal(number)
             return
@@ -133,7 +135,7 @@ class _InProcessHost:
             if failure := monitor.tick():
                 console.warn(failure)  # in case native code never lets the exception through
                 self._fail(failure)
-            if not self._signal or slots[board.STOP_HEARD] or slots[board.SHIELDED]:
+            if not self._signal or slots[status.STOP_HEARD] or slots[status.SHIELDED]:
                 unheard.reset()
             elif unheard.expired():
                 unheard.reset()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tfa_ext.supervision import board
+from tfa_ext.supervision import status
 from tfa_ext.supervision.phases import Deadline
 
 HEARTBEAT_SECS = 10.0
@@ -15,7 +15,7 @@ _MIN_PATIENCE_SECS = 120.0
 class Watchdog:
     """Reads progress off the board. Call `check` at least once a second."""
 
-    def __init__(self, run: board.Board, warn: Callable[[str], None]) -> None:
+    def __init__(self, run: status.Board, warn: Callable[[str], None]) -> None:
         self._run = run
         self._warn = warn
         self._idle = Deadline(run.stall_timeout)
@@ -27,16 +27,16 @@ class Watchdog:
         """Prints a heartbeat if one is due. Returns the error message if the run has stalled."""
         slots = self._run.slots
         self._idle.seconds = self._allowance()  # read before MOVED, which is written before it
-        if slots[board.MOVED]:
-            slots[board.MOVED] = 0
+        if slots[status.MOVED]:
+            slots[status.MOVED] = 0
             self._idle.reset()
-        changed_phase = slots[board.PHASE_CHANGES] != self._phase_changes
+        changed_phase = slots[status.PHASE_CHANGES] != self._phase_changes
         if changed_phase:
-            self._phase_changes = slots[board.PHASE_CHANGES]
+            self._phase_changes = slots[status.PHASE_CHANGES]
             self._in_phase.reset()
         # Output is visible only under the supervisor. In a library a new phase stands in for it.
-        if slots[board.PRINTED] or (changed_phase and not slots[board.SUPERVISOR_PID]):
-            slots[board.PRINTED] = 0
+        if slots[status.PRINTED] or (changed_phase and not slots[status.SUPERVISOR_PID]):
+            slots[status.PRINTED] = 0
             self._quiet = Deadline(HEARTBEAT_SECS)
 
         idle_secs, phase_secs = self._idle.elapsed(), self._in_phase.elapsed()
@@ -54,7 +54,7 @@ class Watchdog:
 
     def _allowance(self) -> float:
         slots, timeout = self._run.slots, self._run.stall_timeout
-        if slots[board.PATIENT] and slots[board.ENVIRONMENT] == board.NOBODY:
+        if slots[status.PATIENT] and slots[status.ENVIRONMENT] == status.NOBODY:
             return max(_PATIENCE_FACTOR * timeout, _MIN_PATIENCE_SECS)
         return timeout
 

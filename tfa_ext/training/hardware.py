@@ -11,7 +11,8 @@ import tensorflow as tf
 
 import tfa_ext
 from tfa_ext import compat, console, errors
-from tfa_ext.supervision import devices, limits
+from tfa_ext.supervision import devices
+from tfa_ext.supervision.memory import limits
 from tfa_ext.training.cluster import Cluster
 from tfa_ext.training.settings import Settings
 

@@ -15,12 +15,13 @@ from tfa_ext.reporting.progress import Progress
 from tfa_ext.reporting.run_files import RECENT_EPISODES
 from tfa_ext.rollout.actor import Actor
 from tfa_ext.rollout.collector import Collector, Episode
-from tfa_ext.supervision import memory, phases
-from tfa_ext.training.checkpoints import Counters
+from tfa_ext.run_folder.checkpoints import Counters
+from tfa_ext.run_folder.writer import RunWriter
+from tfa_ext.supervision import phases
+from tfa_ext.supervision.memory import usage
+from tfa_ext.training.chief import Workers
 from tfa_ext.training.evaluation import Evaluator
-from tfa_ext.training.run_folder import RunWriter
 from tfa_ext.training.settings import Settings
-from tfa_ext.training.team import Team
 
 Record = dict[str, Any]
 Callback = Callable[[Record, OnPolicyAgent], bool | None]
@@ -36,7 +37,7 @@ class Loop:
         env: Any,
         settings: Settings,
         counters: Counters,
-        team: Team,
+        team: Workers,
         evaluator: Evaluator | None,
         writer: RunWriter | None,
         callbacks: Sequence[Callback],
@@ -191,7 +192,7 @@ class Loop:
         if time.monotonic() > self._read_at + _SECS_BETWEEN_RESOURCE_READINGS:
             self._read_at, process = time.monotonic(), psutil.Process()
             self._reading = {
-                "rss_bytes": memory.tree_rss(),
+                "rss_bytes": usage.tree_rss(),
                 "threads": process.num_threads(),
                 "open_files": process.num_handles() if psutil.WINDOWS else process.num_fds(),
             }

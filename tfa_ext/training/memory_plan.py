@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from tfa_ext.agents.first_order import FirstOrder
 from tfa_ext.agents.on_policy import OnPolicyAgent
+from tfa_ext.compute.first_order import FirstOrder
 from tfa_ext.console import format_bytes
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.errors import ConfigError
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.rollout.storage import rollout_bytes
 from tfa_ext.state import size_in_bytes
-from tfa_ext.supervision import limits, memory
+from tfa_ext.supervision.memory import limits, usage
 from tfa_ext.training.hardware import Hardware
 from tfa_ext.training.settings import Settings
 
@@ -41,7 +41,7 @@ class MemoryPlan:
         self._kfac = agent.optimizer if isinstance(agent.optimizer, Kfac) else None
         self._state_bytes = size_in_bytes(agent.state_variables().values())
         self._runtime = (
-            memory.tree_rss()
+            usage.tree_rss()
             + _GRAPHS_BYTES
             + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables) * agent.suits_xla
             + _RECURRENT_BYTES * bool(agent.network.state_spec)

@@ -13,18 +13,20 @@ from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.reporting import run_files
-from tfa_ext.supervision import memory, phases
+from tfa_ext.run_folder import restoring
+from tfa_ext.run_folder.atomic import WriteError
+from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
+from tfa_ext.run_folder.writer import RunFolder, RunWriter
+from tfa_ext.supervision import phases
+from tfa_ext.supervision.memory import usage
 from tfa_ext.supervision.watch import Watching
-from tfa_ext.training import assembly, hardware, restoring
-from tfa_ext.training.atomic import WriteError
-from tfa_ext.training.checkpoints import Checkpoints, Counters, Snapshot
+from tfa_ext.training import build, hardware
+from tfa_ext.training.chief import Workers
 from tfa_ext.training.cluster import Cluster
 from tfa_ext.training.evaluation import Evaluator
 from tfa_ext.training.loop import Callback, Loop
 from tfa_ext.training.memory_plan import MemoryPlan
-from tfa_ext.training.run_folder import RunFolder, RunWriter
 from tfa_ext.training.settings import Settings
-from tfa_ext.training.team import Team
 
 
 class Run:
@@ -42,9 +44,9 @@ class Run:
         self._num_envs = settings.num_parallel_environments // workers
         self._hardware = hardware.choose_hardware(settings, cluster)
         with self._hardware.strategy.scope():
-            self.agent = agent = assembly.build_agent(settings, info)
+            self.agent = agent = build.build_agent(settings, info)
         agent.check_rollout_shape(self._num_envs, settings.rollout_length)
-        self._team = Team(agent.executor.replicas)
+        self._team = Workers(agent.executor.replicas)
         self.counters = Counters()
         self.summary: dict[str, Any] = {}
         self._evaluator: Evaluator | None = None
@@ -202,7 +204,7 @@ class Run:
             "algorithm": self.settings.algorithm,
             "env_name": self._info.env_id,
             **{name: value for name, value in counters.items() if not name.startswith("recent_")},
-            "peak_rss_bytes": memory.peak_tree_rss(),
+            "peak_rss_bytes": usage.peak_tree_rss(),
             "planned_peak_bytes": self._plan.total,
             "memory_plan": self._plan.items,
             "versions": self.summary.get("versions") or hardware.versions(),

@@ -8,7 +8,7 @@ from typing import Any
 import gin
 
 from tfa_ext import errors
-from tfa_ext.supervision.board import DEFAULT_STALL_TIMEOUT_SECS
+from tfa_ext.supervision.status import DEFAULT_STALL_TIMEOUT_SECS
 
 DEFAULT_ENV_NAME = "LunarLander-v2"
 ALIASES = {

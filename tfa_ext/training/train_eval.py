@@ -11,10 +11,10 @@ from tfa_ext import console, errors
 from tfa_ext.agents.on_policy import OnPolicyAgent
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.reporting import progress, run_files
+from tfa_ext.run_folder.lock import lock_folder
 from tfa_ext.supervision import phases
-from tfa_ext.supervision.lock import lock_folder
 from tfa_ext.supervision.watch import watch
-from tfa_ext.training import assembly
+from tfa_ext.training import build
 from tfa_ext.training.cluster import find_cluster
 from tfa_ext.training.loop import Callback
 from tfa_ext.training.run import Run
@@ -67,7 +67,7 @@ def train_eval(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise errors.refuse("callbacks", callbacks, "a list of functions of (record, agent)")
-    sources = assembly.Sources(
+    sources = build.Sources(
         [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file,
         [gin_param] if isinstance(gin_param, str) else gin_param,
         settings if root_dir is None else {"root_dir": root_dir, **settings},
@@ -86,7 +86,7 @@ def train_eval(
     return RunResult(run.agent, metrics, run.summary, root)
 
 
-def execute(sources: assembly.Sources, callbacks: Sequence[Callback], runs: list[Run]) -> None:
+def execute(sources: build.Sources, callbacks: Sequence[Callback], runs: list[Run]) -> None:
     """Does the work. The run is added to `runs` as soon as it exists, so it outlives an error."""
     with (
         watch() as watching,
@@ -94,11 +94,11 @@ def execute(sources: assembly.Sources, callbacks: Sequence[Callback], runs: list
         contextlib.ExitStack() as stack,
     ):
         with phases.phase("start-up"):
-            given = assembly.read_sources(bindings, sources)
+            given = build.read_sources(bindings, sources)
             watching.configure(
                 stall_timeout_secs=given.stall_timeout_secs, memory_limit_gb=given.memory_limit_gb
             )
-            settings, info = assembly.complete_settings(bindings, given)
+            settings, info = build.complete_settings(bindings, given)
             cluster = None if settings.dry_run else find_cluster()
             if cluster is not None:
                 stack.enter_context(cluster.naming_the_lost())

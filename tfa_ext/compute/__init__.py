@@ -1,0 +1,1 @@
+"""Runs an update in chunks, over devices and machines."""

@@ -1,0 +1,132 @@
+"""Runs an update as a few compiled pieces, one chunk of samples at a time.
+
+An update is written once, with `repeat` for its loops. Called eagerly, Python drives the pieces and
+so can handle a signal between any two. Called under `tf.function`, the same code is one graph.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfa_ext.compute.replicas import Replicas
+from tfa_ext.supervision import phases
+
+NO_ROW = -1
+"""Pads a list of rows. It must get zero weight."""
+
+
+def repeat(count: Any, body: Callable[[tf.Tensor, Any], Any], state: Any, start: int = 0) -> Any:
+    """Returns `state` after `state = body(i, state)` for each i from `start` to `count`."""
+    if tf.executing_eagerly():
+        for i in range(start, int(count)):
+            state = body(tf.constant(i), state)
+        return state
+    if isinstance(count, int) and count <= start + 1:
+        return body(tf.constant(start), state) if count > start else state
+    loop = tf.while_loop(
+        lambda i, _: i < count,
+        lambda i, state: (i + 1, body(i, state)),
+        (tf.constant(start), state),
+        parallel_iterations=1,  # more would hold several chunks in memory at once
+    )
+    return loop[1]
+
+
+def dim(tensor: tf.Tensor, axis: int) -> Any:
+    """The size of an axis: an int where it is known, else a tensor."""
+    size = tensor.shape[axis]
+    return tf.shape(tensor)[axis] if size is None else size
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + b - 1) // b
+
+
+def add(*nests: Any) -> Any:
+    return tf.nest.map_structure(lambda *terms: tf.add_n(terms), *nests)
+
+
+class Executor:
+    """Compiles pieces, and spreads rows of a rollout over chunks, devices and workers."""
+
+    def __init__(self, chunk_size: int, replicas: Replicas) -> None:
+        self.chunk_size = chunk_size
+        self.replicas = replicas
+        self.allows_xla = True  # off, `call` never uses it: its compiler takes memory
+        self._functions: dict[Any, Any] = {}
+        self._chunk_runners: dict[Any, Any] = {}
+
+    def call(self, piece: Callable[..., Any], *args: Any, use_xla: bool = False) -> Any:
+        """Runs `piece(*args)` compiled, or inlines it if a graph is being built."""
+        if not tf.executing_eagerly():
+            return piece(*args)
+        use_xla = use_xla and self.allows_xla
+        key = (piece, use_xla)
+        if key not in self._functions:
+            # TensorFlow counts traces per code object, and would warn of retracing without a copy.
+            own = functools.partial(piece)
+            self._functions[key] = tf.function(own, autograph=False, jit_compile=use_xla)
+        phases.poll()
+        return self._functions[key](*args)
+
+    def sum(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> Any:
+        """Adds up `piece(chunk of rows, *args)` over all chunks and workers.
+
+        `rows` is `[N]`, or `[N, T]` for whole sequences, which are never split.
+        """
+        chunks = self.call(self._split, rows, self.chunk_size)
+        run = self._per_chunk(piece, _add_devices)
+        total = repeat(
+            dim(chunks, 0),
+            lambda i, sums: self.call(add, sums, self.call(run, chunks, i, args)),
+            self.call(run, chunks, tf.constant(0), args),
+            start=1,
+        )
+        return self.replicas.sum_over_workers(total)
+
+    def map(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> tf.Tensor:
+        """Joins the float32 results `[n, ...]` of `piece(chunk of rows, *args)` into `[N, ...]`."""
+        chunks = self.call(self._split, rows, self.chunk_size)
+        run = self._per_chunk(piece, _join_devices)
+        results = repeat(
+            dim(chunks, 0),
+            lambda i, done: done.write(i, self.call(run, chunks, i, args)),
+            tf.TensorArray(tf.float32, dim(chunks, 0)),
+        ).stack()
+        return tf.reshape(results, [-1, *results.shape[2:]])[: dim(rows, 0)]
+
+    def trace_count(self) -> int:
+        """How many graphs have been built. It must stop growing after the first update."""
+        return sum(f.experimental_get_tracing_count() for f in self._functions.values())
+
+    def _split(self, rows: tf.Tensor, chunk_size: int) -> tf.Tensor:
+        """To `[chunks, devices, n, ...]`. Equal sizes keep to one compiled shape."""
+        count, devices = dim(rows, 0), self.replicas.num_local
+        inner = [dim(rows, axis) for axis in range(1, rows.shape.rank)]
+        most = ceil_div(chunk_size, inner[0]) if inner else chunk_size
+        num_chunks = ceil_div(count, most * devices)
+        size = ceil_div(count, num_chunks * devices)
+        padding = [[0, num_chunks * devices * size - count]] + [[0, 0]] * len(inner)
+        padded = tf.pad(rows, padding, constant_values=NO_ROW)
+        return tf.reshape(padded, [num_chunks, devices, size, *inner])
+
+    def _per_chunk(self, piece: Callable[..., Any], merge: Callable[[list[Any]], Any]) -> Any:
+        """The function that runs `piece` on chunk i. It is kept, so that it is compiled once."""
+
+        def run(chunks: tf.Tensor, i: tf.Tensor, args: Any) -> Any:
+            chunk = chunks[i]
+            return merge(self.replicas.on_each_device(lambda device: piece(chunk[device], *args)))
+
+        run.__name__ = piece.__name__
+        return self._chunk_runners.setdefault(piece, run)
+
+
+def _add_devices(results: list[Any]) -> Any:
+    return add(*results)
+
+
+def _join_devices(results: list[tf.Tensor]) -> tf.Tensor:
+    with tf.device("CPU:0"):
+        return tf.concat(results, 0)

@@ -1,0 +1,63 @@
+"""Every use of gin's private names. They are why setup.py pins gin's version.
+
+Gin has no public way to copy its state, to say which bindings were used, or to parse a file one
+statement at a time.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gin import config
+
+Table = dict[tuple[str, str], dict[str, Any]]  # arguments by (scope, complete selector)
+
+BOUND: Table = config._CONFIG
+USED: Table = config._OPERATIVE_CONFIG
+REGISTRY = config._REGISTRY  # configurables by selector
+is_literal: Callable[[Any], bool] = config._is_literally_representable
+
+
+def copy(table: Table) -> Table:
+    return {key: dict(values) for key, values in table.items()}
+
+
+@contextlib.contextmanager
+def starting_from(bound: Table) -> Iterator[None]:
+    """Runs the block with these bindings and none marked as used, and then restores gin."""
+    stores: tuple[Any, ...] = (BOUND, USED, config._IMPORTS, config._SINGLETONS)
+    saved = (copy(BOUND), copy(USED), set(config._IMPORTS), dict(config._SINGLETONS))
+    bound = copy(bound)
+    try:
+        BOUND.clear()
+        BOUND.update(bound)
+        USED.clear()
+        yield
+    finally:
+        for store, before in zip(stores, saved, strict=True):
+            store.clear()
+            store.update(before)
+
+
+@contextlib.contextmanager
+def parsing() -> Iterator[Callable[[Any], None]]:
+    """The scope of one file. Yields the function that carries out an import statement."""
+    with config._parse_scope() as context:
+        yield context.process_import
+        config._IMPORTS.update(context.imports)
+
+
+def current_line(parser: Any) -> int:
+    return parser._current_token.start[0]
+
+
+def before_unknown_names(prepare: Callable[[str], None]) -> None:
+    """Calls `prepare(selector)` whenever gin is about to fail to find a configurable."""
+    get_match = REGISTRY.get_match
+
+    def prepare_then_match(selector: str, *default: Any) -> Any:
+        if not get_match(selector):
+            prepare(selector)
+        return get_match(selector, *default)
+
+    REGISTRY.get_match = prepare_then_match

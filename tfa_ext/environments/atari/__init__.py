@@ -1,0 +1,1 @@
+"""Atari games, natively batched or one by one."""

@@ -1,0 +1,90 @@
+"""Steps Atari games in ALE's native, threaded vector environment."""
+
+from collections.abc import Mapping
+
+import ale_py
+import numpy as np
+from ale_py import roms, vector_env
+from gymnasium import spaces
+
+from tfa_ext import errors
+from tfa_ext.environments import ids, source
+from tfa_ext.environments.atari import protocol
+from tfa_ext.environments.spaces import layout as layout_lib
+from tfa_ext.environments.spaces import preprocessing
+from tfa_ext.supervision import phases
+
+
+def describe(rules: protocol.Rules, wanted: preprocessing.Preprocessing) -> layout_lib.Layout:
+    """Returns a game's layout. Screens differ in height, so this loads the game once."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner
+    ale = ale_py.ALEInterface()
+    rom = roms.get_rom_path(rules.game)
+    if rom is None:
+        message = f"There is no ROM for the game {rules.game!r}. Run: pip install -U ale-py"
+        raise errors.ConfigError(message, ids.SETTING)
+    ale.loadROM(rom)
+    screen = spaces.Box(0, 255, (*ale.getScreenDims(), 3), np.uint8)
+    actions = ale.getLegalActionSet() if rules.full_action_space else ale.getMinimalActionSet()
+    return layout_lib.describe(screen, spaces.Discrete(len(actions)), wanted, {})
+
+
+class AtariVector:
+    """A `Source` whose skipping, pooling, greying and shrinking all happen in ALE's threads."""
+
+    def __init__(
+        self,
+        rules: protocol.Rules,
+        seeds: Mapping[int, int],
+        wanted: preprocessing.Preprocessing,
+        num_threads: int,
+    ) -> None:
+        phases.poll()
+        self.layout = describe(rules, wanted)
+        height, width, channels = self.layout.leaves[0].shape
+        self._shape = (len(seeds), height, width, channels)
+        self._num_actions = self.layout.action.num_choices
+        self._unused_seeds: np.ndarray | None = np.array(list(seeds.values()))
+        self._was_last = np.zeros(len(seeds), bool)
+        self._games = vector_env.AtariVectorEnv(
+            rules.game,
+            len(seeds),
+            num_threads=num_threads,
+            max_num_frames_per_episode=rules.max_episode_frames,
+            repeat_action_probability=rules.sticky_action_probability,
+            full_action_space=rules.full_action_space,
+            img_height=height,
+            img_width=width,
+            grayscale=channels == 1,
+            stack_num=1,  # ALE stacks in the first axis; restacking is cheaper than transposing.
+            frameskip=rules.frame_skip,
+            noop_max=rules.noop_max,
+            reward_clipping=False,
+            use_fire_reset=rules.fire_on_reset,
+        )
+        phases.poll()
+
+    def reset(self) -> source.Steps:
+        seeds, self._unused_seeds = self._unused_seeds, None
+        frames, _ = self._games.reset(seed=seeds)
+        phases.poll()
+        self._was_last.fill(False)
+        return source.first_steps([frames.reshape(self._shape)])
+
+    def step(self, actions: np.ndarray) -> source.Steps:
+        if actions.min() < 0 or actions.max() >= self._num_actions:
+            raise ValueError(f"Expected actions from 0 to {self._num_actions - 1}, got {actions}.")
+        frames, reward, terminated, truncated, _ = self._games.step(actions.astype(np.int32))
+        phases.poll()
+        is_last = terminated | truncated
+        step_type = np.where(is_last, np.int32(source.LAST), np.int32(source.MID))
+        step_type[self._was_last] = source.FIRST
+        self._was_last = is_last
+        discount = (~terminated).astype(np.float32)
+        return source.Steps(
+            step_type, reward.astype(np.float32), discount, [frames.reshape(self._shape)]
+        )
+
+    def close(self) -> None:
+        self._games.close()
+        del self._games  # ALE ends its threads only when it is destroyed.

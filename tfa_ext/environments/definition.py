@@ -1,0 +1,185 @@
+"""Checks the settings that define an environment, and builds one copy of it from them."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import pkgutil
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+
+from tfa_ext import errors
+from tfa_ext.environments import ids, py_adapter, quiet
+from tfa_ext.environments.atari import protocol as protocol_lib
+from tfa_ext.environments.spaces import preprocessing as preprocessing_lib
+
+EnvName = str | Callable[..., Any]
+
+_KWARGS = "load_environment.env_kwargs"
+_WRAPPERS = "load_environment.wrappers"
+_BAD_ARGUMENT = (TypeError, ValueError, LookupError, AssertionError, gymnasium.error.Error)
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """All that is needed to build one environment, here or in a worker."""
+
+    name: str
+    module: str | None  # that of `module:Id`, whose import may prepare more than the id
+    origin: registration.EnvSpec | Callable[..., Any]
+    kwargs: dict[str, Any]
+    wrappers: tuple[Callable[[gymnasium.Env], gymnasium.Env], ...]
+    max_episode_steps: int | None
+    preprocessing: preprocessing_lib.Preprocessing
+    atari: protocol_lib.Rules | None
+
+    @property
+    def is_native_atari(self) -> bool:
+        """Whether ALE's vector environment can run this."""
+        return self.atari is not None and not self.atari.other_kwargs and not self.wrappers
+
+    def import_code(self) -> Callable[..., Any]:
+        """Imports and returns the class or function that creates the environment."""
+        if not isinstance(self.origin, registration.EnvSpec):
+            return self.origin
+        entry_point = self.origin.entry_point
+        with self._blaming(None):
+            if self.module:
+                importlib.import_module(self.module)
+            return entry_point if callable(entry_point) else pkgutil.resolve_name(str(entry_point))
+
+    def with_rendering(self) -> "Definition":
+        """Returns a definition whose environments draw RGB frames, if they offer to."""
+        metadata = getattr(self.import_code(), "metadata", None)
+        if isinstance(metadata, Mapping) and "rgb_array" in metadata.get("render_modes", ()):
+            return dataclasses.replace(self, kwargs={**self.kwargs, "render_mode": "rgb_array"})
+        return self
+
+    def make(self) -> gymnasium.Env:
+        """Returns a new environment inside its wrappers."""
+        self.import_code()
+        quiet.route_mujoco_warnings()
+        with self._blaming(_KWARGS if self.kwargs else None):
+            env = self._make_bare()
+        for wrapper in self.wrappers:
+            with self._blaming(_WRAPPERS):
+                env = wrapper(env)
+            if not isinstance(env, gymnasium.Env):
+                raise errors.refuse(_WRAPPERS, wrapper, "functions that return a gymnasium.Env")
+            if self.atari is not None and isinstance(env, gymnasium.wrappers.AtariPreprocessing):
+                raise errors.ConfigError(
+                    "AtariPreprocessing would skip frames a second time. Remove it, and use the "
+                    "settings of AtariProtocol and Preprocessing.",
+                    _WRAPPERS,
+                )
+        return env
+
+    def _make_bare(self) -> gymnasium.Env:
+        if self.atari is not None:
+            from tfa_ext.environments.atari import emulator  # Only Atari should load ALE.
+
+            return emulator.AtariEmulator(self.atari, self.preprocessing.grayscale)
+        if isinstance(self.origin, registration.EnvSpec):
+            # `InProcess` checks order and data itself, at less cost than Gymnasium's wrappers.
+            spec = dataclasses.replace(self.origin, order_enforce=False, disable_env_checker=True)
+            return gymnasium.make(spec, self.max_episode_steps, **self.kwargs)
+        env = self.origin(**self.kwargs)
+        if py_adapter.is_py_environment(env):
+            env = py_adapter.PyEnvironmentAdapter(env)
+        if not isinstance(env, gymnasium.Env):
+            raise errors.ConfigError(
+                f"{self.name} returned {env!r:.80}. It must return one gymnasium.Env or one "
+                "unbatched TF-Agents PyEnvironment.",
+                ids.SETTING,
+            )
+        if self.max_episode_steps is None:
+            return env
+        return gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
+
+    @contextlib.contextmanager
+    def _blaming(self, setting: str | None) -> Iterator[None]:
+        """Turns the exceptions that mean a missing package or a bad argument into refusals."""
+        try:
+            yield
+        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+            raise ids.missing_package(self.name, error) from error
+        except _BAD_ARGUMENT as error:
+            if setting is None or isinstance(error, errors.ConfigError):
+                raise
+            place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
+            raise errors.ConfigError(
+                f"{self.name} could not be built with the given {setting}. "
+                f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})",
+                setting,
+            ) from error
+
+
+def define(
+    env_name: EnvName,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    max_episode_steps: int | None = None,
+    preprocessing: preprocessing_lib.Preprocessing | None = None,
+    atari_protocol: protocol_lib.AtariProtocol | None = None,
+) -> Definition:
+    """Returns the definition for these arguments of `load_environment`, or refuses them."""
+    kwargs = {} if env_kwargs is None else env_kwargs
+    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+        raise errors.refuse(_KWARGS, env_kwargs, "a dict such as {'size': 10}")
+    if not isinstance(wrappers, list | tuple):
+        raise errors.refuse(_WRAPPERS, wrappers, "a list of wrappers")
+    if max_episode_steps is not None:
+        setting = "load_environment.max_episode_steps"
+        max_episode_steps = errors.check_int(setting, max_episode_steps)
+    if not isinstance(preprocessing, preprocessing_lib.Preprocessing | None):
+        raise errors.refuse("load_environment.preprocessing", preprocessing, "a Preprocessing()")
+    if not isinstance(atari_protocol, protocol_lib.AtariProtocol | None):
+        raise errors.refuse("load_environment.atari_protocol", atari_protocol, "an AtariProtocol()")
+    name, origin = _find(env_name)
+    rules = None
+    if isinstance(origin, registration.EnvSpec) and origin.entry_point == "ale_py.env:AtariEnv":
+        protocol = atari_protocol or protocol_lib.AtariProtocol()
+        rules = protocol_lib.merge_rules(origin.kwargs, kwargs, protocol, max_episode_steps)
+    return Definition(
+        name=name,
+        module=env_name.rpartition(":")[0] if isinstance(env_name, str) else None,
+        origin=origin,
+        kwargs=dict(kwargs),
+        wrappers=tuple(map(_find_wrapper, wrappers)),
+        max_episode_steps=max_episode_steps,
+        preprocessing=preprocessing or preprocessing_lib.Preprocessing(),
+        atari=rules,
+    )
+
+
+def _find(env_name: EnvName) -> tuple[str, registration.EnvSpec | Callable[..., Any]]:
+    if isinstance(env_name, str):
+        spec = ids.resolve(env_name)
+        return spec.id, dataclasses.replace(spec, entry_point=ids.portable_entry_point(spec))
+    if not callable(env_name):
+        wanted = "a Gymnasium id, or a function that returns a new environment"
+        raise errors.refuse(ids.SETTING, env_name, wanted)
+    function = env_name.func if isinstance(env_name, functools.partial) else env_name
+    return getattr(function, "__name__", type(function).__name__), env_name
+
+
+def _find_wrapper(entry: Any) -> Callable[[gymnasium.Env], gymnasium.Env]:
+    is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+    wrapper, kwargs = entry if is_pair else (entry, {})
+    if isinstance(wrapper, str):
+        try:
+            wrapper = pkgutil.resolve_name(wrapper)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise errors.ConfigError(
+                f"The wrapper {wrapper!r} cannot be imported: {error}. Write its full name, such "
+                "as 'gymnasium.wrappers.TimeAwareObservation'.",
+                _WRAPPERS,
+            ) from error
+    if not callable(wrapper) or not isinstance(kwargs, Mapping):
+        wanted = "a list of wrappers, their full names, or (wrapper, keyword arguments) pairs"
+        raise errors.refuse(_WRAPPERS, entry, wanted)
+    return functools.partial(wrapper, **kwargs) if kwargs else wrapper

@@ -1,0 +1,1 @@
+"""From Gymnasium's spaces to the arrays that an agent sees."""

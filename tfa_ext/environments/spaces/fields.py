@@ -1,0 +1,137 @@
+"""One array of an observation: how it is read, checked and converted."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfa_ext.environments.spaces import preprocessing
+
+
+class BadValue(Exception):
+    """The environment in `row` of a batch returned something unusable."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(problem)
+        self.row = row
+
+
+def checked(value: Any, shape: tuple[int, ...], label: str, row: int) -> np.ndarray:
+    """Returns `value` as an array of finite numbers of the given shape, or raises `BadValue`."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise BadValue(row, f"{label} is ragged, but should have shape {shape}") from None
+    if array.dtype.kind not in "fiub":
+        raise BadValue(row, f"{label} is {value!r:.80}, but should be numbers of shape {shape}")
+    if array.shape != shape:
+        raise BadValue(row, f"{label} has shape {array.shape}, but should have shape {shape}")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise BadValue(row, f"{label} holds {'NaN' if np.isnan(array).any() else 'an infinity'}")
+    return array
+
+
+def stack_floats(values: Sequence[Any], shape: tuple[int, ...], label: str) -> np.ndarray:
+    """Returns `values` as one finite float32 array of shape `[len(values), *shape]`."""
+    try:
+        batch = np.array(values, np.float32)
+        if batch.shape[1:] == shape and np.count_nonzero(np.isfinite(batch)) == batch.size:
+            return batch
+    except (TypeError, ValueError):
+        pass  # Some value is malformed. The slower loop below names it.
+    arrays = [checked(value, shape, label, row) for row, value in enumerate(values)]
+    row = int(np.argmax([np.abs(array).max() for array in arrays]))
+    raise BadValue(row, f"{label} holds a number too large for float32")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Field:
+    """A leaf of the observation. `shape`, `dtype` and the bounds describe one converted frame."""
+
+    path: tuple[Any, ...]  # the keys that lead to it in the environment's own observation
+    raw_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    low: np.ndarray
+    high: np.ndarray
+    depth: int = 1  # frames in a stack
+    channels_first: bool = False
+    image: preprocessing.ImageConverter | None = None
+    raw_itemsize: int = 8  # bytes in each of the environment's own numbers
+
+    @property
+    def label(self) -> str:
+        """The field as a user would index it, such as `observation['goal'][0]`."""
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    def read(self, observations: Sequence[Any], infos: Sequence[Any]) -> np.ndarray:
+        """Returns this field of each environment's observation as a new `[B, *shape]` array."""
+        values = self._pick(observations) if self.path else observations
+        if self.image is not None:
+            return self._read_images(values, self.image)
+        if self.dtype.kind == "f":
+            batch = stack_floats(values, self.raw_shape, self.label)
+        else:
+            batch = self._read_integers(values)
+        if self.channels_first:
+            return np.ascontiguousarray(np.moveaxis(batch, 1, -1))
+        return batch if self.shape == self.raw_shape else batch.reshape(-1, *self.shape)
+
+    def _pick(self, observations: Sequence[Any]) -> list[Any]:
+        values = []
+        for row, value in enumerate(observations):
+            try:
+                for key in self.path:
+                    value = value[key]
+            except (LookupError, TypeError):
+                raise BadValue(row, f"{self.label} is missing") from None
+            values.append(value)
+        return values
+
+    def _read_images(
+        self, values: Sequence[Any], convert: preprocessing.ImageConverter
+    ) -> np.ndarray:
+        batch = np.empty((len(values), *self.shape), np.uint8)
+        label = self.label
+        for row, value in enumerate(values):
+            image = checked(value, self.raw_shape, label, row)
+            image = image.transpose(1, 2, 0) if self.channels_first else np.atleast_3d(image)
+            batch[row] = convert(image)
+        return batch
+
+    def _read_integers(self, values: Sequence[Any]) -> np.ndarray:
+        label = self.label
+        batch = np.array([checked(v, self.raw_shape, label, row) for row, v in enumerate(values)])
+        if self.dtype == np.int64:  # A category outside its space would be one-hot coded as zeros.
+            flat = batch.reshape(len(batch), -1)
+            outside = (flat < self.low.ravel()) | (flat > self.high.ravel())
+            if outside.any():
+                row = int(outside.any(axis=1).argmax())
+                raise BadValue(row, f"{label} is {batch[row]}, outside its observation space")
+        return batch.astype(self.dtype, copy=False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MaskField(Field):
+    """The flat action mask, from a field of the observation or, given no path, from `info`."""
+
+    @property
+    def label(self) -> str:
+        return super().label if self.path else "info['action_mask']"
+
+    def read(self, observations: Sequence[Any], infos: Sequence[Any]) -> np.ndarray:
+        masks = self._pick(observations) if self.path else [i.get("action_mask") for i in infos]
+        batch = np.empty((len(masks), *self.shape), np.uint8)
+        for row, mask in enumerate(masks):
+            if mask is None:
+                raise BadValue(row, f"{self.label} is missing")
+            batch[row] = checked(flatten_mask(mask), self.shape, self.label, row) != 0
+        return batch
+
+
+def flatten_mask(mask: Any) -> np.ndarray:
+    """Joins a mask that has one part for each component of a MultiDiscrete action."""
+    if isinstance(mask, tuple | list) and mask:
+        return np.concatenate([flatten_mask(part) for part in mask])
+    return np.ravel(mask)

@@ -1,0 +1,186 @@
+"""Decides, from an environment's spaces, which arrays an agent sees and in what form."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tfa_ext import errors, specs
+from tfa_ext.environments.spaces import actions, fields, preprocessing
+
+_IMAGE_STACK = 4  # frames; Mnih et al. 2015
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """An environment's observations and actions, free of TensorFlow so that workers can send it."""
+
+    leaves: tuple[fields.Field, ...]
+    structure: Any  # dicts and tuples of positions in `leaves`
+    action: actions.Actions
+    dropped: tuple[str, ...] = ()  # the text fields that were left out
+
+    def pack(self, values: Sequence[Any]) -> Any:
+        """Nests one value for each leaf as the observation is nested."""
+        return _pack(self.structure, values)
+
+    def summary(self) -> str:
+        """Says what preprocessing does to this environment."""
+        parts = []
+        for leaf in self.leaves:
+            steps = []
+            if leaf.image is not None:
+                height, width, channels = leaf.shape
+                colour = "grey" if channels == 1 else f"with {channels} channels"
+                steps.append(f"{height}x{width} {colour}")
+            if leaf.depth > 1:
+                steps.append(f"{leaf.depth} frames stacked")
+            if isinstance(leaf, fields.MaskField):
+                parts.append("actions masked")
+            elif steps:
+                parts.append((f"{leaf.label} " if leaf.path else "") + ", ".join(steps))
+        return "; ".join(parts) or "no preprocessing"
+
+
+def _pack(structure: Any, values: Sequence[Any]) -> Any:
+    if isinstance(structure, int):
+        return values[structure]
+    if isinstance(structure, dict):
+        return {key: _pack(child, values) for key, child in structure.items()}
+    return tuple(_pack(child, values) for child in structure)
+
+
+def describe(
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    wanted: preprocessing.Preprocessing,
+    first_info: Mapping[str, Any],
+) -> Layout:
+    """Returns the layout of an environment whose first reset gave `first_info`."""
+    action = actions.describe_actions(action_space)
+    leaves: list[fields.Field] = []
+    dropped: list[str] = []
+
+    def visit(space: spaces.Space, path: tuple[Any, ...]) -> Any:
+        if isinstance(space, spaces.Dict):
+            keys = [key for key in space.spaces if path or key != specs.ACTION_MASK]
+            named = {str(key): visit(space[key], (*path, key)) for key in keys}
+            return {key: child for key, child in named.items() if child is not None} or None
+        if isinstance(space, spaces.Tuple):
+            children = [visit(child, (*path, i)) for i, child in enumerate(space.spaces)]
+            return tuple(child for child in children if child is not None) or None
+        if isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind in "US"):
+            dropped.append("/".join(map(str, path)))
+            return None
+        leaves.append(_describe_leaf(space, path, wanted))
+        return len(leaves) - 1
+
+    structure = visit(observation_space, ())
+    if structure is None:
+        raise _unsupported(observation_space, "it holds no numbers")
+    mask = _describe_mask(observation_space, action, first_info)
+    if mask is not None:
+        if not isinstance(structure, dict):
+            structure = {"observation": structure}
+        structure[specs.ACTION_MASK] = len(leaves)
+        leaves.append(mask)
+    return Layout(tuple(leaves), structure, action, tuple(dropped))
+
+
+def _describe_leaf(
+    space: spaces.Space, path: tuple[Any, ...], wanted: preprocessing.Preprocessing
+) -> fields.Field:
+    if isinstance(space, spaces.Box):
+        return _describe_box(space, path, wanted)
+    bounds = actions.integer_bounds(space)
+    if bounds is None:
+        raise _unsupported(space, "it is not made of arrays of a fixed shape")
+    depth = wanted.frame_stack or 1
+    raw_shape = bounds[0].shape
+    shape = raw_shape or ((1,) if depth > 1 else ())
+    low, high = (bound.reshape(shape) for bound in bounds)
+    return fields.Field(path, raw_shape, shape, np.dtype(np.int64), low, high, depth)
+
+
+def _describe_box(
+    space: spaces.Box, path: tuple[Any, ...], wanted: preprocessing.Preprocessing
+) -> fields.Field:
+    depth = wanted.frame_stack or 1
+    scale = _pixel_scale(space)
+    rank = len(space.shape)
+    large_sides = sum(side >= specs.MIN_IMAGE_SIDE for side in space.shape)
+    if rank > 3 and large_sides >= 2 and scale is not None:
+        raise errors.ConfigError(
+            f"The observation space {space} looks like a stack of images. Remove the wrapper that "
+            "stacks them, and set Preprocessing.frame_stack instead.",
+            "train_eval.env_name",
+        )
+    low, high = space.low, space.high
+    channels_first = preprocessing.has_channels_first(space.shape)
+    if channels_first:
+        low, high = np.moveaxis(low, 0, -1), np.moveaxis(high, 0, -1)
+    elif (rank == 2 and large_sides == 2) or (rank in (0, 2) and depth > 1):
+        low, high = low[..., None], high[..., None]
+    shape = low.shape
+    image = None
+    dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
+    if scale is not None and len(shape) == 3 and min(shape[:2]) >= specs.MIN_IMAGE_SIDE:
+        image = preprocessing.ImageConverter.plan(shape, scale, wanted)
+        shape, dtype, depth = image.shape, np.dtype(np.uint8), wanted.frame_stack or _IMAGE_STACK
+        low, high = np.array(0), np.array(255)
+    return fields.Field(
+        path,
+        space.shape,
+        shape,
+        dtype,
+        low,
+        high,
+        depth,
+        channels_first,
+        image,
+        space.dtype.itemsize,
+    )
+
+
+def _pixel_scale(space: spaces.Box) -> float | None:
+    """What takes a Box of pixel values to [0, 255], or None if its bounds are not a picture's."""
+    if not space.low.size or space.low.min() < 0:
+        return None
+    if space.high.max() == 1:
+        return 255.0
+    return 1.0 if space.dtype == np.uint8 or space.high.max() == 255 else None
+
+
+def _describe_mask(
+    space: spaces.Space, action: actions.Actions, first_info: Mapping[str, Any]
+) -> fields.MaskField | None:
+    path: tuple[str, ...]
+    if isinstance(space, spaces.Dict) and specs.ACTION_MASK in space.spaces:
+        path, example = (specs.ACTION_MASK,), space[specs.ACTION_MASK].sample()
+    elif specs.ACTION_MASK in first_info and not action.is_continuous:
+        path, example = (), first_info[specs.ACTION_MASK]
+    else:
+        return None
+    if action.is_continuous:
+        raise errors.ConfigError(
+            "The observation has an action_mask, but the actions are continuous. Rename the field.",
+            "train_eval.env_name",
+        )
+    shape = fields.flatten_mask(example).shape
+    if shape != (action.num_choices,):
+        raise errors.ConfigError(
+            f"The action mask has {shape[0]} entries, but the action space has "
+            f"{action.num_choices} choices. Give one 0 or 1 for each choice of each component.",
+            "train_eval.env_name",
+        )
+    return fields.MaskField(path, shape, shape, np.dtype(np.uint8), np.array(0), np.array(1))
+
+
+def _unsupported(space: spaces.Space, reason: str) -> errors.ConfigError:
+    return errors.ConfigError(
+        f"The observation space {space} is not supported: {reason}. Convert it by adding a "
+        "gymnasium.ObservationWrapper to load_environment.wrappers.",
+        "train_eval.env_name",
+    )

@@ -1,0 +1,1 @@
+"""The supervisor, the trainer and their children."""

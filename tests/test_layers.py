@@ -1,6 +1,7 @@
 """A folder imports only from those listed after it."""
 
 import ast
+import re
 from pathlib import Path
 
 import tfa_ext
@@ -21,6 +22,7 @@ LAYERS = [
     "normalization",
     "environments",
     "_startup",
+    "algorithms",
     "configuration",
     "supervision",
     "compat",
@@ -50,3 +52,18 @@ def test_imports_point_downwards():
 def test_supervision_imports_no_tensorflow():
     for path in (PACKAGE / "supervision").rglob("*.py"):
         assert not [name for name in imports(path) if name.startswith(("tensorflow", "tf_"))], path
+
+
+def test_the_run_knows_no_concrete_agent_bonus_or_optimiser():
+    """It sees the three interfaces. Only `algorithms.TABLE` names what is behind them."""
+    interfaces = ("agents.algorithm.", "agents.policy.", "bonuses.runner.", "compute.replicas.")
+    concrete = ("agents", "bonuses", "compute", "kfac", "networks", "normalization")
+    classes = re.compile(r"\b(RndPpoAgent|AcktrAgent|ActorCritic\w*|\w+Bonus|Kfac|FirstOrder)\b")
+    for folder in ("cli", "training", "run_folder", "reporting", "rollout"):
+        for path in (PACKAGE / folder).glob("*.py"):
+            ours = [name.removeprefix("tfa_ext.") for name in imports(path)]
+            reached = [name for name in ours if name.startswith(concrete)]
+            assert [name for name in reached if not name.startswith(interfaces)] == [], path
+            tree = ast.parse(path.read_text(encoding="utf-8"))
+            names = [getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(tree)]
+            assert not classes.findall(" ".join(names)), path

@@ -18,6 +18,7 @@ __all__ = [  # noqa: F405
     "AcktrAgent",
     "ActorCriticNetwork",
     "AtariProtocol",
+    "Bonus",
     "ConfigError",
     "Kfac",
     "NetworkPair",

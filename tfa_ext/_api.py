@@ -3,6 +3,7 @@
 import tfa_ext.compat  # noqa: F401  (first, so that TensorFlow loads quietly)
 from tfa_ext.agents.acktr import AcktrAgent
 from tfa_ext.agents.rnd_ppo import RndPpoAgent
+from tfa_ext.bonuses.base import Bonus
 from tfa_ext.bonuses.rnd import RndBonus
 from tfa_ext.environments.atari.protocol import AtariProtocol
 from tfa_ext.environments.loading import load_environment
@@ -16,6 +17,7 @@ __all__ = [
     "AcktrAgent",
     "ActorCriticNetwork",
     "AtariProtocol",
+    "Bonus",
     "Kfac",
     "NetworkPair",
     "Preprocessing",

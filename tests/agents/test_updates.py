@@ -175,7 +175,7 @@ def test_acktr_steps_stay_near_the_trust_region_whatever_the_rewards():
 def test_gradients_that_overflow_are_skipped_and_then_stop_the_run(agent_class):
     options = {"use_rnd": False} if agent_class is RndPpoAgent else {}
     agent = make_agent(agent_class, VECTOR, DISCRETE, network=SMALL, **options)
-    agent.suits_xla = False
+    agent.executor.suits_xla = False
     before = state_of(agent)
     experience = random_rollout(agent, 4, 8)
     experience = experience._replace(reward=tf.fill([4, 9], 3e38))

@@ -25,7 +25,7 @@ from tfa_ext.environments.loading import AtariProtocol, Preprocessing
     ],
 )
 def test_every_family_skips_four_frames_natively_and_keeps_its_sticky_actions(name, sticky):
-    plan = definition.make_recipe(name)
+    plan = definition.define(name)
     assert plan.is_native_atari
     assert (plan.atari.frame_skip, plan.atari.sticky_action_probability) == (4, sticky)
 

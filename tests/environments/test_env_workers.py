@@ -71,7 +71,8 @@ def test_the_memory_estimate_covers_the_workers(load):
 # It has no __main__ guard, and uses the pool directly to spare the test an import of TensorFlow.
 SCRIPT = """
 import gin, gymnasium, numpy as np, psutil
-from tfa_ext.environments import pool, recipe
+from tfa_ext.environments import definition
+from tfa_ext.environments.workers import pool
 
 @gin.configurable
 class Mine(gymnasium.Env):
@@ -93,7 +94,7 @@ def add(env, amount=0):
 gymnasium.register("Mine-v0", "__main__:Mine")
 gin.constant("THREE", 3)
 gin.parse_config(["Mine.shown = 4", "add.amount = %THREE"])
-plan = recipe.make_recipe(lambda: gymnasium.make("Mine-v0"), wrappers=[add])
+plan = definition.define(lambda: gymnasium.make("Mine-v0"), wrappers=[add])
 running = pool.Pool(plan, {0: 0}, 1)
 print(running.reset().frames[0][0], psutil.Process().children()[0].pid, flush=True)
 running.step(np.array([0]))

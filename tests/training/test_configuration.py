@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 
 import tfa_ext
+from tfa_ext.algorithms import ALIASES
 from tfa_ext.configuration import files
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.supervision.memory import usage
 from tfa_ext.training import build
-from tfa_ext.training.settings import ALIASES
 
 TEXT = "# Größe\ninclude 'parts/base.gin'\ntrain_eval.rollout_length = %LENGTH\n"
 

@@ -29,7 +29,7 @@ def alone():
     states = {}
     for make in same_update.AGENTS:
         agent = make()
-        agent.suits_xla = False
+        agent.executor.suits_xla = False
         before = state_of(agent)
         agent.update(random_rollout(agent, 6, 7))
         states[make.__name__] = before, state_of(agent)

@@ -15,7 +15,7 @@ from rollouts import state_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tfa_ext
-from tfa_ext.agents.on_policy import OnPolicyAgent
+from tfa_ext.agents.on_policy import OnPolicy
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
 
@@ -128,7 +128,7 @@ def test_a_retry_that_gets_nowhere_keeps_every_checkpoint(copy, monkeypatch):
     def fail(*_):
         raise tfa_ext.TrainingError("diverged")
 
-    monkeypatch.setattr(OnPolicyAgent, "update", fail)
+    monkeypatch.setattr(OnPolicy, "learn", fail)
     before = contents(copy / "checkpoints")
     with pytest.raises(tfa_ext.TrainingError, match="diverged"):
         tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin", num_environment_steps=1e6)

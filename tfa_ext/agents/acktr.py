@@ -1,28 +1,38 @@
 """ACKTR (Wu et al. 2017): A2C's loss, optimised by K-FAC in a trust region."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import gin
 import tensorflow as tf
 import tf_keras
-from tf_agents.trajectories import trajectory
+from tf_agents.networks.network import Network
+from tf_agents.trajectories.time_step import TimeStep
+from tf_agents.trajectories.trajectory import Trajectory
+from tf_agents.typing.types import NestedSpec
 
 from tfa_ext import errors
-from tfa_ext.agents.on_policy import OnPolicyAgent, means, weighted_sums
-from tfa_ext.agents.targets import Metrics, Targets
-from tfa_ext.bonuses.rnd import RndBonus
+from tfa_ext.agents import losses
+from tfa_ext.agents.actor_critic import ActorCriticAgent, Samples
+from tfa_ext.agents.targets import Targets
+from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.compute import minibatches
-from tfa_ext.compute.executor import dim
+from tfa_ext.compute.executor import Metrics, dim
 from tfa_ext.compute.first_order import FirstOrder
 from tfa_ext.compute.random_stream import substream
 from tfa_ext.kfac.optimizer import Kfac
+from tfa_ext.networks.factory import NetworkLike
+from tfa_ext.state import State
 from tfa_ext.supervision import phases
 
 _KL_SAMPLES = 64  # rows on which each update's KL is measured
 
+OptimizerLike: TypeAlias = Kfac | Callable[[Network], Kfac] | tf_keras.optimizers.Optimizer | None
+_Noise = tuple[tf.Tensor, tf.Tensor]  # each row's noise on the values, and its seed for patches
+
 
 @gin.configurable(denylist=["time_step_spec", "action_spec", "train_step_counter"])
-class AcktrAgent(OnPolicyAgent):
+class AcktrAgent(ActorCriticAgent):
     """ACKTR, or A2C. `train` makes one step on a `[B, T + 1]` trajectory of `collect_policy`.
 
     Args:
@@ -32,7 +42,7 @@ class AcktrAgent(OnPolicyAgent):
             that makes one from `(observation_spec, action_spec, num_values)`.
         optimizer: None is `Kfac(network)`. Also a `Kfac` built on `network`, a callable that makes
             one from the network, or a Keras 2 optimiser, which makes this agent A2C.
-        bonus: An `RndBonus`, or None for no exploration bonus.
+        bonus: Any `Bonus`, or None for no exploration bonus.
         gamma: The discount of the extrinsic return.
         gae_lambda: 1 gives n-step returns.
         entropy_coefficient: The weight of the entropy bonus.
@@ -52,12 +62,12 @@ class AcktrAgent(OnPolicyAgent):
 
     def __init__(
         self,
-        time_step_spec: Any,
-        action_spec: Any,
+        time_step_spec: TimeStep,
+        action_spec: NestedSpec,
         *,
-        network: Any = None,
-        optimizer: Any = None,
-        bonus: RndBonus | None = None,
+        network: NetworkLike = None,
+        optimizer: OptimizerLike = None,
+        bonus: Bonus | None = None,
         gamma: float = 0.99,
         gae_lambda: float = 1.0,
         entropy_coefficient: float = 0.01,
@@ -106,21 +116,11 @@ class AcktrAgent(OnPolicyAgent):
         self.optimizer = _make_optimizer(optimizer, self.network)
         self._kl_brake = tf.Variable(1.0, trainable=False, name="kl_brake")
 
-    def state_variables(self) -> dict[str, tf.Variable]:
-        return super().state_variables() | {"kl_brake": self._kl_brake}
-
-    def _learning_rate_scale(self) -> tf.Tensor:
-        return super()._learning_rate_scale() * (self._kl_brake if self._target_kl else 1.0)
-
-    def _policy_terms(
-        self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor
-    ) -> Metrics:
-        return {"policy_loss": -advantage * log_prob}
-
-    def _update(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Metrics:
-        executor = self.executor
-        targets, novelty, gradients, weight, metrics = self._fused(
-            self._gradients, experience, weights
+    def _update(self, experience: Trajectory, weights: tf.Tensor | None) -> Metrics:
+        executor, bonus = self.executor, self.bonus_runner
+        novelty = bonus.score(experience) if bonus else None
+        targets, gradients, weight, metrics = executor.fused(
+            self._gradients, experience, weights, novelty
         )
         if isinstance(self.optimizer, Kfac):
             fisher_rows, kl_rows, noise = executor.call(self._draw, experience.step_type)
@@ -129,29 +129,55 @@ class AcktrAgent(OnPolicyAgent):
             with phases.phase("invert"):
                 executor.call(self.optimizer.refresh_inverses)
             metrics |= executor.call(self._apply, gradients, weight)
-            metrics |= self._fused(self._measure_kl, experience, kl_rows, targets)
+            metrics |= executor.fused(self._measure_kl, experience, kl_rows, targets)
             if self._target_kl is not None:
                 executor.call(self._adapt_rate, metrics["kl"], self._target_kl)
         else:
             use_xla = self.optimizer.suits_xla
             metrics |= executor.call(self._apply, gradients, weight, use_xla=use_xla)
-        return metrics | self._fused(self._finish, experience, novelty)
+        if self.normalizer is not None:
+            executor.fused(self._merge_observations, experience)
+        if bonus and novelty:
+            metrics |= bonus.train(experience, novelty)
+        return metrics
 
-    def _gradients(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Any:
-        targets, novelty, metrics = self._make_targets(experience, weights)
+    def _gradients(
+        self, experience: Trajectory, weights: tf.Tensor | None, novelty: Novelty | None
+    ) -> tuple[Targets, list[tf.Tensor], tf.Tensor, Metrics]:
+        targets, metrics = self._make_targets(experience, weights, novelty)
         rows = self.executor.call(minibatches.flat_rows, experience.step_type)
         gradients, sums = self.executor.sum(self._gradient_sums, rows, experience, targets)
-        metrics |= self.executor.call(means, sums)
+        metrics |= self.executor.call(losses.means, sums)
         del metrics["kl"]  # zero before the step; with K-FAC it is measured after
-        return targets, novelty, gradients, sums["weight"], metrics
+        return targets, gradients, sums["weight"], metrics
 
-    def _draw(self, step_type: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, Any]:
+    def _loss_terms(self, samples: Samples) -> Metrics:
+        policy_loss = losses.policy_gradient(samples.log_prob, samples.advantage)
+        value_loss = losses.value_error(samples.values, samples.returns)
+        loss = (
+            policy_loss + self._value_weight * value_loss - self._entropy_weight * samples.entropy
+        )
+        return {
+            "loss": loss,
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": samples.entropy,
+            "kl": samples.kl,
+        }
+
+    def _listed_state(self) -> State:
+        return super()._listed_state() | {"kl_brake": self._kl_brake}
+
+    def _learning_rate_scale(self) -> tf.Tensor:
+        return super()._learning_rate_scale() * (self._kl_brake if self._target_kl else 1.0)
+
+    def _draw(self, step_type: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, _Noise]:
         """Rows for the factors, rows for the KL, and each row's value noise and patch seed."""
         replicas, seed = self.executor.replicas, self._random.next_seed()
         shape = [dim(step_type, 0) * replicas.num_workers, dim(step_type, 1)]
         total = shape[0] * (shape[1] - 1)
 
-        def sample(stream: int, count: Any) -> tf.Tensor:
+        def sample(stream: int, count: int) -> tf.Tensor:
             own = substream(seed, stream)
             return minibatches.shuffled_samples(step_type, own, replicas, 1, count / total)[0]
 
@@ -160,11 +186,11 @@ class AcktrAgent(OnPolicyAgent):
             tf.random.stateless_normal([*shape, self._num_values], substream(seed, 2)),
             tf.random.stateless_uniform(shape, substream(seed, 3), 0, 2**31 - 1, tf.int32),
         )
-        return fisher_rows, kl_rows, tuple(map(replicas.own_share, noise))
+        return fisher_rows, kl_rows, tf.nest.map_structure(replicas.own_share, noise)
 
     def _factor_sums(
-        self, rows: tf.Tensor, experience: trajectory.Trajectory, targets: Targets, noise: Any
-    ) -> Any:
+        self, rows: tf.Tensor, experience: Trajectory, targets: Targets, noise: _Noise
+    ) -> dict[str, tf.Tensor]:
         action, (value_noise, seeds) = minibatches.pick((experience.action, noise), rows)
 
         def sampled_log_likelihood() -> tf.Tensor:
@@ -175,13 +201,12 @@ class AcktrAgent(OnPolicyAgent):
             return self._actions.log_prob(parameters, action) + critic
 
         weights = minibatches.pick_weights(targets.weights, rows)
+        assert isinstance(self.optimizer, Kfac)
         return self.optimizer.factor_sums(sampled_log_likelihood, weights, seeds)
 
-    def _measure_kl(
-        self, experience: trajectory.Trajectory, rows: tf.Tensor, targets: Targets
-    ) -> Metrics:
+    def _measure_kl(self, experience: Trajectory, rows: tf.Tensor, targets: Targets) -> Metrics:
         return self.executor.call(
-            means, self.executor.sum(self._kl_sums, rows, experience, targets)
+            losses.means, self.executor.sum(self._kl_sums, rows, experience, targets)
         )
 
     def _adapt_rate(self, kl: tf.Tensor, target: float) -> None:
@@ -189,21 +214,18 @@ class AcktrAgent(OnPolicyAgent):
         factor = tf.where(kl > 2 * target, 1 / 1.5, tf.where(kl < target / 2, 1.5, 1.0))
         self._kl_brake.assign(tf.clip_by_value(self._kl_brake * factor, 1e-4, 1.0))
 
-    def _kl_sums(
-        self, rows: tf.Tensor, experience: trajectory.Trajectory, targets: Targets
-    ) -> Metrics:
+    def _kl_sums(self, rows: tf.Tensor, experience: Trajectory, targets: Targets) -> Metrics:
         """How far the step moved the policy, and the critic. The trust region bounds their sum."""
         parameters, values = self._forward(rows, experience, training=False)
         old = minibatches.pick(experience.policy_info, rows)
-        moved = self._value_fisher_scale * (values - old["values"])
         terms = {
             "kl": self._actions.kl(old["parameters"], parameters),
-            "value_kl": 0.5 * tf.reduce_sum(tf.square(moved), -1),
+            "value_kl": losses.critic_kl(old["values"], values, self._value_fisher_scale),
         }
-        return weighted_sums(terms, minibatches.pick_weights(targets.weights, rows))
+        return losses.weighted_sums(terms, minibatches.pick_weights(targets.weights, rows))
 
 
-def _make_optimizer(optimizer: Any, network: Any) -> Kfac | FirstOrder:
+def _make_optimizer(optimizer: OptimizerLike, network: Network) -> Kfac | FirstOrder:
     if isinstance(optimizer, tf_keras.optimizers.Optimizer):
         return FirstOrder(optimizer, network.trainable_weights, "AcktrAgent.optimizer")
     if optimizer is None or callable(optimizer):

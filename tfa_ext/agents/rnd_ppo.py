@@ -1,25 +1,30 @@
 """PPO (Schulman et al. 2017) with the RND bonus (Burda et al. 2018)."""
 
 import functools
-from typing import Any
 
 import gin
 import tensorflow as tf
-from tf_agents.trajectories import trajectory
+import tf_keras
+from tf_agents.trajectories.time_step import TimeStep
+from tf_agents.trajectories.trajectory import Trajectory
+from tf_agents.typing.types import NestedSpec
 
-from tfa_ext import errors
-from tfa_ext.agents.on_policy import OnPolicyAgent, means
-from tfa_ext.agents.targets import Metrics
+from tfa_ext import console, errors
+from tfa_ext.agents import losses
+from tfa_ext.agents.actor_critic import ActorCriticAgent, Samples
+from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.bonuses.rnd import RndBonus
 from tfa_ext.compute import first_order, minibatches
-from tfa_ext.compute.executor import add, repeat
+from tfa_ext.compute.executor import Metrics, add, repeat
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
+from tfa_ext.networks.factory import NetworkLike
 
 _SUMMED = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "weight")
+_Totals = tuple[Metrics, Metrics]  # the sums over all steps so far, and the last step's own metrics
 
 
 @gin.configurable(denylist=["time_step_spec", "action_spec", "train_step_counter"])
-class RndPpoAgent(OnPolicyAgent):
+class RndPpoAgent(ActorCriticAgent):
     """RND-PPO. `train` takes a `[B, T + 1]` trajectory of `collect_policy` and runs every epoch.
 
     Row b of successive trajectories must be the same environment.
@@ -27,12 +32,12 @@ class RndPpoAgent(OnPolicyAgent):
     Args:
         time_step_spec: Of the environment.
         action_spec: One bounded integer spec, or one float spec.
-        use_rnd: False is plain PPO, which builds nothing of RND.
+        use_rnd: False is plain PPO, without any bonus.
         use_rnns: Whether the default network has a GRU.
         network: A network with the outputs of `ActorCriticNetwork`, or a callable that makes one
             from `(observation_spec, action_spec, num_values)`, such as a `NetworkPair`.
         optimizer: A Keras 2 optimiser. None is Adam, set by the gin name `Adam`.
-        bonus: The `RndBonus`. None makes one.
+        bonus: Any `Bonus`. None makes an `RndBonus`.
         num_epochs: Passes over each rollout.
         num_minibatches: Gradient steps per pass.
         clip_ratio: How far the probability ratio may leave 1.
@@ -48,16 +53,18 @@ class RndPpoAgent(OnPolicyAgent):
         train_step_counter: Counts calls of `train`. None makes one.
     """
 
+    optimizer: first_order.FirstOrder
+
     def __init__(
         self,
-        time_step_spec: Any,
-        action_spec: Any,
+        time_step_spec: TimeStep,
+        action_spec: NestedSpec,
         *,
         use_rnd: bool = True,
         use_rnns: bool = False,
-        network: Any = None,
-        optimizer: Any = None,
-        bonus: RndBonus | None = None,
+        network: NetworkLike = None,
+        optimizer: tf_keras.optimizers.Optimizer | None = None,
+        bonus: Bonus | None = None,
         num_epochs: int = 4,
         num_minibatches: int = 4,
         clip_ratio: float = 0.2,
@@ -77,6 +84,8 @@ class RndPpoAgent(OnPolicyAgent):
         self._clip_ratio = errors.check_float("RndPpoAgent.clip_ratio", clip_ratio, low_open=True)
         self.passes_per_update = self._num_epochs
         if not errors.check_bool("RndPpoAgent.use_rnd", use_rnd):
+            if bonus is not None:
+                console.warn(f"Notice: use_rnd is off, so {type(bonus).__name__} is left out.")
             bonus = None
         elif bonus is None:
             bonus = RndBonus()
@@ -120,35 +129,38 @@ class RndPpoAgent(OnPolicyAgent):
             wanted = f"at most the {samples} samples of a rollout"
             raise errors.refuse("RndPpoAgent.num_minibatches", self._num_minibatches, wanted)
 
-    def _policy_terms(
+    def policy_loss(
         self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor
+    ) -> tf.Tensor:
+        """Each sample's policy loss `[N]`, from three tensors `[N]`. A subclass may override it."""
+        ratio = losses.probability_ratio(log_prob, old_log_prob)
+        return losses.clipped_surrogate(ratio, advantage, self._clip_ratio)
+
+    def _update(self, experience: Trajectory, weights: tf.Tensor | None) -> Metrics:
+        bonus = self.bonus_runner
+        novelty = bonus.score(experience) if bonus else None
+        metrics = self.executor.fused(self._optimize, experience, weights, novelty)
+        if bonus and novelty:
+            metrics |= bonus.train(experience, novelty, self._num_epochs, self._num_minibatches)
+        return metrics
+
+    def _optimize(
+        self, experience: Trajectory, weights: tf.Tensor | None, novelty: Novelty | None
     ) -> Metrics:
-        # The cap keeps exp finite, so that a zero weight or a clipped ratio gives zero gradient.
-        ratio = tf.exp(tf.minimum(log_prob - old_log_prob, 20.0))
-        clipped = tf.clip_by_value(ratio, 1.0 - self._clip_ratio, 1.0 + self._clip_ratio)
-        return {
-            "policy_loss": -tf.minimum(ratio * advantage, clipped * advantage),
-            "clip_fraction": tf.cast(ratio != clipped, tf.float32),
-        }
-
-    def _update(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Metrics:
-        return self._fused(self._run_epochs, experience, weights)
-
-    def _run_epochs(self, experience: trajectory.Trajectory, weights: tf.Tensor | None) -> Metrics:
         executor = self.executor
-        targets, novelty, metrics = self._make_targets(experience, weights)
+        targets, metrics = self._make_targets(experience, weights, novelty)
 
-        def epoch(_: tf.Tensor, state: Any) -> Any:
+        def epoch(_: tf.Tensor, totals: _Totals) -> _Totals:
             batches = executor.call(self._shuffle, experience.step_type)
 
-            def minibatch(i: tf.Tensor, state: Any) -> Any:
+            def minibatch(i: tf.Tensor, totals: _Totals) -> _Totals:
                 gradients, sums = executor.sum(self._gradient_sums, batches[i], experience, targets)
                 step = executor.call(
                     self._apply, gradients, sums["weight"], use_xla=self.optimizer.suits_xla
                 )
-                return executor.call(add, state[0], sums), step
+                return executor.call(add, totals[0], sums), step
 
-            return repeat(self._num_minibatches, minibatch, state)
+            return repeat(self._num_minibatches, minibatch, totals)
 
         zero = tf.zeros([])
         start = (
@@ -156,8 +168,29 @@ class RndPpoAgent(OnPolicyAgent):
             dict.fromkeys(("gradient_norm", "skipped_steps"), zero),
         )
         sums, last_step = repeat(self._num_epochs, epoch, start)
-        metrics |= self._finish(experience, novelty, self._num_epochs, self._num_minibatches)
-        return metrics | executor.call(means, sums) | last_step
+        self._merge_observations(experience)
+        return metrics | executor.call(losses.means, sums) | last_step
+
+    def _loss_terms(self, samples: Samples) -> Metrics:
+        policy_loss = self.policy_loss(samples.log_prob, samples.old_log_prob, samples.advantage)
+        if policy_loss.shape.rank != 1:
+            raise errors.ConfigError(
+                f"{type(self).__name__}.policy_loss returned shape {policy_loss.shape}. Return one "
+                "loss for each sample; the agent takes their mean."
+            )
+        value_loss = losses.value_error(samples.values, samples.returns)
+        loss = (
+            policy_loss + self._value_weight * value_loss - self._entropy_weight * samples.entropy
+        )
+        ratio = losses.probability_ratio(samples.log_prob, samples.old_log_prob)
+        return {
+            "loss": loss,
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": samples.entropy,
+            "kl": samples.kl,
+            "clip_fraction": losses.is_clipped(ratio, self._clip_ratio),
+        }
 
     def _shuffle(self, step_type: tf.Tensor) -> tf.Tensor:
         recurrent = self.network.state_spec

@@ -1,17 +1,15 @@
 """From a rollout's rewards and values to what the losses compare the network with."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 from tf_agents.trajectories import trajectory
 
 from tfa_ext.agents import advantages
-from tfa_ext.bonuses.rnd import Novelty, RndBonus
+from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.compute import minibatches
-from tfa_ext.compute.executor import Executor, dim
+from tfa_ext.compute.executor import Executor, Metrics, dim
 from tfa_ext.normalization.returns import ReturnScaler
-
-Metrics = dict[str, tf.Tensor]
 
 
 class Targets(NamedTuple):
@@ -28,7 +26,7 @@ class TargetMaker(tf.Module):
     def __init__(
         self,
         executor: Executor,
-        bonus: RndBonus | None,
+        bonus: Bonus | None,
         gamma: float,
         gae_lambda: float,
         reward_transform: str,
@@ -43,18 +41,19 @@ class TargetMaker(tf.Module):
 
     def make_ready(self, experience: trajectory.Trajectory) -> None:
         """What must come before learning from a rollout, and that XLA cannot compile."""
-        if self._bonus is not None:
-            self._bonus.make_ready(experience)
         if self.reward_scaler is not None:
             count = dim(experience.step_type, 0) * self._executor.replicas.num_workers
             self.reward_scaler.resize(count)
 
     def __call__(
-        self, experience: trajectory.Trajectory, weights: tf.Tensor | None, learn: bool = True
-    ) -> tuple[Targets, Novelty | None, Metrics]:
+        self,
+        experience: trajectory.Trajectory,
+        weights: tf.Tensor | None,
+        novelty: Novelty | None,
+        learn: bool = True,
+    ) -> tuple[Targets, Metrics]:
         """With `learn` off, no variable changes."""
         executor = self._executor
-        novelty = None if self._bonus is None else self._bonus.score_when_ready(experience, learn)
         if self.reward_scaler is not None and learn:
             steps = (experience.reward[:, :-1], ~experience.is_boundary()[:, :-1])
             executor.call(
@@ -63,11 +62,13 @@ class TargetMaker(tf.Module):
         bonus = None if novelty is None else (novelty.raw, novelty.scaled)
         targets, sums = executor.call(self._estimate, experience, weights, bonus)
         sums = executor.replicas.sum_over_workers(sums)
-        targets, metrics = executor.call(self._conclude, targets, sums)
-        return targets, novelty, metrics
+        return executor.call(self._conclude, targets, sums)
 
     def _estimate(
-        self, experience: trajectory.Trajectory, weights: tf.Tensor | None, bonus: Any
+        self,
+        experience: trajectory.Trajectory,
+        weights: tf.Tensor | None,
+        bonus: tuple[tf.Tensor, tf.Tensor] | None,
     ) -> tuple[Targets, dict[str, tf.Tensor]]:
         """Returns the targets, and `[count, sum, sum of squares]` of some quantities."""
         values, rewards = experience.policy_info["values"], experience.reward[:, :-1]
@@ -79,9 +80,14 @@ class TargetMaker(tf.Module):
             experience, rewards, values[..., 0], self._gamma, self._gae_lambda
         )
         per_head, watched = [extrinsic], {"advantage": extrinsic}
-        if self._bonus is not None:
+        if self._bonus is not None and bonus is not None:
             watched["bonus_raw"], watched["bonus_scaled"] = bonus
-            intrinsic = advantages.continuing_advantages(
+            estimate = (
+                advantages.episodic_advantages
+                if self._bonus.episodic
+                else advantages.continuing_advantages
+            )
+            intrinsic = estimate(
                 experience, bonus[1], values[..., 1], self._bonus.gamma, self._gae_lambda
             )
             per_head.append(intrinsic)

@@ -1,37 +1,29 @@
 """The exploration bonus of Random Network Distillation (Burda et al. 2018)."""
 
-from typing import Any, NamedTuple
-
 import gin
+import numpy as np
 import tensorflow as tf
 import tf_keras
 from tf_agents.specs import tensor_spec
-from tf_agents.trajectories import trajectory
+from tf_agents.trajectories.trajectory import Trajectory
+from tf_agents.typing.types import NestedArray, NestedTensor, NestedTensorSpec
 
 from tfa_ext import errors, specs
+from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor, dim, repeat
 from tfa_ext.compute.first_order import FirstOrder
 from tfa_ext.compute.random_stream import RandomStream
-from tfa_ext.compute.replicas import Replicas
 from tfa_ext.networks import encoder, rnd
-from tfa_ext.networks.footprint import Footprint, measure_footprint
+from tfa_ext.networks.footprint import measure_footprint
+from tfa_ext.normalization.moments import MomentSums
 from tfa_ext.normalization.observations import ObservationNormalizer
-from tfa_ext.normalization.returns import ReturnScaler
-from tfa_ext.rollout.frames import gather_newest, newest_frame
-from tfa_ext.state import nest_state, numbered
-
-
-class Novelty(NamedTuple):
-    """The bonus of each of a rollout's `[B, T]` transitions. Boundary rows get zero."""
-
-    raw: tf.Tensor
-    scaled: tf.Tensor
-    target_features: tf.Tensor  # [B × T, D], kept so that the target runs once per rollout
+from tfa_ext.rollout.frames import gather_newest, newest_frame, on_host
+from tfa_ext.state import State, nest_state, numbered
 
 
 @gin.configurable(module="tfa_ext.agents.rnd_bonus")
-class RndBonus(tf.Module):
+class RndBonus(Bonus):
     """Rewards transitions whose next observation a predictor has not yet learnt to embed.
 
     Any agent can use it: `build` once, then `score` and `train` on each `[B, T + 1]` trajectory.
@@ -49,6 +41,8 @@ class RndBonus(tf.Module):
             the observation moments.
     """
 
+    title = "RND bonus"
+
     def __init__(
         self,
         *,
@@ -60,13 +54,12 @@ class RndBonus(tf.Module):
         feature_size: int | None = None,
         warm_up_steps: int = 2048,
     ) -> None:
-        super().__init__(name="rnd_bonus")
-        self.coefficient = errors.check_float("RndBonus.coefficient", coefficient)
-        self.extrinsic_coefficient = errors.check_float(
-            "RndBonus.extrinsic_coefficient", extrinsic_coefficient
+        super().__init__(
+            coefficient=coefficient,
+            extrinsic_coefficient=extrinsic_coefficient,
+            gamma=gamma,
+            warm_up_steps=warm_up_steps,
         )
-        self.gamma = errors.check_float("RndBonus.gamma", gamma, 0, 1, high_open=True)
-        self.warm_up_steps = errors.check_int("RndBonus.warm_up_steps", warm_up_steps, 0)
         self._rate = errors.check_float("RndBonus.learning_rate", learning_rate, low_open=True)
         if update_proportion is not None:
             errors.check_float("RndBonus.update_proportion", update_proportion, 0, 1, low_open=True)
@@ -74,10 +67,11 @@ class RndBonus(tf.Module):
             feature_size = errors.check_int("RndBonus.feature_size", feature_size)
         self._proportion, self._feature_size = update_proportion, feature_size
 
-    def build(self, observation_spec: Any, executor: Executor | None = None) -> None:
-        """Creates every variable. Our agents call it, and share their `executor`."""
+    def build(self, observation_spec: NestedTensorSpec, executor: Executor | None = None) -> None:
+        """Creates every variable."""
         if hasattr(self, "target"):
             raise errors.ConfigError("This RndBonus is already in use. Give each agent its own.")
+        self._attach(executor)
         leaves = tf.nest.flatten(encoder.without_mask(tensor_spec.from_spec(observation_spec)))
         self._depths = tuple(specs.stack_depth(leaf) for leaf in leaves)
         spec = [_newest_frame_spec(leaf) for leaf in leaves]
@@ -86,48 +80,33 @@ class RndBonus(tf.Module):
         self.target.trainable = False
         self.predictor = rnd.Embedding(spec, self.feature_size, 2, "predictor")
         self.normalizer = ObservationNormalizer(spec, limit=5.0)
-        self.scaler = ReturnScaler(self.gamma)
         adam = tf_keras.optimizers.Adam(self._rate, epsilon=1e-8)
         self.optimizer = FirstOrder(
             adam, self.predictor.trainable_weights, "RndBonus.learning_rate"
         )
-        self.footprint: Footprint = measure_footprint(self._embed_both, spec)
+        self._footprint = measure_footprint(self._embed_both, spec)
         self._is_warm = tf.Variable(False, trainable=False, name="is_warm")
         self._random = RandomStream()
-        self._executor = executor or Executor(256, Replicas())
 
-    def warm_up(self, experience: trajectory.Trajectory) -> None:
+    def warm_up(self, experience: Trajectory) -> None:
         """Merges the next observations into the moments that standardise them."""
-        rows = self._executor.call(minibatches.flat_rows, experience.step_type)
-        self._executor.call(self._merge, self._executor.sum(self._moment_sums, rows, experience))
+        self._executor.fused(self._merge_moments, experience)
 
-    def make_ready(self, experience: trajectory.Trajectory) -> None:
-        """Fits the state to the batch, and warms the moments if nothing has yet."""
-        self.scaler.resize(dim(experience.step_type, 0) * self._executor.replicas.num_workers)
-        tf.cond(self._is_warm, lambda: None, lambda: self.warm_up(experience))
-
-    def score(self, experience: trajectory.Trajectory, learn: bool = True) -> Novelty:
+    def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
         """Computes the bonus, and divides it by the running deviation of its discounted sum.
 
         With `learn` off, no variable changes.
         """
         if learn:
-            self.make_ready(experience)
-        return self.score_when_ready(experience, learn)
-
-    def score_when_ready(self, experience: trajectory.Trajectory, learn: bool) -> Novelty:
-        """The part of `score` that XLA can compile."""
-        rows = self._executor.call(minibatches.flat_rows, experience.step_type)
-        results = self._executor.map(self._score_chunk, rows, experience)
-        raw, is_real_step = self._executor.call(self._raw_bonus, experience, results)
-        if learn:
-            everyones = map(self._executor.replicas.join_workers, (raw, is_real_step))
-            self._executor.call(self.scaler.update, *everyones, False)
-        return Novelty(raw, self._executor.call(self.scaler.scale, raw), results[:, 1:])
+            self._fit_scale(experience)
+            tf.cond(self._is_warm, lambda: None, lambda: self.warm_up(experience))
+        if (type(self).novelty_of, type(self).visit) != (RndBonus.novelty_of, RndBonus.visit):
+            return super().score(experience, learn)
+        return self._note(self._executor.fused(self._score, experience, learn))
 
     def train(
         self,
-        experience: trajectory.Trajectory,
+        experience: Trajectory,
         novelty: Novelty,
         num_epochs: int = 1,
         num_minibatches: int = 1,
@@ -136,30 +115,37 @@ class RndBonus(tf.Module):
 
         The moments change last so that the target features in `novelty` stay valid.
         """
-        executor = self._executor
-
-        def epoch(_: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-            batches = executor.call(self._shuffle, experience.step_type, num_minibatches)
-
-            def minibatch(i: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-                sums = executor.sum(
-                    self._gradients, batches[i], experience, novelty.target_features
-                )
-                return total + executor.call(self._apply, *sums, use_xla=self.optimizer.suits_xla)
-
-            return repeat(num_minibatches, minibatch, total)
-
-        total = repeat(num_epochs, epoch, tf.zeros([2]))
+        features = novelty.target_features
+        loss = self._executor.fused(self._fit, experience, features, num_epochs, num_minibatches)
         self.warm_up(experience)
-        return tf.math.divide_no_nan(total[0], total[1])
+        return loss
 
-    def novelty_of(self, observation: Any) -> tf.Tensor:
+    def visit(self, observation: NestedArray, memory: np.ndarray | None) -> tf.Tensor:
+        return self.novelty_of(observation)
+
+    def memory(self, num_envs: int, length: int) -> int:
+        features = 4 * self.feature_size * num_envs * (length + 1)
+        return 3 * features + super().memory(num_envs, length)  # they are joined from chunks
+
+    def novelty_of(self, observation: NestedTensor) -> tf.Tensor:
         """The raw bonus `[N]` for arriving at each of a batch of observations."""
         leaves = tf.nest.flatten(encoder.without_mask(observation))
         frames = [newest_frame(x, depth) for x, depth in zip(leaves, self._depths, strict=True)]
         return rnd.novelty(*self._embed_both(frames))
 
-    def state_variables(self) -> dict[str, tf.Variable]:
+    def _gin_name(self) -> str:
+        return "RndBonus"
+
+    def _derived_state(self) -> list[tf.Variable]:
+        return list(self.optimizer.variables)
+
+    def _learned_variables(self) -> list[tf.Variable]:
+        return self.predictor.trainable_weights
+
+    def _raise_if_failing(self) -> None:
+        self.optimizer.raise_if_failing()
+
+    def _listed_state(self) -> State:
         return nest_state(
             target=numbered(self.target.weights),
             predictor=numbered(self.predictor.weights),
@@ -170,18 +156,46 @@ class RndBonus(tf.Module):
             random=self._random.state,
         )
 
-    def _next_frames(self, rows: tf.Tensor, experience: trajectory.Trajectory) -> list[tf.Tensor]:
+    def _score(self, experience: Trajectory, learn: bool) -> tuple[tf.Tensor, ...]:
+        rows = self._executor.call(minibatches.flat_rows, experience.step_type)
+        results = self._executor.map(self._score_chunk, rows, experience)
+        with on_host():
+            raw, features = results[:, 0], results[:, 1:]
+        return *self._scale_when_fitted(experience, raw, learn), features
+
+    def _fit(
+        self, experience: Trajectory, features: tf.Tensor | None, num_epochs: int, count: int
+    ) -> tf.Tensor:
+        executor = self._executor
+
+        def epoch(_: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+            batches = executor.call(self._shuffle, experience.step_type, count)
+
+            def minibatch(i: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+                sums = executor.sum(self._gradients, batches[i], experience, features)
+                return total + executor.call(self._apply, *sums, use_xla=self.optimizer.suits_xla)
+
+            return repeat(count, minibatch, total)
+
+        total = repeat(num_epochs, epoch, tf.zeros([2]))
+        return tf.math.divide_no_nan(total[0], total[1])
+
+    def _merge_moments(self, experience: Trajectory) -> None:
+        rows = self._executor.call(minibatches.flat_rows, experience.step_type)
+        self._executor.call(self._merge, self._executor.sum(self._moment_sums, rows, experience))
+
+    def _next_frames(self, rows: tf.Tensor, experience: Trajectory) -> list[tf.Tensor]:
         leaves = tf.nest.flatten(encoder.without_mask(experience.observation))
         return [gather_newest(x, rows + 1, d) for x, d in zip(leaves, self._depths, strict=True)]
 
-    def _weights(self, rows: tf.Tensor, experience: trajectory.Trajectory) -> tf.Tensor:
+    def _weights(self, rows: tf.Tensor, experience: Trajectory) -> tf.Tensor:
         return minibatches.pick_weights(tf.cast(~experience.is_boundary(), tf.float32), rows)
 
-    def _moment_sums(self, rows: tf.Tensor, experience: trajectory.Trajectory) -> Any:
+    def _moment_sums(self, rows: tf.Tensor, experience: Trajectory) -> dict[str, MomentSums]:
         frames = self._next_frames(rows, experience)
         return self.normalizer.sums(frames, self._weights(rows, experience) > 0)
 
-    def _merge(self, sums: Any) -> None:
+    def _merge(self, sums: dict[str, MomentSums]) -> None:
         self.normalizer.merge(sums)
         self._is_warm.assign(True)
 
@@ -189,15 +203,10 @@ class RndBonus(tf.Module):
         inputs = self.normalizer(frames)
         return self.predictor(inputs), self.target(inputs)
 
-    def _score_chunk(self, rows: tf.Tensor, experience: trajectory.Trajectory) -> tf.Tensor:
+    def _score_chunk(self, rows: tf.Tensor, experience: Trajectory) -> tf.Tensor:
         """`[n, 1 + D]`: the bonus, then the target's features."""
         predicted, target = self._embed_both(self._next_frames(rows, experience))
         return tf.concat([rnd.novelty(predicted, target)[:, None], target], 1)
-
-    def _raw_bonus(self, experience: trajectory.Trajectory, results: tf.Tensor) -> Any:
-        is_real_step = ~experience.is_boundary()[:, :-1]
-        raw = tf.reshape(results[:, 0], tf.shape(is_real_step))
-        return tf.where(is_real_step, raw, 0.0), is_real_step
 
     def _shuffle(self, step_type: tf.Tensor, count: int) -> tf.Tensor:
         replicas, proportion = self._executor.replicas, self._proportion
@@ -207,13 +216,16 @@ class RndBonus(tf.Module):
         return minibatches.shuffled_samples(step_type, seed, replicas, count, proportion)
 
     def _gradients(
-        self, rows: tf.Tensor, experience: trajectory.Trajectory, target_features: tf.Tensor
+        self, rows: tf.Tensor, experience: Trajectory, features: tf.Tensor | None
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
         inputs = self.normalizer(self._next_frames(rows, experience))
         weights = self._weights(rows, experience)
         row = tf.maximum(rows, 0)
-        with tf.device("CPU:0"):  # features have no bootstrap column
-            target = tf.gather(target_features, row - row // dim(experience.step_type, 1))
+        if features is None:  # an override scored the rollout
+            target = self.target(inputs)
+        else:
+            with on_host():  # features have no bootstrap column
+                target = tf.gather(features, row - row // dim(experience.step_type, 1))
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(weights * rnd.novelty(self.predictor(inputs), target))
         gradients = tape.gradient(loss, self.predictor.trainable_weights)

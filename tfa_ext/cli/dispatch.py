@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import tfa_ext
-from tfa_ext import console
+from tfa_ext import algorithms, console
 from tfa_ext.errors import ConfigError, Error
 
 _COMMANDS = {
-    "rnd": "train RND-PPO, or plain PPO with --nouse_rnd",
-    "acktr": "train ACKTR, or A2C",
+    **{name: entry.help for name, entry in algorithms.TABLE.items()},
     "evaluate": "replay a run's policy, and record a video",
     "report": "write an HTML page about one or more runs",
     "doctor": "check the installation and the machine",
@@ -41,6 +40,6 @@ def _dispatch(command: str = "", *arguments: str) -> int:
         return 0
     if command not in _COMMANDS:
         raise ConfigError(f"{command!r} is not a command.\n{_USAGE}")
-    if command in ("rnd", "acktr"):
+    if command in algorithms.TABLE:
         return importlib.import_module("tfa_ext.cli.train").main(command, arguments)
     return importlib.import_module(f"tfa_ext.cli.{command}").main(list(arguments))

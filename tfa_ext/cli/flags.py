@@ -6,6 +6,7 @@ from typing import Any
 
 from absl import flags
 
+from tfa_ext.algorithms import TABLE, Flag
 from tfa_ext.errors import ConfigError
 
 
@@ -20,24 +21,16 @@ class _Count(flags.ArgumentParser):
         return int(number) if number.is_integer() else number
 
 
-_TEXT, _COUNT, _SWITCH = "text", "count", "switch"
-_RETIRED = "From the 2019 script. Accepted without effect."
 _SETTINGS = {
-    "root_dir": (_TEXT, "The run folder. Repeat a command to resume its run."),
-    "env_name": (_TEXT, "A Gymnasium id, or module:Id. Default: LunarLander-v2. Also --env."),
-    "num_environment_steps": (_COUNT, "Total agent steps, after warm-up. Also --num-timesteps."),
-    "num_parallel_environments": (_COUNT, "Environments stepped together, over all workers."),
-    "num_eval_episodes": (_COUNT, "Episodes per evaluation. 0 turns evaluation off."),
-    "random_seed": (_COUNT, "Repeats a run exactly. Default: 0."),
-    "dry_run": (_SWITCH, "Print the plan and stop, writing nothing."),
-}
-_RND_SETTINGS = {
-    "num_epochs": (_COUNT, "Passes over each rollout."),
-    "use_rnd": (_SWITCH, "On by default. --nouse_rnd is plain PPO."),
-    "use_rnns": (_SWITCH, "Give the policy a GRU."),
-    "collect_episodes_per_iteration": (_COUNT, _RETIRED),
-    "replay_buffer_capacity": (_COUNT, _RETIRED),
-    "norm_init_episodes": (_COUNT, _RETIRED),
+    "root_dir": Flag("text", "The run folder. Repeat a command to resume its run."),
+    "env_name": Flag("text", "A Gymnasium id, or module:Id. Default: LunarLander-v2. Also --env."),
+    "num_environment_steps": Flag(
+        "count", "Total agent steps, after warm-up. Also --num-timesteps."
+    ),
+    "num_parallel_environments": Flag("count", "Environments stepped together, over all workers."),
+    "num_eval_episodes": Flag("count", "Episodes per evaluation. 0 turns evaluation off."),
+    "random_seed": Flag("count", "Repeats a run exactly. Default: 0."),
+    "dry_run": Flag("switch", "Print the plan and stop, writing nothing."),
 }
 _REPEATABLE = {
     "gin_file": "A gin file, or a preset such as rnd/atari.gin. Repeatable; later ones win.",
@@ -60,13 +53,13 @@ class TrainingFlags:
 
     def __init__(self, algorithm: str, arguments: Sequence[str]) -> None:
         self._algorithm = algorithm
-        self._settings = _SETTINGS | (_RND_SETTINGS if algorithm == "rnd" else {})
+        self._settings = _SETTINGS | dict(TABLE[algorithm].flags)
         values = flags.FlagValues()
-        for name, (kind, text) in self._settings.items():
-            if kind == _SWITCH:
+        for name, (kind, text, _) in self._settings.items():
+            if kind == "switch":
                 flags.DEFINE_bool(name, None, text, values)
             else:
-                parser = _Count() if kind == _COUNT else flags.ArgumentParser()
+                parser = _Count() if kind == "count" else flags.ArgumentParser()
                 flags.DEFINE(parser, name, None, text, values)
         for name, text in _REPEATABLE.items():
             flags.DEFINE_multi_string(name, [], text, values)
@@ -82,7 +75,7 @@ class TrainingFlags:
         self.overrides = {name: value for name, value in given.items() if value is not None}
 
     def usage(self) -> str:
-        texts = {name: text for name, (_, text) in self._settings.items()} | _REPEATABLE | _SWITCHES
+        texts = {name: flag.help for name, flag in self._settings.items()} | _REPEATABLE | _SWITCHES
         return "\n".join(
             [
                 f"usage: tfa-ext {self._algorithm} --root_dir=DIR [flags]",

@@ -1,4 +1,4 @@
-"""`tfa-ext rnd` and `tfa-ext acktr`."""
+"""The training commands: one for each algorithm, such as `tfa-ext rnd`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,5 +37,7 @@ def _train(
     process.load_package()
     from tfa_ext.training import build, train_eval
 
-    train_eval.execute(build.Sources(gin_files, gin_params, overrides, "the flag --{}"), (), [])
+    sources = build.Sources(gin_files, gin_params, overrides, "the flag --{}")
+    with train_eval.open_run(sources) as run:
+        run.train(())
     return 0

@@ -6,18 +6,25 @@ so can handle a signal between any two. Called under `tf.function`, the same cod
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
+from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext.compute.replicas import Replicas
+from tfa_ext.rollout.frames import on_host
 from tfa_ext.supervision import phases
+
+_FUSED_WORK = 5e9  # weights × samples that one graph call gets through in about a second
+
+Size: TypeAlias = int | tf.Tensor
+Metrics = dict[str, tf.Tensor]
 
 NO_ROW = -1
 """Pads a list of rows. It must get zero weight."""
 
 
-def repeat(count: Any, body: Callable[[tf.Tensor, Any], Any], state: Any, start: int = 0) -> Any:
+def repeat(count: Size, body: Callable[[tf.Tensor, Any], Any], state: Any, start: int = 0) -> Any:
     """Returns `state` after `state = body(i, state)` for each i from `start` to `count`."""
     if tf.executing_eagerly():
         for i in range(start, int(count)):
@@ -34,13 +41,13 @@ def repeat(count: Any, body: Callable[[tf.Tensor, Any], Any], state: Any, start:
     return loop[1]
 
 
-def dim(tensor: tf.Tensor, axis: int) -> Any:
+def dim(tensor: tf.Tensor, axis: int) -> Size:
     """The size of an axis: an int where it is known, else a tensor."""
     size = tensor.shape[axis]
     return tf.shape(tensor)[axis] if size is None else size
 
 
-def ceil_div(a: Any, b: Any) -> Any:
+def ceil_div(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
 
 
@@ -55,6 +62,8 @@ class Executor:
         self.chunk_size = chunk_size
         self.replicas = replicas
         self.allows_xla = True  # off, `call` never uses it: its compiler takes memory
+        self.suits_xla = False  # whether the networks are of a kind that XLA runs fastest
+        self.work_per_sample = 0  # weights × passes over a rollout
         self._functions: dict[Any, Any] = {}
         self._chunk_runners: dict[Any, Any] = {}
 
@@ -70,6 +79,14 @@ class Executor:
             self._functions[key] = tf.function(own, autograph=False, jit_compile=use_xla)
         phases.poll()
         return self._functions[key](*args)
+
+    def fused(self, stage: Callable[..., Any], experience: Trajectory, *args: Any) -> Any:
+        """Runs `stage(experience, *args)` as one XLA call if it is small, else piece by piece."""
+        if tf.executing_eagerly() and self.suits_xla:
+            samples = experience.step_type.shape.num_elements()
+            if samples * self.work_per_sample < _FUSED_WORK:
+                return self.call(stage, experience, *args, use_xla=True)
+        return stage(experience, *args)
 
     def sum(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> Any:
         """Adds up `piece(chunk of rows, *args)` over all chunks and workers.
@@ -87,12 +104,16 @@ class Executor:
         return self.replicas.sum_over_workers(total)
 
     def map(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> tf.Tensor:
-        """Joins the float32 results `[n, ...]` of `piece(chunk of rows, *args)` into `[N, ...]`."""
+        """Joins the float32 results of `piece(chunk of rows, *args)` on the host: `[N, ...]`."""
         chunks = self.call(self._split, rows, self.chunk_size)
         run = self._per_chunk(piece, _join_devices)
+        if tf.executing_eagerly():
+            parts = [self.call(run, chunks, tf.constant(i), args) for i in range(len(chunks))]
+            with on_host():
+                return tf.concat(parts, 0)[: len(rows)]
         results = repeat(
             dim(chunks, 0),
-            lambda i, done: done.write(i, self.call(run, chunks, i, args)),
+            lambda i, done: done.write(i, run(chunks, i, args)),
             tf.TensorArray(tf.float32, dim(chunks, 0)),
         ).stack()
         return tf.reshape(results, [-1, *results.shape[2:]])[: dim(rows, 0)]
@@ -128,5 +149,5 @@ def _add_devices(results: list[Any]) -> Any:
 
 
 def _join_devices(results: list[tf.Tensor]) -> tf.Tensor:
-    with tf.device("CPU:0"):
+    with on_host():
         return tf.concat(results, 0)

@@ -1,17 +1,25 @@
 """Turns an agent's `network` argument into a built network with the right outputs."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import tensorflow as tf
 from tf_agents.networks.network import Network
+from tf_agents.typing.types import NestedSpec
 
 from tfa_ext import errors, specs
 from tfa_ext.networks import distributions, encoder
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 
+NetworkLike: TypeAlias = Network | Callable[[NestedSpec, NestedSpec, int], Network] | None
+
 
 def make_network(
-    setting: str, network: Any, observation_spec: Any, action_spec: Any, num_values: int
+    setting: str,
+    network: NetworkLike,
+    observation_spec: NestedSpec,
+    action_spec: NestedSpec,
+    num_values: int,
 ) -> Network:
     """`network` is a network, a callable that makes one, or None for the default."""
     if network is None or (callable(network) and not isinstance(network, Network)):
@@ -31,7 +39,7 @@ def make_network(
     return network
 
 
-def _input_spec(observation_spec: Any) -> Any:
+def _input_spec(observation_spec: NestedSpec) -> NestedSpec:
     """Images stay uint8, masks and `Discrete` values stay as they are, and the rest is float."""
     spec = tf.nest.map_structure(
         lambda leaf: leaf if specs.is_image(leaf) else encoder.float_spec(leaf), observation_spec

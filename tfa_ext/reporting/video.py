@@ -1,4 +1,4 @@
-"""Streams an episode to a video file, with the RND bonus drawn beside the game."""
+"""Streams an episode to a video file, with any bonus drawn beside the game."""
 
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,9 @@ _PAPER, _INK, _LINE = (255, 255, 255), (40, 40, 40), (0, 114, 178)
 class Video:
     """Holds one frame at a time, however long the episode is."""
 
-    def __init__(self, path: Path, frames_per_sec: float) -> None:
+    def __init__(self, path: Path, frames_per_sec: float, bonus_title: str) -> None:
         self._ffmpeg = import_extra("imageio_ffmpeg", "imageio-ffmpeg")
-        self._path, self._rate = path, frames_per_sec
+        self._path, self._rate, self._title = path, frames_per_sec, bonus_title
         self._pipe: Any = None
         self._bonuses: list[float] = []
 
@@ -28,7 +28,7 @@ class Video:
         frame = cv2.resize(screen, (width, _HEIGHT), interpolation=blend)
         if bonus is not None:
             self._bonuses.append(bonus)
-            frame = np.hstack([frame, _plot(np.array(self._bonuses))])
+            frame = np.hstack([frame, _plot(np.array(self._bonuses), self._title)])
         try:
             if self._pipe is None:
                 size = frame.shape[1::-1]
@@ -45,18 +45,19 @@ class Video:
             self._pipe.close()
 
 
-def _plot(bonuses: np.ndarray) -> np.ndarray:
-    """The whole episode so far, from zero to its highest bonus."""
+def _plot(bonuses: np.ndarray, title: str) -> np.ndarray:
+    """The whole episode so far, on an axis that holds zero and every bonus."""
     panel = np.full((_HEIGHT, _PANEL_WIDTH, 3), _PAPER, np.uint8)
     left, right, top, bottom = _MARGIN, _PANEL_WIDTH - _MARGIN, 3 * _MARGIN, _HEIGHT - _MARGIN
     x = left + (right - left) * np.arange(len(bonuses)) / max(len(bonuses) - 1, 100)
-    y = bottom - (bottom - top) * bonuses / max(bonuses.max(), 1e-30)
+    lowest = min(bonuses.min(), 0.0)
+    y = bottom - (bottom - top) * (bonuses - lowest) / max(bonuses.max() - lowest, 1e-30)
     points = np.stack([x, y], 1).round().astype(np.int32)
     cv2.polylines(panel, [np.array([(left, top), (left, bottom), (right, bottom)])], False, _INK)
     cv2.polylines(panel, [points], False, _LINE, 2, cv2.LINE_AA)
     cv2.circle(panel, points[-1].tolist(), 5, _LINE, -1, cv2.LINE_AA)
     for text, place, size in (
-        (f"RND bonus {bonuses[-1]:.3g}", (left, _MARGIN + 8), 0.7),
+        (f"{title} {bonuses[-1]:.3g}", (left, _MARGIN + 8), 0.7),
         (f"peak {bonuses.max():.3g}", (left, top - 10), 0.5),
         (f"step {len(bonuses) - 1}", (right - 80, bottom + 22), 0.5),
     ):

@@ -12,7 +12,7 @@ from tfa_ext.rollout.numpy_graph import NumpyGraph, Unsupported
 
 
 class Actor:
-    """An `ActorCriticPolicy` traced once for a fixed batch, together with its recurrent state.
+    """A `Policy` traced once for a fixed batch, together with its recurrent state.
 
     NumPy runs the trace if it is small and plain, and TensorFlow if not. Call `refresh` before
     acting, whenever the policy's variables may have changed.
@@ -28,9 +28,6 @@ class Actor:
             step = policy.action(ts.TimeStep(step_type, unused, unused, observation), state)
             return tf.nest.flatten((step.action, step.info, step.state))
 
-        def next_seed() -> list[tf.Tensor]:
-            return [policy.next_seed() if policy.random else tf.zeros([2], tf.int64)]
-
         shared = [
             compat.shared_zeros([batch_size, *leaf.shape], leaf.dtype.name)
             for leaf in tf.nest.flatten(inputs[:2])
@@ -45,7 +42,7 @@ class Actor:
         if use_xla and not self._state:
             with contextlib.suppress(Unsupported):
                 self.numpy_graph = NumpyGraph(trace, len(shared))
-                seeding = tf.function(next_seed, autograph=False)
+                seeding = tf.function(lambda: [policy.next_seed()], autograph=False)
                 self._next_seed = compat.direct_call(seeding.get_concrete_function())
 
     def refresh(self) -> None:

@@ -1,5 +1,6 @@
 """Observations in a rollout, where a stacked leaf may hold each frame only once."""
 
+import contextlib
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,11 @@ class StackedFrames(tf.experimental.ExtensionType):
 
     frames: tf.Tensor  # [F, ..., C]
     index: tf.Tensor  # [B, T, depth]: the frames of each stack, oldest first
+
+
+def on_host() -> contextlib.AbstractContextManager[None]:
+    """Keeps the block's ops beside the rollout, so that only their results cross to a device."""
+    return tf.device("CPU:0")
 
 
 def gather_rows(nest: Any, rows: tf.Tensor) -> Any:
@@ -23,14 +29,14 @@ def gather_rows(nest: Any, rows: tf.Tensor) -> Any:
             return _join_channels(tf.gather(leaf.frames, gather(leaf.index)))
         return tf.gather(tf.reshape(leaf, [-1, *leaf.shape[2:]]), rows)
 
-    with tf.device("CPU:0"):
+    with on_host():
         return tf.nest.map_structure(gather, nest)
 
 
 def gather_newest(leaf: Any, rows: tf.Tensor, depth: int) -> tf.Tensor:
     """Like `gather_rows` for one leaf, but only the newest of its `depth` frames."""
     if isinstance(leaf, StackedFrames):
-        with tf.device("CPU:0"):
+        with on_host():
             return tf.gather(leaf.frames, gather_rows(leaf.index, rows)[:, -1])
     return newest_frame(gather_rows(leaf, rows), depth)
 

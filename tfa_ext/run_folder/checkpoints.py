@@ -13,8 +13,9 @@ import numpy as np
 from tfa_ext import console
 from tfa_ext.errors import ConfigError, TrainingError
 from tfa_ext.run_folder import atomic
+from tfa_ext.state import OWN
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "header.json"
 _NUMBERED = re.compile(r"ckpt-(\d+)\.npz")
 _DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, ValueError, NotImplementedError, RuntimeError)
@@ -31,6 +32,7 @@ class Counters:
     wall_secs: float = 0.0
     eval_return: float | None = None
     eval_env_steps: int | None = None
+    best_episode_return: float | None = None
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     recent_lengths: list[float] = dataclasses.field(default_factory=list)
 
@@ -56,7 +58,8 @@ def serialize(snapshot: Snapshot, file: BinaryIO) -> None:
         archive.writestr(_HEADER, json.dumps(header))
         for name, value in snapshot.arrays.items():
             array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
+            is_users = OWN in name.split("/")  # there an infinity may be meant
+            if array.dtype.kind == "f" and not is_users and not np.isfinite(array).all():
                 raise TrainingError(
                     f"The variable {name} is not finite, so no checkpoint was written and the last "
                     "one stands. Lower the learning rate, or scale the rewards."

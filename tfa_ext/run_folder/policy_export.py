@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tf_agents.trajectories import time_step as ts
 
-from tfa_ext.agents.policy import ActorCriticPolicy
+from tfa_ext.agents.actor_critic_policy import ActorCriticPolicy
 from tfa_ext.run_folder import atomic
 
 _GRAPH_FILE = "saved_model.pb"

@@ -6,6 +6,7 @@ from typing import Any
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
 from tfa_ext.run_folder.checkpoints import Snapshot
+from tfa_ext.state import OWN
 
 # With another value of these, the weights would mean something else or belong to another run.
 _MEANING = ("ActorCriticNetwork.", "Preprocessing.", "NetworkPair.")
@@ -53,7 +54,7 @@ def copy_weights(
         raise ConfigError(
             "The weights of train_eval.init_from do not fit this run:\n"
             + "".join(f"  {line}\n" for line in problems)
-            + "Give both the same network, spaces and use of the RND bonus.",
+            + "Give both the same network, spaces and use of a bonus.",
             "train_eval.init_from",
         )
     restore(snapshot, ours)
@@ -77,7 +78,9 @@ def _misfits(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> list[st
     for name in sorted(arrays.keys() | variables.keys()):
         if name.startswith(_OPTIONAL):
             continue
-        if name not in arrays:
+        if name not in arrays and OWN in name.split("/"):
+            console.warn(f"Notice: the checkpoint lacks {name}, so it starts from its first value.")
+        elif name not in arrays:
             lines.append(f"The checkpoint lacks {name}.")
         elif name not in variables:
             lines.append(f"Only the checkpoint has {name}.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfa_ext.agents.on_policy import OnPolicyAgent
+from tfa_ext.agents.algorithm import Algorithm
 from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.events import EventWriter
@@ -50,10 +50,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writer(
-        self, agent: OnPolicyAgent, settings: dict[str, str], keep: int
+        self, algorithm: Algorithm, settings: dict[str, str], keep: int
     ) -> Iterator["RunWriter"]:
         with contextlib.ExitStack() as files:
-            yield RunWriter(self, agent, settings, keep, files)
+            yield RunWriter(self, algorithm, settings, keep, files)
 
 
 class RunWriter:
@@ -62,14 +62,14 @@ class RunWriter:
     def __init__(
         self,
         folder: RunFolder,
-        agent: OnPolicyAgent,
+        algorithm: Algorithm,
         settings: dict[str, str],
         keep: int,
         files: contextlib.ExitStack,
     ) -> None:
         self._root, self._checkpoints = folder.root, folder.checkpoints
-        self._variables, self._settings, self._keep = agent.state_variables(), settings, keep
-        self._exporter = PolicyExporter(agent.policy)
+        self._variables, self._settings, self._keep = algorithm.state_variables(), settings, keep
+        self._exporter = PolicyExporter(algorithm.policy("greedy"))
         self._files = files
         self._logged_steps = 0
         best = self._checkpoints.best()

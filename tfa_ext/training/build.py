@@ -1,22 +1,20 @@
-"""From gin files and arguments to settings, and from settings to an agent."""
+"""From gin files and arguments to settings, and from settings to an algorithm."""
 
 import os
+import pkgutil
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import tf_keras
 
-from tfa_ext import console
-from tfa_ext.agents.acktr import AcktrAgent
-from tfa_ext.agents.on_policy import OnPolicyAgent
-from tfa_ext.agents.rnd_ppo import RndPpoAgent
+from tfa_ext import algorithms, console, errors
+from tfa_ext.agents.algorithm import Algorithm
 from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment
 from tfa_ext.errors import ConfigError
 from tfa_ext.training.settings import RETIRED, Settings
 
-_AGENTS = {"rnd": RndPpoAgent, "acktr": AcktrAgent}
 _MISSING_ARGUMENTS = re.compile(r"No values supplied .*?: \[(.*?)\].*?configurable '(\w+)'", re.S)
 
 
@@ -49,6 +47,11 @@ def read_sources(bindings: Bindings, sources: Sources) -> Settings:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         bindings.bind(f"train_eval.{name}", value, sources.override_origin.format(name))
     bindings.check_macros()
+    agent = Settings().agent if bindings.get("train_eval.agent") else None
+    if isinstance(agent, type) and bindings.get("train_eval.algorithm") is None:
+        for name, entry in algorithms.TABLE.items():
+            if issubclass(agent, pkgutil.resolve_name(entry.agent)):
+                bindings.bind("train_eval.algorithm", name, "the class of train_eval.agent")
     return Settings()
 
 
@@ -57,7 +60,7 @@ def complete_settings(bindings: Bindings, given: Settings) -> tuple[Settings, En
     info = inspect_environment(given.env_name)
     if bindings.get("train_eval.env_name") is None:
         bindings.bind("train_eval.env_name", given.env_name, "the default")
-    preset = f"{given.algorithm}/{info.kind}.gin"
+    preset = f"{algorithms.TABLE[given.algorithm].presets}/{info.kind}.gin"
     bindings.read_defaults(preset)
     console.say(f"Defaults for {info.kind} environments come from {preset}.")
     settings = Settings()
@@ -67,14 +70,15 @@ def complete_settings(bindings: Bindings, given: Settings) -> tuple[Settings, En
     return settings, info
 
 
-def build_agent(settings: Settings, info: EnvironmentInfo) -> OnPolicyAgent:
-    """Seeds Python, NumPy and TensorFlow, and makes the agent as gin configures it."""
-    tf_keras.utils.set_random_seed(settings.random_seed)
+def build_algorithm(settings: Settings, info: EnvironmentInfo) -> Algorithm:
+    """Makes the agent as gin configures it, inside its algorithm."""
+    entry = algorithms.TABLE[settings.algorithm]
+    agent_class = pkgutil.resolve_name(entry.agent)
     precision = tf_keras.mixed_precision
     before = precision.global_policy()
     precision.set_global_policy("float32" if settings.precision == "float32" else "mixed_bfloat16")
     try:
-        return _AGENTS[settings.algorithm](info.time_step_spec, info.action_spec)
+        agent = (settings.agent or agent_class)(info.time_step_spec, info.action_spec)
     except TypeError as error:
         found = _MISSING_ARGUMENTS.search(str(error))
         if found is None:
@@ -83,11 +87,11 @@ def build_agent(settings: Settings, info: EnvironmentInfo) -> OnPolicyAgent:
         raise ConfigError(
             f"@{name}() was called without {arguments}. Bind them; or write @{name}, without the "
             "brackets, if they are specs or the network, which the agent passes itself.",
-            *(
-                f"{agent}.{part}"
-                for agent in ("RndPpoAgent", "AcktrAgent")
-                for part in ("network", "optimizer")
-            ),
+            *(f"{agent_class.__name__}.{part}" for part in ("network", "optimizer")),
         ) from error
     finally:
         precision.set_global_policy(before)
+    if not isinstance(agent, agent_class):
+        wanted = f"a subclass of {agent_class.__name__}, or run it with its own algorithm"
+        raise errors.refuse("train_eval.agent", settings.agent, wanted)
+    return pkgutil.resolve_name(entry.builder)(agent)

@@ -30,6 +30,14 @@ class Workers:
             return list(values)
         return self._replicas.sum_over_workers(tf.constant(values, tf.float64)).numpy().tolist()
 
+    def highest(self, value: float | None) -> float | None:
+        """The highest value that any worker has."""
+        slots = np.zeros((2, self.size))
+        if value is not None:
+            slots[:, self.index] = value, 1
+        values, is_given = np.reshape(self.total(slots.ravel().tolist()), slots.shape)
+        return max(values[is_given > 0].tolist(), default=None)
+
     def from_chief(self, snapshot: Snapshot | None) -> Snapshot:
         """Gives every worker the chief's snapshot, so that no shared disk is needed."""
         if self.size == 1 and snapshot is not None:

@@ -3,13 +3,17 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from tf_agents.trajectories import time_step as ts
+from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import console
-from tfa_ext.agents.on_policy import OnPolicyAgent
+from tfa_ext.algorithms import ALIASES
+from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.configuration.bindings import run_bindings
+from tfa_ext.environments.batched import Viewer
 from tfa_ext.environments.loading import inspect_environment, load_viewer
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.intervals import mean_interval
@@ -20,7 +24,6 @@ from tfa_ext.supervision import phases
 from tfa_ext.supervision.watch import watch
 from tfa_ext.training import build, hardware
 from tfa_ext.training.evaluation import Evaluator
-from tfa_ext.training.settings import ALIASES
 
 _ROOM_ADDRESS = 3  # in the RAM of Montezuma's Revenge
 _FRAMES_PER_SEC = {"atari": 15.0}  # real time, at four frames a step
@@ -37,15 +40,17 @@ def replay(
             settings = build.read_sources(bindings, sources)
             info = inspect_environment(settings.env_name)
             hardware.choose_hardware(settings, None)
-            agent = build.build_agent(settings, info)
-            restoring.check_resumable(snapshot, agent.state_variables(), {})
-            restoring.restore(snapshot, agent.state_variables())
-            agent.eval_policy.random.state.assign([seed, 0])
+            algorithm = build.build_algorithm(settings, info)
+            restoring.check_resumable(snapshot, algorithm.state_variables(), {})
+            restoring.restore(snapshot, algorithm.state_variables())
             viewer = stack.enter_context(load_viewer(settings.env_name, seed))
             greedy = settings.eval_greedy if greedy is None else greedy
-            evaluator = Evaluator(agent, viewer, greedy, settings.max_eval_episode_steps)
-            film = Video(video, _FRAMES_PER_SEC.get(info.kind, 30.0)) if video else None
-            spectator = _Spectator(agent, viewer, "MontezumaRevenge" in info.env_id, film)
+            policy = algorithm.policy("greedy" if greedy else "sample")
+            policy.restart_random(seed)
+            evaluator = Evaluator(policy, viewer, settings.max_eval_episode_steps)
+            title = algorithm.bonus.bonus.title if algorithm.bonus else ""
+            film = Video(video, _FRAMES_PER_SEC.get(info.kind, 30.0), title) if video else None
+            spectator = _Spectator(algorithm.bonus, viewer, "MontezumaRevenge" in info.env_id, film)
             stack.callback(spectator.stop_filming)
         steps = snapshot.counters.env_steps
         console.say(f"Environment {viewer.protocol}")
@@ -79,18 +84,31 @@ class _Spectator:
     """Looks at each step for what the vector environment hides: the screen and the RAM."""
 
     def __init__(
-        self, agent: OnPolicyAgent, viewer: Any, has_rooms: bool, video: Video | None
+        self, bonus: BonusRunner | None, viewer: Viewer, has_rooms: bool, video: Video | None
     ) -> None:
-        self._viewer, self._has_rooms, self._video = viewer, has_rooms, video
-        self._novelty = agent.bonus and tf.function(agent.bonus.novelty_of, autograph=False)
+        self._bonus, self._viewer, self._has_rooms, self._video = bonus, viewer, has_rooms, video
         self.rooms: set[int] = set()
 
-    def watch(self, step: Any) -> None:
-        if self._has_rooms:
-            self.rooms.add(int(self._viewer.ram()[_ROOM_ADDRESS]))
+    def watch(self, action: np.ndarray | None, step: ts.TimeStep) -> None:
+        if self._has_rooms and (ram := self._viewer.ram()) is not None:
+            self.rooms.add(int(ram[_ROOM_ADDRESS]))
         if self._video is not None:
-            bonus = float(self._novelty(step.observation)[0]) if self._novelty else None
-            self._video.add(self._viewer.render(), bonus)
+            self._video.add(self._viewer.render(), self._score(action, step))
+        self._before = step
+
+    def _score(self, action: np.ndarray | None, step: ts.TimeStep) -> float | None:
+        """The raw bonus of the transition into `step`, as a rollout of that one would get it."""
+        if self._bonus is None or action is None:
+            return None if self._bonus is None else 0.0
+        step_type, observation = tf.nest.map_structure(
+            _two_columns,
+            (self._before.step_type, self._before.observation),
+            (step.step_type, step.observation),
+        )
+        parts = (action, step.step_type, step.reward, step.discount)
+        taken, *outcome = (_two_columns(each, each) for each in parts)
+        rollout = Trajectory(step_type, observation, taken, (), *outcome)
+        return float(self._bonus.score(rollout).raw[0, 0])
 
     def stop_filming(self) -> None:
         if self._video is not None:
@@ -104,3 +122,7 @@ def _choose(checkpoints: Checkpoints, which: str) -> tuple[Snapshot, str]:
             return best, which
         console.warn("Notice: this run has no evaluated policy, so the latest is played.")
     return checkpoints.latest(), "latest"
+
+
+def _two_columns(first: np.ndarray, second: np.ndarray) -> tf.Tensor:
+    return tf.constant(np.stack([first, second], 1))

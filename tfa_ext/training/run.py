@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tf_keras
 
 from tfa_ext import console, errors
+from tfa_ext.agents.algorithm import RolloutShape
 from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
-from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.reporting import run_files
 from tfa_ext.run_folder import restoring
 from tfa_ext.run_folder.atomic import WriteError
@@ -43,18 +44,20 @@ class Run:
             raise errors.refuse(setting, settings.num_parallel_environments, wanted)
         self._num_envs = settings.num_parallel_environments // workers
         self._hardware = hardware.choose_hardware(settings, cluster)
+        tf_keras.utils.set_random_seed(settings.random_seed)  # Python's, NumPy's and TensorFlow's
         with self._hardware.strategy.scope():
-            self.agent = agent = build.build_agent(settings, info)
-        agent.check_rollout_shape(self._num_envs, settings.rollout_length)
-        self._team = Workers(agent.executor.replicas)
+            self.algorithm = algorithm = build.build_algorithm(settings, info)
+        self._workers = Workers(algorithm.executor.replicas)
         self.counters = Counters()
         self.summary: dict[str, Any] = {}
         self._evaluator: Evaluator | None = None
         self._writer: RunWriter | None = None
 
-        self._plan = MemoryPlan(agent, info, settings, self._hardware)
-        self._plan.fit()
-        bindings.record(f"{agent.name}.chunk_size", agent.executor.chunk_size)
+        self._plan = MemoryPlan(algorithm, info, settings, self._hardware)
+        shape = RolloutShape(self._num_envs, settings.rollout_length)
+        algorithm.allocate(shape, self._plan.chunking)
+        if algorithm.chunk_setting:
+            bindings.record(algorithm.chunk_setting, self._plan.chunking.size)
         bindings.record("train_eval.num_threads", self._hardware.num_threads)
         bindings.record("train_eval.dry_run", False)
         self._announce()
@@ -75,26 +78,28 @@ class Run:
             values[name] = self._bindings.text(name)
         self._restore(folder, values)
         watching.configure(planned_peak_bytes=self._plan.total)
-        self._env = self._load(stack, self._num_envs, 0, self._team.index * self._num_envs)
+        self._env = self._load(stack, self._num_envs, 0, self._workers.index * self._num_envs)
         self._describe(self._env)
-        if not self._team.is_chief:
+        if not self._workers.is_chief:
             return
         if settings.num_eval_episodes:
             env = self._load(stack, settings.num_eval_environments, 1, 0)
-            cap = settings.max_eval_episode_steps
-            self._evaluator = Evaluator(self.agent, env, settings.eval_greedy, cap)
+            policy = self.algorithm.policy("greedy" if settings.eval_greedy else "sample")
+            self._evaluator = Evaluator(policy, env, settings.max_eval_episode_steps)
         self._writer = stack.enter_context(
-            folder.writer(self.agent, values, settings.keep_checkpoints)
+            folder.writer(self.algorithm, values, settings.keep_checkpoints)
         )
         self._begin(self._writer)
         watching.on_abort(settings.root_dir / run_files.SUMMARY)
 
     def train(self, callbacks: Sequence[Callback]) -> None:
         """Runs the loop. However it ends, the work is saved if it can be."""
+        if self.settings.dry_run:
+            return
         self._saved_at, self._steps_saved = time.monotonic(), self._steps_taken
         try:
-            parts = (self.counters, self._team, self._evaluator, self._writer, callbacks)
-            Loop(self.agent, self._env, self.settings, *parts).run(self._save_if_due)
+            parts = (self.counters, self._workers, self._evaluator, self._writer, callbacks)
+            Loop(self.algorithm, self._env, self.settings, *parts).run(self._save_if_due)
             self._save("finished")
         except BaseException as error:
             self._save_after(error)
@@ -106,25 +111,23 @@ class Run:
             console.warn(f"Warning: this run never uses {binding}.")
 
     def _announce(self) -> None:
-        settings, agent, chosen = self.settings, self.agent, self._hardware
+        settings, chosen = self.settings, self._hardware
         threads, replicas = chosen.num_threads, chosen.strategy.num_replicas_in_sync
         console.say(
             f"Device: {chosen.device}, {threads} thread{'s' * (threads > 1)}, "
             f"{settings.precision}" + (f", {replicas} replicas" if replicas > 1 else "")
         )
+        console.say(self.algorithm.describe())
         console.say(
-            f"{agent.name}{' with the RND bonus' if agent.bonus else ''}: {agent.num_weights:,} "
-            f"weights; {settings.num_environment_steps:,} steps in rollouts of "
+            f"{settings.num_environment_steps:,} steps in rollouts of "
             f"{settings.num_parallel_environments} x {settings.rollout_length}, "
-            f"chunks of {agent.executor.chunk_size}"
+            f"chunks of {self._plan.chunking.size}"
         )
-        if isinstance(agent.optimizer, Kfac):
-            console.say(agent.optimizer.describe())
         console.say(self._plan.describe())
 
     def _restore(self, folder: RunFolder, values: dict[str, str]) -> None:
-        variables, snapshot = self.agent.state_variables(), None
-        if self._team.is_chief:
+        variables, snapshot = self.algorithm.state_variables(), None
+        if self._workers.is_chief:
             snapshot = folder.earlier_run()
             if snapshot is not None:
                 restoring.check_resumable(snapshot, variables, values)
@@ -138,10 +141,10 @@ class Run:
                     )
                 restoring.copy_weights(source.latest(), variables, values)
                 console.say(f"Starting from the weights of {self.settings.init_from}.")
-            if snapshot is None and self._team.size > 1:
+            if snapshot is None and self._workers.size > 1:
                 snapshot = Snapshot(self.counters, values, variables)
-        if snapshot is not None or self._team.size > 1:
-            snapshot = self._team.from_chief(snapshot)
+        if snapshot is not None or self._workers.size > 1:
+            snapshot = self._workers.from_chief(snapshot)
             restoring.restore(snapshot, variables)
             self.counters = snapshot.counters
 

@@ -2,18 +2,16 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gin
 
-from tfa_ext import errors
+from tfa_ext import algorithms, errors
 from tfa_ext.supervision.status import DEFAULT_STALL_TIMEOUT_SECS
 
 DEFAULT_ENV_NAME = "LunarLander-v2"
-ALIASES = {
-    f"train_eval.{name}": f"RndPpoAgent.{name}" for name in ("num_epochs", "use_rnd", "use_rnns")
-}
 RETIRED = {
     "collect_episodes_per_iteration": "train_eval.rollout_length",
     "replay_buffer_capacity": "train_eval.rollout_length",
@@ -42,6 +40,7 @@ class Settings:
 
     root_dir: Any = None
     algorithm: str = "rnd"
+    agent: Callable[..., Any] | None = None
     env_name: Any = DEFAULT_ENV_NAME
     num_environment_steps: int = 1_000_000
     num_parallel_environments: int = 8
@@ -76,7 +75,10 @@ class Settings:
             )
         if self.random_seed >= 2**32:
             raise errors.refuse("train_eval.random_seed", self.random_seed, "a number below 2**32")
-        errors.check_choice("train_eval.algorithm", self.algorithm, ("rnd", "acktr"))
+        errors.check_choice("train_eval.algorithm", self.algorithm, algorithms.TABLE)
+        if self.agent is not None and not callable(self.agent):
+            wanted = "an agent's class, not an instance: @MyAgent, without brackets, in gin"
+            raise errors.refuse("train_eval.agent", self.agent, wanted)
         errors.check_choice("train_eval.precision", self.precision, ("float32", "bfloat16"))
         errors.check_bool("train_eval.eval_greedy", self.eval_greedy)
         errors.check_bool("train_eval.dry_run", self.dry_run)

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tf_agents.agents.tf_agent import TFAgent
+
 from tfa_ext import console, errors
-from tfa_ext.agents.on_policy import OnPolicyAgent
+from tfa_ext.algorithms import ALIASES
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.reporting import progress, run_files
 from tfa_ext.run_folder.lock import lock_folder
@@ -18,7 +20,6 @@ from tfa_ext.training import build
 from tfa_ext.training.cluster import find_cluster
 from tfa_ext.training.loop import Callback
 from tfa_ext.training.run import Run
-from tfa_ext.training.settings import ALIASES
 
 _Path = str | os.PathLike[str]
 
@@ -34,7 +35,7 @@ class RunResult:
         root_dir: The run folder.
     """
 
-    agent: OnPolicyAgent = dataclasses.field(repr=False)
+    agent: TFAgent = dataclasses.field(repr=False)
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
     summary: dict[str, Any] = dataclasses.field(repr=False)
     root_dir: Path | None
@@ -72,22 +73,23 @@ def train_eval(
         [gin_param] if isinstance(gin_param, str) else gin_param,
         settings if root_dir is None else {"root_dir": root_dir, **settings},
     )
-    runs: list[Run] = []
+    run = None
     try:
-        execute(sources, callbacks, runs)
+        with open_run(sources) as run:
+            run.train(callbacks)
     except (phases.StopRequested, KeyboardInterrupt) as stop:
         if getattr(stop, "signal_number", True) is None:
             raise errors.TrainingError(f"Stopped: {stop}") from None
-        if not (progress.in_notebook() and runs and runs[0].summary):
+        if not (progress.in_notebook() and run):
             raise KeyboardInterrupt(*stop.args[1:]) from None
-    run = runs[0]
     root = run.settings.root_dir
     metrics = [] if run.settings.dry_run else list(run_files.read_metrics(root))
-    return RunResult(run.agent, metrics, run.summary, root)
+    return RunResult(run.algorithm.agent, metrics, run.summary, root)
 
 
-def execute(sources: build.Sources, callbacks: Sequence[Callback], runs: list[Run]) -> None:
-    """Does the work. The run is added to `runs` as soon as it exists, so it outlives an error."""
+@contextlib.contextmanager
+def open_run(sources: build.Sources) -> Iterator[Run]:
+    """Yields a run that is ready to train, under its watch, its bindings and its folder's lock."""
     with (
         watch() as watching,
         run_bindings(ALIASES) as bindings,
@@ -102,12 +104,14 @@ def execute(sources: build.Sources, callbacks: Sequence[Callback], runs: list[Ru
             cluster = None if settings.dry_run else find_cluster()
             if cluster is not None:
                 stack.enter_context(cluster.naming_the_lost())
-            runs.append(run := Run(settings, info, bindings, cluster))
+            run = Run(settings, info, bindings, cluster)
             if settings.dry_run:
                 run.check_environment()
-                return
-            if cluster is None or cluster.index == 0:
-                stack.enter_context(lock_folder(settings.root_dir))
-            run.start(watching, stack)
-        run.train(callbacks)
-    console.say(f"Finished at {run.counters.env_steps:,} steps. The run is in {settings.root_dir}.")
+            else:
+                if cluster is None or cluster.index == 0:
+                    stack.enter_context(lock_folder(settings.root_dir))
+                run.start(watching, stack)
+        yield run
+    if not settings.dry_run:
+        steps = run.counters.env_steps
+        console.say(f"Finished at {steps:,} steps. The run is in {settings.root_dir}.")

@@ -1,0 +1,55 @@
+"""The losses, as pure functions of a minibatch of N samples. Each gives one term per sample."""
+
+import tensorflow as tf
+
+from tfa_ext.compute.executor import Metrics
+
+
+def policy_gradient(log_prob: tf.Tensor, advantage: tf.Tensor) -> tf.Tensor:
+    """A2C's policy loss."""
+    tf.debugging.assert_shapes([(log_prob, ("N",)), (advantage, ("N",))])
+    return -advantage * log_prob
+
+
+def probability_ratio(log_prob: tf.Tensor, old_log_prob: tf.Tensor) -> tf.Tensor:
+    tf.debugging.assert_shapes([(log_prob, ("N",)), (old_log_prob, ("N",))])
+    # The cap keeps exp finite, so that a zero weight or a clipped ratio gives zero gradient.
+    return tf.exp(tf.minimum(log_prob - old_log_prob, 20.0))
+
+
+def clipped_surrogate(ratio: tf.Tensor, advantage: tf.Tensor, clip_ratio: float) -> tf.Tensor:
+    """PPO's policy loss."""
+    tf.debugging.assert_shapes([(ratio, ("N",)), (advantage, ("N",))])
+    return -tf.minimum(ratio * advantage, _clip(ratio, clip_ratio) * advantage)
+
+
+def is_clipped(ratio: tf.Tensor, clip_ratio: float) -> tf.Tensor:
+    return tf.cast(ratio != _clip(ratio, clip_ratio), tf.float32)
+
+
+def value_error(values: tf.Tensor, returns: tf.Tensor) -> tf.Tensor:
+    """The squared error, summed over the value heads."""
+    tf.debugging.assert_shapes([(values, ("N", "heads")), (returns, ("N", "heads"))])
+    return tf.reduce_sum(tf.square(values - returns), -1)
+
+
+def critic_kl(old_values: tf.Tensor, values: tf.Tensor, scale: float) -> tf.Tensor:
+    """The KL between Gaussians of deviation 1 / `scale` around the old and the new values."""
+    tf.debugging.assert_shapes([(old_values, ("N", "heads")), (values, ("N", "heads"))])
+    return 0.5 * tf.reduce_sum(tf.square(scale * (values - old_values)), -1)
+
+
+def weighted_sums(terms: Metrics, weights: tf.Tensor) -> Metrics:
+    """Sums that add across chunks and workers, and the `weight` to divide them by."""
+    tf.debugging.assert_shapes([(x, ("N",)) for x in (weights, *terms.values())])
+    sums = {name: tf.reduce_sum(weights * term) for name, term in terms.items()}
+    return sums | {"weight": tf.reduce_sum(weights)}
+
+
+def means(sums: Metrics) -> Metrics:
+    """Undoes `weighted_sums`."""
+    return {k: tf.math.divide_no_nan(v, sums["weight"]) for k, v in sums.items() if k != "weight"}
+
+
+def _clip(ratio: tf.Tensor, clip_ratio: float) -> tf.Tensor:
+    return tf.clip_by_value(ratio, 1.0 - clip_ratio, 1.0 + clip_ratio)

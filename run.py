@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
+DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
 
@@ -24,7 +25,8 @@ def install(extras: str) -> None:
         return
     if not (3, 10) <= sys.version_info[:2] <= (3, 13):
         sys.exit(f"tfa_ext needs Python 3.10 to 3.13, and this is {sys.version.split()[0]}.")
-    print(f"Installing into {VENV}. This downloads about 1 GB, once.", flush=True)
+    size = "4 GB with CUDA" if "cuda" in extras else "1 GB"
+    print(f"Installing into {VENV}. This downloads about {size}, once.", flush=True)
     if not any(VENV.glob("*/pip*")):
         venv.create(VENV, with_pip=True)
     check([PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "uv"])
@@ -32,6 +34,11 @@ def install(extras: str) -> None:
     # pygame-ce, which draws classic control and Box2D, stands in for the overridden pygame.
     check([*uv, "--override", "overrides.txt", "--editable", f".[{extras}]", "pygame-ce"])
     stamp.touch()
+
+
+def has_nvidia_driver() -> bool:
+    """On Linux or WSL2, the only systems where TensorFlow reaches such a GPU."""
+    return sys.platform == "linux" and any(map(os.path.exists, DRIVER_FILES))
 
 
 def check(command: list) -> None:
@@ -56,7 +63,7 @@ def become(command: list) -> None:
 
 def main(arguments: list) -> None:
     if arguments[:1] != ["test"]:
-        install("report")
+        install("report,cuda" if has_nvidia_driver() else "report")
         become([PYTHON, "-m", "tfa_ext", *arguments])
     install("test")
     for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):

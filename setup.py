@@ -9,6 +9,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
+ENVPOOL = ['envpool>=1.2.5,<1.3; python_version >= "3.11"']
 TOOLS = [
     "hypothesis",
     "imageio",
@@ -21,7 +22,6 @@ TOOLS = [
     "pytest-xdist",
     "ruff",
 ]
-ADVICE_AS_A_PATH = "ON_PYTHON_3.12_AND_LATER_RUN:uv_pip_install_--override_overrides.txt/advice.zip"
 
 # pip sets this variable for the builds that it starts; uv does not.
 if sys.version_info >= (3, 12) and "PIP_BUILD_TRACKER" in os.environ:
@@ -45,7 +45,8 @@ setup(
     install_requires=[
         "absl-py>=2,<3",
         "ale-py>=0.12.1,<0.13",
-        "box2d>=2.3.10,<2.4",
+        # It has no wheel for Linux on ARM, where only LunarLander and its kin are lost.
+        'box2d>=2.3.10,<2.4; sys_platform != "linux" or platform_machine != "aarch64"',
         "charset-normalizer>=3.4",
         "cloudpickle>=2",
         "filelock>=3.32",
@@ -55,8 +56,6 @@ setup(
         "opencv-python-headless>=4.10,<6",
         "packaging>=23",
         "psutil>=5.9",
-        # A wheel cannot print the advice above. This stops pip at once, and the overrides lift it.
-        f'pygame @ file:///{ADVICE_AS_A_PATH} ; python_version >= "3.12"',
         "setuptools>=68",  # provides distutils, which TF-Agents imports, on Python 3.12 and later
         "tensorboard>=2.22,<2.23",
         "tensorflow>=2.22,<2.23",
@@ -64,8 +63,10 @@ setup(
         "tf-keras>=2.22,<2.23",
     ],
     extras_require={
+        "cuda": ['tensorflow[and-cuda]>=2.22,<2.23; sys_platform == "linux"'],
+        "envpool": ENVPOOL,
         "report": REPORT,
-        "test": [*REPORT, *TOOLS],
+        "test": [*REPORT, *ENVPOOL, *TOOLS],
     },
     entry_points={"console_scripts": ["tfa-ext = tfa_ext.cli:main"]},
 )

@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     builder: str  # makes the `Algorithm` from the agent
     presets: str  # the folder with a default preset for each kind of environment
     flags: Mapping[str, Flag] = {}
+    games: Mapping[str, str] = {}  # a preset of its own, for each id that holds the key
 
 
 _RETIRED = Flag("count", "From the 2019 script. Accepted without effect.")
@@ -40,6 +41,7 @@ TABLE = {
             "replay_buffer_capacity": _RETIRED,
             "norm_init_episodes": _RETIRED,
         },
+        {"MontezumaRevenge": "rnd/montezuma.gin"},
     ),
     "acktr": Entry(
         "train ACKTR, or A2C",

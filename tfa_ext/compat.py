@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import sys
 import tempfile
 import warnings
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 
 @contextlib.contextmanager
@@ -41,16 +43,22 @@ with _hold_back_stderr():
     from tensorflow.python.eager import context
     from tf_agents.specs import tensor_spec
     from tf_agents.utils import common
+    from tf_keras.src import backend as keras_backend
 
 _stock_sample_bounded_spec = tensor_spec.sample_bounded_spec
 
 
 def _sample_bounded_spec(spec: Any, seed: Any = None, outer_dims: Any = None) -> tf.Tensor:
-    """TF-Agents cannot sample narrow integers. A uint8 maximum of 255 wraps to 0 under NumPy 2."""
-    if not spec.dtype.is_integer or spec.dtype.size >= 4:
+    """TF-Agents cannot sample narrow integers, where a uint8 maximum of 255 wraps to 0 under
+    NumPy 2, or integers with one bound for all elements and another for each."""
+    if not spec.dtype.is_integer:
         return _stock_sample_bounded_spec(spec, seed, outer_dims)
     bounded = tensor_spec.BoundedTensorSpec.from_spec(spec)
-    wide = tensor_spec.BoundedTensorSpec(spec.shape, tf.int32, bounded.minimum, bounded.maximum)
+    bounds = [bounded.minimum, bounded.maximum]
+    if any(bound.ndim for bound in bounds):
+        bounds = [np.broadcast_to(bound, spec.shape) for bound in bounds]
+    dtype = spec.dtype if spec.dtype.size >= 4 else tf.int32
+    wide = tensor_spec.BoundedTensorSpec(spec.shape, dtype, *bounds)
     return tf.cast(_stock_sample_bounded_spec(wide, seed, outer_dims), spec.dtype)
 
 
@@ -76,14 +84,36 @@ def direct_call(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Te
     return run
 
 
-def shared_zeros(shape: Sequence[int], dtype: Any) -> tuple[np.ndarray, tf.Tensor]:
-    """Returns one block of host memory as both an array to write and a tensor to read."""
+def shareable_zeros(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Returns an array that `view_as_tensor` can show to TensorFlow."""
     alignment = 64  # TensorFlow's kernels require it
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.zeros(size + alignment, np.uint8)
     start = -raw.ctypes.data % alignment
-    array = raw[start : start + size].view(dtype).reshape(shape)
-    return array, tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def view_as_tensor(array: np.ndarray) -> tf.Tensor:
+    """Returns a tensor over the array's own memory. Take a new one after every write.
+
+    A tensor keeps the first copy of itself that is sent to a device, so on a GPU an old one would
+    show the old values for ever.
+    """
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Puts back the global random streams of Python, NumPy, TensorFlow and Keras afterwards."""
+    keras = getattr(keras_backend._SEED_GENERATOR, "generator", None)
+    streams = [each for each in (random, getattr(context.context(), "_rng", None), keras) if each]
+    states, of_numpy = [each.getstate() for each in streams], np.random.get_state()
+    try:
+        yield
+    finally:
+        np.random.set_state(of_numpy)
+        for stream, state in zip(streams, states, strict=True):
+            stream.setstate(state)
 
 
 def is_initialized() -> bool:

@@ -67,6 +67,11 @@ def own_state(owner: object, known: Iterable[Any] = ()) -> State:
     return state
 
 
+def is_own(name: str) -> bool:
+    """Whether `own_state` gave this name."""
+    return OWN in name.split("/")
+
+
 def size_in_bytes(variables: Iterable[Any]) -> int:
     """The memory that variables or tensors of known shape take."""
     return sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables)

@@ -73,13 +73,6 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(discount, expected):
     assert result[0, 0] == expected
 
 
-def with_prior(data):
-    """The moments of `data` together with 1e-4 of a sample with mean 0 and variance 1."""
-    count = len(data) + 1e-4
-    mean = data.sum(0) / count
-    return mean, (((data - mean) ** 2).sum(0) + 1e-4 * (1 + mean**2)) / count
-
-
 @pytest.mark.parametrize("episodic", [False, True])
 @quick
 @shapes
@@ -102,12 +95,12 @@ def test_the_return_filter_runs_along_time_and_across_rollouts(episodic, seed, b
             elif episodic:
                 running = 0.0
         assert scaler.running[b].numpy() == pytest.approx(running)
-    deviation = np.sqrt(with_prior(np.array(seen))[1])
+    deviation = max(np.std(seen), 0.01 * np.mean(seen)) if seen else 1.0
     np.testing.assert_allclose(scaler.scale(rewards), rewards / deviation, rtol=1e-5)
 
 
 @quick
-@given(seed=st.integers(0, 10**6), offset=st.sampled_from([0.0, 200.0, 1e6]))
+@given(seed=st.integers(0, 10**6), offset=st.sampled_from([0.0, 200.0, -1e4, 1e6]))
 def test_moments_do_not_depend_on_how_the_data_is_cut(seed, offset):
     rng = np.random.default_rng(seed)
     data = (offset + rng.normal(size=(61, 2, 3)) * [0.1, 1, 30]).astype(np.float32)
@@ -117,8 +110,30 @@ def test_moments_do_not_depend_on_how_the_data_is_cut(seed, offset):
         chunks = np.array_split(rollout, rng.integers(1, 5))
         sums = [moments.sums(data[rows], included[rows]) for rows in chunks]
         moments.merge(tf.nest.map_structure(lambda *terms: sum(terms), *sums))
-    mean, variance = with_prior(data[included].astype(np.float64))
+    kept = data[included].astype(np.float64)
+    mean, variance = kept.mean(0), kept.var(0)
     np.testing.assert_allclose(moments.mean, mean, rtol=1e-10, atol=1e-12)
-    np.testing.assert_allclose(moments.variance, variance, rtol=1e-7)
-    expected = np.clip((data - mean) / np.sqrt(variance), -1.5, 1.5)
+    np.testing.assert_allclose(moments.variance, variance, rtol=1e-6)
+    expected = np.clip((data - mean.astype(np.float32)) / np.sqrt(variance), -1.5, 1.5)
     np.testing.assert_allclose(moments.standardize(data, 1.5), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_timestamps_variance_is_numpys(jit_compile):
+    data = 1.7e9 + 128 * np.random.default_rng(0).integers(3, size=2048).astype(np.float32)
+    moments = Moments()
+
+    @tf.function(jit_compile=jit_compile, autograph=False)
+    def take(values):
+        sums = [moments.sums(x, tf.ones_like(x, bool)) for x in tf.split(values, [5, 43, 2000])]
+        moments.merge(tf.nest.map_structure(lambda *terms: sum(terms), *sums))
+
+    take(data)
+    assert moments.variance.numpy() == pytest.approx(data.astype(np.float64).var(), rel=1e-6)
+
+
+def test_a_return_that_never_varies_is_not_blown_up():
+    scaler = ReturnScaler(0.0)
+    scaler.resize(2)
+    scaler.update(tf.fill([2, 5], 3.0), tf.ones([2, 5], bool), True)
+    assert float(scaler.scale(3.0)) == pytest.approx(100)

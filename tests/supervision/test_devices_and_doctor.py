@@ -113,8 +113,13 @@ print(handlers() == before, heavy & set(sys.modules))
     assert output.strip() == b"True set()"
 
 
-def test_the_doctor_asks_for_no_package_that_only_carries_advice(monkeypatch):
-    declared = ["no-such-package>=1", "advice @ file:///advice.zip"]
-    monkeypatch.setattr(doctor_versions.metadata, "requires", lambda _: declared)
-    failures = [finding.topic for finding in doctor_versions.check_packages() if finding.fix]
-    assert failures == ["no-such-package"]
+@pytest.mark.parametrize("missing", ["tf.function", "tf.linalg.eigh"])
+def test_a_device_without_xla_or_a_solver_does_not_pass(monkeypatch, missing):
+    broken = (
+        "import tensorflow as tf\n"
+        "def fail(*_, **__): raise tf.errors.InternalError(None, None, 'CUDA is partial')\n"
+        f"{missing} = fail\n"
+    )
+    monkeypatch.setattr(devices, "_PROBE", broken + devices._PROBE)
+    probe = devices.probe_cpu(300)
+    assert not probe.usable and "CUDA is partial" in probe.problems[0]

@@ -38,7 +38,11 @@ def copy(finished, tmp_path):
 
 
 def contents(root):
-    return {p: p.read_bytes() for p in root.rglob("*") if p.is_file() and p.name != ".lock"}
+    return {
+        p: p.read_bytes()
+        for p in root.rglob("*")
+        if p.is_file() and p.name not in (".lock", ".pid")
+    }
 
 
 def test_it_learns_and_fills_the_folder(finished):

@@ -22,6 +22,7 @@ from tfa_ext.compute.first_order import FirstOrder
 from tfa_ext.compute.random_stream import substream
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.networks.factory import NetworkLike
+from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.state import State
 from tfa_ext.supervision import phases
 
@@ -52,7 +53,8 @@ class AcktrAgent(ActorCriticAgent):
         fisher_samples: About how many rows of each rollout enter the factors. None takes all.
         target_kl: With K-FAC, lowers the learning rate while the policy's measured KL is over twice
             this, and restores it while under half. None leaves steps to the predicted KL alone.
-        normalize_observations: Whether to standardise the policy's inputs. Images never are.
+        normalize_observations: Whether to standardise the policy's inputs, other than images.
+        pixels: A `StandardizedPixels`. None divides images by 255.
         normalize_advantages: Whether to standardise advantages over the rollout.
         reward_transform: 'none', 'sign', or 'scale' to divide by the return's running deviation.
         anneal_learning_rate: Whether `train_eval` lowers the rate linearly to zero at its budget.
@@ -76,6 +78,7 @@ class AcktrAgent(ActorCriticAgent):
         fisher_samples: int | None = None,
         target_kl: float | None = None,
         normalize_observations: bool = True,
+        pixels: StandardizedPixels | None = None,
         normalize_advantages: bool = False,
         reward_transform: str = "none",
         anneal_learning_rate: bool = False,
@@ -101,6 +104,7 @@ class AcktrAgent(ActorCriticAgent):
             entropy_coefficient=entropy_coefficient,
             value_coefficient=value_coefficient,
             normalize_observations=normalize_observations,
+            pixels=pixels,
             normalize_advantages=normalize_advantages,
             reward_transform=reward_transform,
             anneal_learning_rate=anneal_learning_rate,

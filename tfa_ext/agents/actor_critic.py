@@ -10,7 +10,7 @@ from tf_agents.trajectories.time_step import TimeStep
 from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedSpec
 
-from tfa_ext import errors
+from tfa_ext import errors, specs
 from tfa_ext.agents import losses
 from tfa_ext.agents.actor_critic_policy import ActorCriticPolicy
 from tfa_ext.agents.targets import TargetMaker, Targets
@@ -21,12 +21,14 @@ from tfa_ext.compute.executor import Executor, Metrics
 from tfa_ext.compute.first_order import FirstOrder
 from tfa_ext.compute.random_stream import RandomStream
 from tfa_ext.compute.replicas import Replicas
+from tfa_ext.configuration import successors
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.networks import distributions
 from tfa_ext.networks.factory import NetworkLike, make_network
 from tfa_ext.networks.footprint import measure_footprint
 from tfa_ext.normalization.moments import MomentSums
 from tfa_ext.normalization.observations import ObservationNormalizer
+from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.state import State, nest_state, numbered, own_state
 
 _CHUNK_BYTES = 192 * 2**20  # gives the Nature CNN its fastest chunk, 256
@@ -56,6 +58,10 @@ class ActorCriticAgent(tf_agent.TFAgent):
     passes_per_update = 1
     fisher_samples: int | None = None
 
+    def __new__(cls, *_: Any, **keywords: Any) -> "ActorCriticAgent":
+        successors.refuse_keywords(cls, keywords)
+        return super().__new__(cls)
+
     def __init__(
         self,
         name: str,
@@ -69,6 +75,7 @@ class ActorCriticAgent(tf_agent.TFAgent):
         entropy_coefficient: float,
         value_coefficient: float,
         normalize_observations: bool,
+        pixels: StandardizedPixels | None,
         normalize_advantages: bool,
         reward_transform: str,
         anneal_learning_rate: bool,
@@ -90,13 +97,14 @@ class ActorCriticAgent(tf_agent.TFAgent):
         time_step_spec, action_spec = tensor_spec.from_spec((time_step_spec, action_spec))
         self._actions = distributions.distribution_for(action_spec)
         self._num_values = 1 if bonus is None else 2
+        seen = time_step_spec.observation
+        _check_pixels(f"{name}.pixels", pixels, seen)
         self.network = make_network(
-            f"{name}.network", network, time_step_spec.observation, action_spec, self._num_values
+            f"{name}.network", network, seen, action_spec, self._num_values, pixels
         )
-        self.normalizer = None
-        if normalize_observations:
-            normalizer = ObservationNormalizer(self.network.input_tensor_spec, limit=10.0)
-            self.normalizer = normalizer if normalizer.state_variables() else None
+        limit = 10.0 if normalize_observations else None
+        normalizer = ObservationNormalizer(self.network.input_tensor_spec, limit, pixels, seen)
+        self.normalizer = normalizer if normalizer.state_variables() else None
 
         replicas = Replicas()
         # Evaluation samples from a stream of its own, so that it changes nothing in training.
@@ -130,6 +138,7 @@ class ActorCriticAgent(tf_agent.TFAgent):
             self.bonus_runner = BonusRunner(
                 f"{name}.bonus", bonus, time_step_spec.observation, self.executor
             )
+        self.warm_up_steps = max(part.warm_up_steps if part else 0 for part in (bonus, pixels))
         self._make_targets = TargetMaker(
             self.executor, bonus, gamma, gae_lambda, reward_transform, normalize_advantages
         )
@@ -326,3 +335,12 @@ class ActorCriticAgent(tf_agent.TFAgent):
 
     def _learning_rate_scale(self) -> tf.Tensor:
         return tf.identity(self._annealing)
+
+
+def _check_pixels(setting: str, pixels: object, observation_spec: NestedSpec) -> None:
+    if not isinstance(pixels, StandardizedPixels | None):
+        raise errors.refuse(setting, pixels, "None, or @StandardizedPixels()")
+    if pixels and not any(map(specs.is_image, tf.nest.flatten(observation_spec))):
+        raise errors.ConfigError(
+            f"{setting} is set, but the observations hold no image. Set it to None.", setting
+        )

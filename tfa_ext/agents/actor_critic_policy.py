@@ -99,7 +99,8 @@ class ActorCriticPolicy(Policy):
                 tf.zeros(tf.concat([tf.shape(step_type), self.info_spec[key].shape], 0))
                 for key in ("parameters", "values")
             )
-            parameters = _apply_mask(self.actions.from_unit_scale(blank), observation)
+            start = self.actions.from_unit_scale(blank + self.actions.first_outputs())
+            parameters = _apply_mask(start, observation)
             next_state = state
         else:
             parameters, values, next_state = self.forward(observation, step_type, state)

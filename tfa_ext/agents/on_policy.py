@@ -22,7 +22,7 @@ _ACTIVATION_FACTOR = 0.85  # fused ops and reused buffers save more than the bac
 class OnPolicy:
     def __init__(self, agent: ActorCriticAgent) -> None:
         self.agent, self.executor, self.bonus = agent, agent.executor, agent.bonus_runner
-        self.warm_up_steps = agent.bonus.warm_up_steps if agent.bonus else 0
+        self.warm_up_steps = agent.warm_up_steps
         self.chunk_setting = f"{agent.name}.chunk_size"
         self._kfac = agent.optimizer if isinstance(agent.optimizer, Kfac) else None
 

@@ -18,6 +18,7 @@ from tfa_ext.compute import first_order, minibatches
 from tfa_ext.compute.executor import Metrics, add, repeat
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.factory import NetworkLike
+from tfa_ext.normalization.pixels import StandardizedPixels
 
 _SUMMED = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "weight")
 _Totals = tuple[Metrics, Metrics]  # the sums over all steps so far, and the last step's own metrics
@@ -45,7 +46,8 @@ class RndPpoAgent(ActorCriticAgent):
         gae_lambda: Of both returns.
         entropy_coefficient: The weight of the entropy bonus.
         value_coefficient: The weight of each head's mean squared error.
-        normalize_observations: Whether to standardise the policy's inputs. Images never are.
+        normalize_observations: Whether to standardise the policy's inputs, other than images.
+        pixels: A `StandardizedPixels`. None divides images by 255.
         normalize_advantages: Whether to standardise advantages over the rollout.
         reward_transform: 'none', 'sign', or 'scale' to divide by the return's running deviation.
         anneal_learning_rate: Whether `train_eval` lowers the rate linearly to zero at its budget.
@@ -73,6 +75,7 @@ class RndPpoAgent(ActorCriticAgent):
         entropy_coefficient: float = 0.001,
         value_coefficient: float = 0.5,
         normalize_observations: bool = True,
+        pixels: StandardizedPixels | None = None,
         normalize_advantages: bool = True,
         reward_transform: str = "none",
         anneal_learning_rate: bool = False,
@@ -102,6 +105,7 @@ class RndPpoAgent(ActorCriticAgent):
             entropy_coefficient=entropy_coefficient,
             value_coefficient=value_coefficient,
             normalize_observations=normalize_observations,
+            pixels=pixels,
             normalize_advantages=normalize_advantages,
             reward_transform=reward_transform,
             anneal_learning_rate=anneal_learning_rate,

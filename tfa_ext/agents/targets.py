@@ -11,6 +11,10 @@ from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor, Metrics, dim
 from tfa_ext.normalization.returns import ReturnScaler
 
+# Once a task is solved its advantages are noise, which must not be scaled up into a signal. So
+# their deviation counts as at least this share of the rewards' root mean square.
+_LEAST_DEVIATION = 0.5
+
 
 class Targets(NamedTuple):
     """One entry per row of the rollout."""
@@ -79,7 +83,7 @@ class TargetMaker(tf.Module):
         extrinsic = advantages.episodic_advantages(
             experience, rewards, values[..., 0], self._gamma, self._gae_lambda
         )
-        per_head, watched = [extrinsic], {"advantage": extrinsic}
+        per_head, watched = [extrinsic], {"advantage": extrinsic, "reward": rewards}
         if self._bonus is not None and bonus is not None:
             watched["bonus_raw"], watched["bonus_scaled"] = bonus
             estimate = (
@@ -124,6 +128,9 @@ class TargetMaker(tf.Module):
             metrics[f"explained_variance_{name}"] = explained
         if self._standardize:
             centred = tf.cast(targets.advantages, tf.float64) - mean["advantage"]
-            scaled = centred / (tf.sqrt(variance["advantage"]) + 1e-8)
+            weight = self._bonus.extrinsic_coefficient if self._bonus else 1.0
+            rewards = weight * tf.sqrt(variance["reward"] + tf.square(mean["reward"]))
+            deviation = tf.maximum(tf.sqrt(variance["advantage"]), _LEAST_DEVIATION * rewards)
+            scaled = centred / (deviation + 1e-8)
             targets = targets._replace(advantages=tf.cast(scaled, tf.float32))
         return targets, {name: tf.cast(x, tf.float32) for name, x in metrics.items()}

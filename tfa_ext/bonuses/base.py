@@ -145,6 +145,9 @@ class Bonus(tf.Module):
     def _raise_if_failing(self) -> None:
         """Stops the run if the bonus has ceased to learn."""
 
+    def _hear(self, reward: np.ndarray, memory: np.ndarray | None) -> None:
+        """Gets every environment's reward, before the visit to the observation it came with."""
+
     def _scale(self, experience: Trajectory, raw: tf.Tensor, learn: bool) -> Novelty:
         """Divides by the running deviation of the bonus's discounted sum."""
         with tf.init_scope():
@@ -186,7 +189,9 @@ class Bonus(tf.Module):
 
     def _visit_all(self, experience: Trajectory, learn: bool) -> tf.Tensor:
         """The raw bonus from `visit`, which runs in Python even when a graph is being built."""
-        given = Trajectory(experience.step_type, experience.observation, (), (), (), (), ())
+        given = Trajectory(
+            experience.step_type, experience.observation, (), (), (), experience.reward, ()
+        )
 
         def run(*leaves: tf.Tensor) -> np.ndarray:
             rollout = tf.nest.pack_sequence_as(given, leaves, expand_composites=True)
@@ -207,7 +212,7 @@ class Bonus(tf.Module):
         return tf.ensure_shape(raw, experience.step_type[:, :-1].shape)
 
     def _walk(self, experience: Trajectory, episodes: "_Episodes") -> np.ndarray:
-        step_type = experience.step_type.numpy()
+        step_type, reward = experience.step_type.numpy(), experience.reward.numpy()
         raw = np.zeros_like(step_type[:, :-1], np.float32)
         is_first, is_real_step = step_type == StepType.FIRST, step_type != StepType.LAST
         episodes.fit(len(step_type), self.reset)
@@ -220,8 +225,11 @@ class Bonus(tf.Module):
             observation = self.observations(experience, t + 1)
             if is_real_step[:, t].any():
                 rows = is_real_step[:, t]
+                self._hear(reward[:, t], episodes.memory)
                 raw[rows, t] = self._visit_rows(rows, observation, episodes.memory)
         episodes.restart(is_first[:, -1], self.reset)  # stock drivers do not repeat that column
+        if episodes is self._episodes:
+            episodes.paid_share = float(np.sum(raw > 0) / max(1, is_real_step[:, :-1].sum()))
         return raw
 
     def _visit_rows(
@@ -246,6 +254,7 @@ class _Episodes:
 
     def __init__(self, memory: np.ndarray | None = None) -> None:
         self.memory = memory
+        self.paid_share = 0.0  # of the last rollout's transitions
         self.last_scored: tuple[tf.Tensor | None, tf.Tensor | None] = (None, None)
 
     def copy(self) -> "_Episodes":

@@ -18,6 +18,7 @@ from tfa_ext.networks import encoder, rnd
 from tfa_ext.networks.footprint import measure_footprint
 from tfa_ext.normalization.moments import MomentSums
 from tfa_ext.normalization.observations import ObservationNormalizer
+from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.rollout.frames import gather_newest, newest_frame, on_host
 from tfa_ext.state import State, nest_state, numbered
 
@@ -36,7 +37,9 @@ class RndBonus(Bonus):
         update_proportion: The share of samples that train the predictor in each epoch. None is the
             paper's min(1, 32 / environments).
         learning_rate: Of the predictor's Adam.
-        feature_size: Of the embedding. None is 512 for images and 64 otherwise.
+        feature_size: Of the embedding. None is 512 with convolutions and 64 otherwise.
+        pool: For images, None takes the paper's convolutions. A number takes dense layers, on
+            standardised averages of blocks of that many pixels a side, which is far cheaper.
         warm_up_steps: Random steps, over all environments, that `train_eval` takes first to warm
             the observation moments.
     """
@@ -52,6 +55,7 @@ class RndBonus(Bonus):
         update_proportion: float | None = None,
         learning_rate: float = 1e-4,
         feature_size: int | None = None,
+        pool: int | None = None,
         warm_up_steps: int = 2048,
     ) -> None:
         super().__init__(
@@ -65,6 +69,9 @@ class RndBonus(Bonus):
             errors.check_float("RndBonus.update_proportion", update_proportion, 0, 1, low_open=True)
         if feature_size is not None:
             feature_size = errors.check_int("RndBonus.feature_size", feature_size)
+        self._pixels = None
+        if pool is not None:
+            self._pixels = StandardizedPixels(errors.check_int("RndBonus.pool", pool), None)
         self._proportion, self._feature_size = update_proportion, feature_size
 
     def build(self, observation_spec: NestedTensorSpec, executor: Executor | None = None) -> None:
@@ -74,17 +81,24 @@ class RndBonus(Bonus):
         self._attach(executor)
         leaves = tf.nest.flatten(encoder.without_mask(tensor_spec.from_spec(observation_spec)))
         self._depths = tuple(specs.stack_depth(leaf) for leaf in leaves)
-        spec = [_newest_frame_spec(leaf) for leaf in leaves]
-        self.feature_size = self._feature_size or (512 if encoder.has_picture(spec) else 64)
-        self.target = rnd.Embedding(spec, self.feature_size, 0, "target")
+        pixels = self._pixels
+        frames = [_newest_frame_spec(leaf) for leaf in leaves]
+        spec = [
+            pixels.reduced_spec(x) if pixels and specs.is_image(x) else encoder.float_spec(x)
+            for x in frames
+        ]
+        convolutions = () if pixels else encoder.NATURE_CONVOLUTIONS
+        is_deep = bool(convolutions) and encoder.has_picture(spec)
+        self.feature_size = self._feature_size or (512 if is_deep else 64)
+        self.target = rnd.Embedding(spec, convolutions, self.feature_size, 0, "target")
         self.target.trainable = False
-        self.predictor = rnd.Embedding(spec, self.feature_size, 2, "predictor")
-        self.normalizer = ObservationNormalizer(spec, limit=5.0)
+        self.predictor = rnd.Embedding(spec, convolutions, self.feature_size, 2, "predictor")
+        self.normalizer = ObservationNormalizer(spec, 5.0, pixels, frames)
         adam = tf_keras.optimizers.Adam(self._rate, epsilon=1e-8)
         self.optimizer = FirstOrder(
             adam, self.predictor.trainable_weights, "RndBonus.learning_rate"
         )
-        self._footprint = measure_footprint(self._embed_both, spec)
+        self._footprint = measure_footprint(self._embed_both, frames)
         self._is_warm = tf.Variable(False, trainable=False, name="is_warm")
         self._random = RandomStream()
 
@@ -97,9 +111,7 @@ class RndBonus(Bonus):
 
         With `learn` off, no variable changes.
         """
-        if learn:
-            self._fit_scale(experience)
-            tf.cond(self._is_warm, lambda: None, lambda: self.warm_up(experience))
+        self._prepare(experience, learn)
         if (type(self).novelty_of, type(self).visit) != (RndBonus.novelty_of, RndBonus.visit):
             return super().score(experience, learn)
         return self._note(self._executor.fused(self._score, experience, learn))
@@ -155,6 +167,11 @@ class RndBonus(Bonus):
             is_warm=self._is_warm,
             random=self._random.state,
         )
+
+    def _prepare(self, experience: Trajectory, learn: bool) -> None:
+        if learn:
+            self._fit_scale(experience)
+            tf.cond(self._is_warm, lambda: None, lambda: self.warm_up(experience))
 
     def _score(self, experience: Trajectory, learn: bool) -> tuple[tf.Tensor, ...]:
         rows = self._executor.call(minibatches.flat_rows, experience.step_type)
@@ -240,5 +257,6 @@ class RndBonus(Bonus):
 def _newest_frame_spec(leaf: tf.TensorSpec) -> tf.TensorSpec:
     depth = specs.stack_depth(leaf)
     if depth == 1:
-        return encoder.float_spec(leaf)
-    return tf.TensorSpec([*leaf.shape[:-1], leaf.shape[-1] // depth], tf.float32)
+        return leaf
+    dtype = leaf.dtype if specs.is_image(leaf) else tf.float32
+    return tf.TensorSpec([*leaf.shape[:-1], leaf.shape[-1] // depth], dtype)

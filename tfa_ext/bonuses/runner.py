@@ -90,7 +90,7 @@ class BonusRunner:
 
     def own_state(self) -> state.State:
         variables = self.bonus.state_variables()
-        return {name: value for name, value in variables.items() if name.startswith(state.OWN)}
+        return {name: value for name, value in variables.items() if state.is_own(name)}
 
     def _finite(self, novelty: Novelty) -> Novelty:
         if tf.executing_eagerly() and not np.isfinite(novelty.scaled).all():

@@ -123,7 +123,7 @@ def _check_devices(timeout: float) -> Iterator[Finding]:
 
 def _describe(kind: str, probe: devices.Probe) -> Iterator[Finding]:
     for device in probe.usable:
-        detail = "a matrix product and a convolution are correct"
+        detail = "a matrix product, a convolution, XLA and an eigendecomposition are correct"
         if device.name != kind:
             detail = f"{device.name}: {detail}"
         if device.free_bytes is not None:

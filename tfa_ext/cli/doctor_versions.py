@@ -49,8 +49,6 @@ def _requirements() -> dict[str, Requirement]:
     combined: dict[str, Requirement] = {}
     for text in (*_ESSENTIALS, *_to_match_tensorflow(), *_declared()):
         requirement = Requirement(text)
-        if requirement.url:  # not a package, but setup.py's advice to pip
-            continue
         if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
             name = requirement.name.lower().replace("_", "-")
             combined.setdefault(name, Requirement(name)).specifier &= requirement.specifier

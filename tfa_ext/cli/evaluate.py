@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
 
     root = (options.run or options.root_dir).expanduser().absolute()
-    run_files.read_json(root / run_files.SUMMARY)
+    run_files.check_is_run(root)
     count = errors.check_int("--num_eval_episodes", options.num_eval_episodes)
     seed = errors.check_int("--random_seed", options.random_seed, 0)
     video = options.video and options.video.expanduser().absolute()

@@ -15,7 +15,7 @@ from tfa_ext.compute.replicas import Replicas
 from tfa_ext.rollout.frames import on_host
 from tfa_ext.supervision import phases
 
-_FUSED_WORK = 5e9  # weights × samples that one graph call gets through in about a second
+_FUSED_WORK = 1e10  # weights × samples that one graph call gets through in about a second
 
 Size: TypeAlias = int | tf.Tensor
 Metrics = dict[str, tf.Tensor]

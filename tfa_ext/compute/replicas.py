@@ -1,11 +1,15 @@
 """Data parallelism on `tf.distribute`: the devices of this process, and the other processes."""
 
+import concurrent.futures
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tfa_ext.supervision import phases
+
+_SECS_BETWEEN_STOP_CHECKS = 0.5
 
 
 class Replicas:
@@ -45,7 +49,9 @@ class Replicas:
         if self.num_workers == 1:
             return nest
         with phases.phase("all-reduce"):
-            return self._all_reduce(nest)
+            if not tf.executing_eagerly():
+                return self._all_reduce(nest)
+            return _stoppably(lambda: self._all_reduce(nest))
 
     def join_workers(self, rows: tf.Tensor) -> tf.Tensor:
         """From this worker's `[B, T]` to all workers' `[workers × B, T]`."""
@@ -82,3 +88,19 @@ class Replicas:
             for i, part in zip(places, parts, strict=True):
                 leaves[i] = tf.reshape(part, leaves[i].shape)
         return tf.nest.pack_sequence_as(nest, leaves)
+
+
+def _stoppably(wait: Callable[[], Any]) -> Any:
+    """Runs a wait that no signal can end in a thread, which a stop leaves behind."""
+    result: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(wait())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="all-reduce", daemon=True).start()
+    while not concurrent.futures.wait([result], _SECS_BETWEEN_STOP_CHECKS).done:
+        phases.check_stop()
+    return result.result()

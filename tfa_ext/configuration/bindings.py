@@ -4,8 +4,9 @@ import contextlib
 import difflib
 import inspect
 import os
+import sys
 import tokenize
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ import numpy as np
 from gin import config as gin_config
 from gin import config_parser
 
-from tfa_ext.configuration import files, gin_internals
+from tfa_ext import console
+from tfa_ext.configuration import files, gin_internals, saved, successors
 from tfa_ext.errors import ConfigError
 
 _Key = tuple[str, str, str]  # scope, complete selector, argument
@@ -44,6 +46,11 @@ class Bindings:
         self._origins: dict[_Key, str] = {}
         self._defaults: set[_Key] = set()
         self._reading_defaults = False
+        self._files: dict[_Key, Path] = {}  # the file that made each binding, if one did
+        self._unasked: set[_Key] = set()  # above the defaults, though the user did not set them
+        self._saved_files: set[Path] = set()
+        self._presets: set[str] = set()
+        self.has_read_a_file = False
         for (scope, selector), values in list(gin_internals.BOUND.items()):
             for argument in list(values):
                 self._set((scope, selector, argument), _bindable(values.pop(argument)), _EARLIER)
@@ -52,18 +59,67 @@ class Bindings:
         path = files.find(name, chain[-1] if chain else None)
         if path in chain:
             raise ConfigError(f"{files.label(path)} includes itself. Remove that include.")
-        self._read(files.read_text(path), files.label(path), (*chain, path))
+        text, label = files.read_text(path), files.label(path)
+        self.has_read_a_file |= not self._reading_defaults
+        if files.is_preset(path):
+            self._presets.add(label)
+        elif saved.is_saved(text):
+            self._saved_files.add(path)
+            self._keep_switches(text, label)
+        self._read(text, label, (*chain, path))
 
     def read_text(self, text: str, origin: str) -> None:
         self._read(text, origin, ())
 
     def read_defaults(self, preset: str) -> None:
         """Reads a preset as if it had come first."""
-        self._reading_defaults = True
-        try:
+        with self._beneath():
             self.read_file(files.PRESETS / preset)
-        finally:
-            self._reading_defaults = False
+
+    def inherit(self, text: str, path: Path, not_inherited: Collection[str]) -> None:
+        """Takes a resumed run's saved values for whatever is not bound.
+
+        They also replace those of any preset that the run has read before, which a release may have
+        changed since.
+        """
+        for key in [key for key in self._origins if self._is_from_earlier_preset(key, text)]:
+            self._unbind(key)
+        self._presets |= saved.presets(text) or set()
+        self._saved_files.add(path)
+        left_out = [key for key in map(_key, not_inherited) if key not in self._origins]
+        with self._beneath():
+            self._keep_switches(text, str(path))
+            self._read(text, str(path), (path,), is_inherited=True)
+        for key in left_out:
+            self._unbind(key)
+
+    def inherit_switches(self, text: str, origin: str) -> None:
+        """Takes only what decides how another run's weights read an observation."""
+        for name, value in saved.switches(text).items():
+            key = _key(name)
+            if key not in self._origins or files.is_preset(self._files.get(key, Path())):
+                self._set(key, value == "True", origin)
+                self._unasked.add(key)
+
+    def contradicts(self, name: str, saved_text: str) -> bool:
+        """Whether the user has set `name` to something else than a saved configuration has."""
+        key = _key(name)
+        if key not in self._origins:
+            return False
+        if saved.presets(saved_text) is not None and self._is_from_earlier_preset(key, saved_text):
+            return False
+        theirs = saved.settings(saved_text).get(name, "")
+        theirs = saved.settings(saved_text).get(theirs.removeprefix("%"), theirs)  # a macro
+        return self.text(name).replace(_OBJECT, f"%{_PLACEHOLDER}") != theirs
+
+    def saved_file_of(self, name: str) -> Path | None:
+        """The saved configuration that bound `name`, if one did."""
+        path = self._files.get(_key(name))
+        return path if path in self._saved_files else None
+
+    def given(self) -> set[str]:
+        """The names that the user has bound."""
+        return {_name(key) for key in self._origins.keys() - self._defaults - self._unasked}
 
     def bind(self, name: str, value: Any, origin: str) -> None:
         """Binds any Python object."""
@@ -102,11 +158,11 @@ class Bindings:
         return ConfigError("\n".join(lines), *error.settings)
 
     def unused(self) -> list[str]:
-        """The user's bindings that nothing has asked gin for, each with its origin."""
+        """The user's bindings that nothing has asked gin for, each as a sentence's end."""
         return [
-            f"{_name(key)} ({origin})"
+            f"{_name(key)} ({origin}). {successors.advice(*key[1:]) or ''}".rstrip()
             for key, origin in self._origins.items()
-            if key not in self._defaults and not _is_used(key)
+            if key not in self._defaults | self._unasked and not _is_used(key)
         ]
 
     def operative_values(self) -> dict[str, str]:
@@ -123,9 +179,37 @@ class Bindings:
             gin_internals.USED.get((scope, selector), {}).pop(argument, None)
         objects = [name for name, text in self.operative_values().items() if text == _OBJECT]
         notes = [f"{name} = %{_PLACEHOLDER}\n" for name in objects]
-        return "".join(notes) + gin.operative_config_str()
+        imports = [f"import {module}\n" for module in sorted(_users_modules())]
+        text = gin.operative_config_str()
+        imports = [line for line in imports if line not in text]
+        return "".join([saved.presets_line(self._presets), *imports, *notes, "\n", text])
 
-    def _set(self, key: _Key, value: Any, origin: str) -> None:
+    @contextlib.contextmanager
+    def _beneath(self) -> Iterator[None]:
+        before, self._reading_defaults = self._reading_defaults, True
+        try:
+            yield
+        finally:
+            self._reading_defaults = before
+
+    def _keep_switches(self, text: str, origin: str) -> None:
+        """So that no default preset turns on what the saved run was trained without."""
+        for name, value in saved.switches(text).items():
+            if _key(name) not in self._origins:
+                self._set(_key(name), value == "True", origin)
+                self._defaults.discard(_key(name))
+                self._unasked.add(_key(name))
+
+    def _is_from_earlier_preset(self, key: _Key, saved_text: str) -> bool:
+        path, earlier = self._files.get(key, Path()), saved.presets(saved_text)
+        return files.is_preset(path) and (earlier is None or files.label(path) in earlier)
+
+    def _unbind(self, key: _Key) -> None:
+        if self._origins.pop(key, None):
+            del gin_internals.BOUND[key[:2]][key[2]]
+            self._files.pop(key, None)
+
+    def _set(self, key: _Key, value: Any, origin: str, file: Path | None = None) -> None:
         if key in self._aliases and value is None:
             return
         key = self._aliases.get(key, key)
@@ -137,37 +221,53 @@ class Bindings:
             self._defaults.add(key)
         gin_internals.BOUND.setdefault(key[:2], {})[key[2]] = value
         self._origins[key] = origin
+        self._files[key] = file or Path()
 
-    def _read(self, text: str, label: str, chain: tuple[Path, ...]) -> None:
+    def _read(
+        self, text: str, label: str, chain: tuple[Path, ...], is_inherited: bool = False
+    ) -> None:
         def place(line: int) -> str:
             return f"{label}, line {line}" if chain else label
 
         with gin_internals.parsing() as run_import:
-            for statement in _statements(text, place):
+            for statement in _statements(text, place, is_inherited):
                 origin = place(statement.location.line_num)
                 with _blaming(origin):
                     if isinstance(statement, config_parser.IncludeStatement):
                         self.read_file(statement.filename, chain)
                     elif isinstance(statement, config_parser.ImportStatement):
+                        if chain and chain[-1] in self._saved_files:
+                            saved.announce_import(statement.module, origin)
                         run_import(statement)
                     elif isinstance(statement, config_parser.BindingStatement):
                         scope, selector, argument, value, _ = statement
                         if not argument:
                             scope = f"{scope}/{selector}".lstrip("/")
                             selector, argument = "gin.macro", "value"
-                        self._set(_key((scope, selector, argument)), value, origin)
+                        try:
+                            key = _key((scope, selector, argument))
+                        except ConfigError:
+                            if not is_inherited:
+                                raise
+                            console.warn(
+                                f"Notice: {origin}: {selector}.{argument} no longer exists."
+                            )
+                        else:
+                            self._set(key, value, origin, chain[-1] if chain else None)
 
     def check_macros(self) -> None:
-        """Refuses a `%name` that nothing defines, which gin would only notice on use."""
+        """Refuses a `%name` or `@name` that nothing defines, which gin would only notice on use."""
         for (scope, selector, argument), origin in self._origins.items():
             value = gin_internals.BOUND[scope, selector][argument]
+            for name in gin_internals.unknown_references(value):
+                raise ConfigError(f"{origin}: @{name} is not defined. Import or define it first.")
             for reference in gin_config.iterate_references(value):
                 key = reference.config_key
                 if key[1] == "gin.macro" and key not in gin_internals.BOUND:
                     name = "/".join(reference.scopes)
                     fix = f"Add `{name} = ...`."
                     if name == _PLACEHOLDER:
-                        fix = "The run was given a Python object here. Pass it to train_eval again."
+                        fix = "The run was given a Python object here. Pass it again, in gin_param."
                     raise ConfigError(f"{origin}: %{name} is not defined. {fix}")
 
 
@@ -182,10 +282,10 @@ def run_bindings(aliases: Mapping[str, str]) -> Iterator[Bindings]:
             raise bindings.explain(error).with_traceback(error.__traceback__) from error.__cause__
 
 
-def _statements(text: str, place: Any) -> Iterator[Any]:
+def _statements(text: str, place: Callable[[int], str], skip_unknown: bool) -> Iterator[Any]:
     parser = None
     try:
-        parser = config_parser.ConfigParser(text, gin_config.ParserDelegate())
+        parser = config_parser.ConfigParser(text, gin_config.ParserDelegate(skip_unknown))
         yield from parser
     except (SyntaxError, ValueError, tokenize.TokenError) as error:
         line = getattr(error, "lineno", None) or (
@@ -220,6 +320,9 @@ def _key(name: str | _Key) -> _Key:
 
 
 def _suggestion(written: str) -> str:
+    owner, _, argument = written.rpartition(".")
+    if fix := successors.advice(owner, argument):
+        return fix
     known = [
         f"{configurable.name}.{argument}"
         for _, configurable in gin_internals.REGISTRY.items()
@@ -227,7 +330,6 @@ def _suggestion(written: str) -> str:
         for argument in inspect.signature(configurable.wrapped).parameters
         if argument not in (configurable.denylist or ())
     ]
-    owner, _, argument = written.rpartition(".")
     elsewhere = [name for name in known if name.endswith(f".{argument}")]
     near = difflib.get_close_matches(written, known, 1, 0.8)
     if owner and any(name.startswith(f"{owner}.") for name in known):
@@ -268,6 +370,14 @@ def _without_macro(value: Any) -> Any:
 
 def _text(value: Any) -> str:
     return _OBJECT if isinstance(value, _Verbatim) else repr(_map_leaves(_without_macro, value))
+
+
+def _users_modules() -> set[str]:
+    """The importable modules, beside ours, whose configurables the run refers to."""
+    references = gin_config.iterate_references([*gin_internals.USED.values()])
+    modules = {getattr(each.configurable.wrapped, "__module__", "") for each in references}
+    known = {name for name in modules if getattr(sys.modules.get(name), "__spec__", None)}
+    return {name for name in known if name.split(".")[0] not in ("__main__", "gin", "tfa_ext")}
 
 
 def _is_used(key: _Key) -> bool:

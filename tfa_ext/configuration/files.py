@@ -33,9 +33,13 @@ def find(name: str | os.PathLike[str], including: Path | None = None) -> Path:
     )
 
 
+def is_preset(path: Path) -> bool:
+    return PRESETS in path.parents
+
+
 def label(path: Path) -> str:
     """How messages name a file."""
-    return path.relative_to(PRESETS).as_posix() if PRESETS in path.parents else str(path)
+    return path.relative_to(PRESETS).as_posix() if is_preset(path) else str(path)
 
 
 def read_text(path: Path) -> str:

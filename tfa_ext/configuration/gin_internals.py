@@ -47,6 +47,12 @@ def parsing() -> Iterator[Callable[[Any], None]]:
         config._IMPORTS.update(context.imports)
 
 
+def unknown_references(value: Any) -> list[str]:
+    """The `@names` in a value that was parsed with `skip_unknown`, and that gin did not know."""
+    parts = config._iterate_flattened_values(value)
+    return [x.selector for x in parts if isinstance(x, config._UnknownConfigurableReference)]
+
+
 def current_line(parser: Any) -> int:
     return parser._current_token.start[0]
 

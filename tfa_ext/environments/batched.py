@@ -97,7 +97,19 @@ class Viewer(BatchedEnvironment):
                 "method and the render mode 'rgb_array'.",
                 ids.SETTING,
             )
-        return np.array(frame, np.uint8)
+        frame = np.asarray(frame)
+        if frame.ndim != 3 or frame.shape[2] != 3 or (frame != frame.astype(np.uint8)).any():
+            raise errors.ConfigError(
+                f"render() returned {frame.dtype} of shape {frame.shape}, which cannot be filmed. "
+                "Return [height, width, 3] whole numbers from 0 to 255.",
+                ids.SETTING,
+            )
+        return frame.astype(np.uint8)
+
+    def maze_cell(self) -> tuple[int, int] | None:
+        """Returns the column and row of a MiniGrid agent, or None for any other environment."""
+        cell = getattr(self._env.unwrapped, "agent_pos", None)
+        return None if cell is None else (int(cell[0]), int(cell[1]))
 
     def ram(self) -> np.ndarray | None:
         """Returns an Atari console's 128 bytes of memory, or None for any other environment."""
@@ -111,8 +123,9 @@ def time_step_spec(layout: layout_lib.Layout) -> ts.TimeStep:
     for leaf in layout.leaves:
         is_mask = isinstance(leaf, fields.MaskField)
         name = specs.ACTION_MASK if is_mask else _safe_name(leaf.path)
+        name = specs.one_hot_name(name) if leaf.is_one_hot_grid else name
         while name in names or specs.stack_depth(array_spec.ArraySpec((), np.uint8, name)) > 1:
-            name += "_"
+            name = specs.one_hot_name(name) if leaf.is_one_hot_grid else f"{name}_"
         names.append(name)
     return ts.time_step_spec(layout.pack(list(map(_leaf_spec, layout.leaves, names))))
 
@@ -146,5 +159,6 @@ def _compact(bound: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Returns a scalar for a bound that is the same everywhere, as stock networks prefer."""
     if dtype.kind == "f":
         bound = bound.astype(np.float64)  # TF-Agents warns of integer bounds on a float spec.
+        bound = np.where(np.abs(bound) > np.finfo(dtype).max, np.copysign(np.inf, bound), bound)
     values = np.unique(bound)
     return values.reshape(()) if len(values) == 1 else bound

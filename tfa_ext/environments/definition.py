@@ -13,13 +13,14 @@ import gymnasium
 from gymnasium.envs import registration
 
 from tfa_ext import errors
-from tfa_ext.environments import ids, py_adapter, quiet
+from tfa_ext.environments import envpool_backend, habits, ids, py_adapter, quiet
 from tfa_ext.environments.atari import protocol as protocol_lib
 from tfa_ext.environments.spaces import preprocessing as preprocessing_lib
 
 EnvName = str | Callable[..., Any]
 
 _KWARGS = "load_environment.env_kwargs"
+_BACKEND = "load_environment.backend"
 _WRAPPERS = "load_environment.wrappers"
 _BAD_ARGUMENT = (TypeError, ValueError, LookupError, AssertionError, gymnasium.error.Error)
 
@@ -55,9 +56,24 @@ class Definition:
     def with_rendering(self) -> "Definition":
         """Returns a definition whose environments draw RGB frames, if they offer to."""
         metadata = getattr(self.import_code(), "metadata", None)
-        if isinstance(metadata, Mapping) and "rgb_array" in metadata.get("render_modes", ()):
-            return dataclasses.replace(self, kwargs={**self.kwargs, "render_mode": "rgb_array"})
+        if (
+            self.atari is None
+            and isinstance(metadata, Mapping)
+            and "rgb_array" in metadata.get("render_modes", ())
+        ):
+            return self.rendering("rgb_array")
         return self
+
+    def rendering(self, mode: str | None) -> "Definition":
+        """Returns a definition whose environments have this render mode, if one is given."""
+        if mode is None:
+            return self
+        if self.atari is not None:
+            kwargs = {**self.atari.other_kwargs, "render_mode": mode}
+            return dataclasses.replace(
+                self, atari=dataclasses.replace(self.atari, other_kwargs=kwargs)
+            )
+        return dataclasses.replace(self, kwargs={**self.kwargs, "render_mode": mode})
 
     def make(self) -> gymnasium.Env:
         """Returns a new environment inside its wrappers."""
@@ -76,6 +92,8 @@ class Definition:
                     "settings of AtariProtocol and Preprocessing.",
                     _WRAPPERS,
                 )
+        if self.preprocessing.call_action_masks and habits.offers_masks(env):
+            return habits.MaskFromMethod(env)
         return env
 
     def _make_bare(self) -> gymnasium.Env:
@@ -125,6 +143,7 @@ def define(
     max_episode_steps: int | None = None,
     preprocessing: preprocessing_lib.Preprocessing | None = None,
     atari_protocol: protocol_lib.AtariProtocol | None = None,
+    backend: str = "gymnasium",
 ) -> Definition:
     """Returns the definition for these arguments of `load_environment`, or refuses them."""
     kwargs = {} if env_kwargs is None else env_kwargs
@@ -139,6 +158,12 @@ def define(
         raise errors.refuse("load_environment.preprocessing", preprocessing, "a Preprocessing()")
     if not isinstance(atari_protocol, protocol_lib.AtariProtocol | None):
         raise errors.refuse("load_environment.atari_protocol", atari_protocol, "an AtariProtocol()")
+    if errors.check_choice(_BACKEND, backend, ("gymnasium", "envpool")) == "envpool":
+        if wrappers:
+            raise errors.refuse(_WRAPPERS, wrappers, "(), since EnvPool steps no Python code")
+        task = envpool_backend.find(env_name, kwargs, max_episode_steps)
+        wanted = preprocessing or preprocessing_lib.Preprocessing()
+        return Definition(task.id, None, task, {}, (), None, wanted, None)
     name, origin = _find(env_name)
     rules = None
     if isinstance(origin, registration.EnvSpec) and origin.entry_point == "ale_py.env:AtariEnv":

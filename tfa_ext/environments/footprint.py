@@ -51,7 +51,9 @@ class BatchCost:
     def of_measured(cls, measured: Measurement, num_workers: int) -> "BatchCost":
         # From a worker, a frame is also pickled, queued, received, unpickled and joined.
         buffers = _buffer_bytes(measured.layout, 7 if num_workers else 2)
-        raw = sum(math.prod(leaf.raw_shape) * leaf.raw_itemsize for leaf in measured.layout.leaves)
+        raw = sum(
+            math.prod(leaf.raw_shape) * leaf.raw_dtype.itemsize for leaf in measured.layout.leaves
+        )
         per_env = int(measured.copy_bytes * _MARGIN) + raw + buffers
         return cls(per_env, measured.process_bytes + _SLACK_BYTES, num_workers)
 

@@ -5,6 +5,7 @@ import difflib
 import importlib
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
@@ -126,10 +127,15 @@ def _latest_version(env_id: str) -> registration.EnvSpec | None:
     return latest
 
 
+def nearest(env_id: str, known: Iterable[str]) -> str:
+    """A sentence, after a space, with the ids most like `env_id`. It is empty if none is."""
+    by_lower_case = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(env_id.lower(), by_lower_case, n=4, cutoff=0.5)
+    return f" The nearest are {', '.join(by_lower_case[n] for n in close)}." if close else ""
+
+
 def _unknown(env_id: str) -> errors.ConfigError:
-    by_lower_case = {known.lower(): known for known in gymnasium.registry}
-    nearest = difflib.get_close_matches(env_id.lower(), by_lower_case, n=4, cutoff=0.5)
-    hint = f" The nearest are {', '.join(by_lower_case[n] for n in nearest)}." if nearest else ""
+    hint = nearest(env_id, gymnasium.registry)
     return errors.ConfigError(
         f"There is no environment called {env_id!r}.{hint} For one that your own module "
         "registers, write module:Id.",

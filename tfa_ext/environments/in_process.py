@@ -1,7 +1,9 @@
 """Steps several Gymnasium environments one after another, in this process."""
 
 import contextlib
+import dataclasses
 import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,11 +11,14 @@ import gymnasium
 import numpy as np
 
 from tfa_ext import console, errors
-from tfa_ext.environments import source
+from tfa_ext.environments import habits, ids, source
 from tfa_ext.environments.source import FIRST, LAST, MID
 from tfa_ext.environments.spaces import fields, preprocessing
 from tfa_ext.environments.spaces import layout as layout_lib
 from tfa_ext.supervision import phases
+
+# The open batch that drives each environment, by the id of its innermost object.
+_drivers: "weakref.WeakValueDictionary[int, InProcess]" = weakref.WeakValueDictionary()
 
 
 class InProcess:
@@ -43,15 +48,16 @@ class InProcess:
         try:
             for index in seeds:
                 poll(index)
-                self.envs.append(self._call(index, "while it was being created", make))
+                self._adopt(self._call(index, "while it was being created", make))
             # Only a reset shows whether `info` holds an action mask. Its result is kept for later.
             first = self.envs[0]
             result = self._reset_one(self._indices[0], first)
             self._early_resets = {self._indices[0]: result}
             poll(None)
-            self.layout = layout_lib.describe(
+            layout = layout_lib.describe(
                 first.observation_space, first.action_space, wanted, result[1]
             )
+            self.layout = dataclasses.replace(layout, concerns=tuple(habits.concerns(first)))
         except BaseException:
             source.close_after_failure(self)
             raise
@@ -110,6 +116,8 @@ class InProcess:
         """Closes every environment, and then raises the first failure, if any."""
         failures: list[BaseException] = []
         envs, self.envs = self.envs, []
+        for env in envs:
+            del _drivers[id(habits.core(env))]
         for index, env in zip(self._indices, envs, strict=False):
             # A stop request stays pending, and must not leave the other environments open.
             with contextlib.suppress(phases.StopRequested):
@@ -124,6 +132,18 @@ class InProcess:
             console.warn(str(failure))
         if failures:
             raise failures[0]
+
+    def _adopt(self, env: gymnasium.Env) -> None:
+        core = habits.core(env)
+        if id(core) in _drivers:
+            raise errors.ConfigError(
+                f"The same {type(core).__name__} object was given for two environments, which "
+                "would step and reset each other. Give its class, or a function that makes a new "
+                "one at each call.",
+                ids.SETTING,
+            )
+        _drivers[id(core)] = self
+        self.envs.append(env)
 
     def _reset_one(self, index: int, env: gymnasium.Env) -> tuple[Any, Any]:
         self._poll(index)

@@ -8,8 +8,9 @@ import gin
 
 from tfa_ext import errors
 from tfa_ext.environments import definition as definition_lib
-from tfa_ext.environments import footprint, in_process, notices, source
+from tfa_ext.environments import envpool_backend, footprint, in_process, notices, source
 from tfa_ext.environments.atari.protocol import AtariProtocol
+from tfa_ext.environments.spaces import fields
 from tfa_ext.environments.spaces import layout as layout_lib
 from tfa_ext.environments.spaces.preprocessing import Preprocessing
 from tfa_ext.environments.workers import pool
@@ -17,6 +18,9 @@ from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import limits
 
 if TYPE_CHECKING:
+    from tf_agents.specs import BoundedArraySpec
+    from tf_agents.trajectories.time_step import TimeStep
+
     from tfa_ext.environments import batched
 
 __all__ = [
@@ -43,6 +47,7 @@ def load_environment(
     first_index: int = 0,
     preprocessing: Preprocessing | None = None,
     atari_protocol: AtariProtocol | None = None,
+    backend: str = "gymnasium",
 ) -> "batched.BatchedEnvironment":
     """Returns `num_envs` copies of an environment as one batched `PyEnvironment`.
 
@@ -57,15 +62,16 @@ def load_environment(
         max_episode_steps: Agent steps after which an episode is truncated. None keeps the id's.
         num_workers: Processes to spread the environments over. 0 steps them in this process, and
             'auto' starts one for each CPU that this process may use.
-        num_threads: Threads for Atari's native vector path. None means one for each such CPU.
+        num_threads: Threads for Atari and EnvPool. None means one for each such CPU.
         first_index: The index of the first environment, when this batch is part of a larger one.
         preprocessing: None means `Preprocessing()`, as configured by gin.
         atari_protocol: None means `AtariProtocol()`, as configured by gin.
+        backend: 'envpool' steps the same id in EnvPool, which must be installed.
     """
     num_envs = errors.check_int("load_environment.num_envs", num_envs)
     seeds = _seeds(seed, first_index, num_envs)
     definition = definition_lib.define(
-        env_name, env_kwargs, wrappers, max_episode_steps, preprocessing, atari_protocol
+        env_name, env_kwargs, wrappers, max_episode_steps, preprocessing, atari_protocol, backend
     )
     num_workers = min(_count_workers(num_workers, definition), num_envs)
     num_threads = min(_count_threads(num_threads), num_envs)
@@ -77,6 +83,9 @@ def load_environment(
 
         running = vector.AtariVector(definition.atari, seeds, definition.preprocessing, num_threads)
         place = f"native vector path, {_count(num_threads, 'thread')}"
+    elif isinstance(task := definition.origin, envpool_backend.Task):
+        running = envpool_backend.EnvPoolSource(task, seeds, definition.preprocessing, num_threads)
+        place = f"EnvPool, {_count(num_threads, 'thread')}"
     elif num_workers:
         running, place = pool.Pool(definition, seeds, num_workers), _count(num_workers, "worker")
     else:
@@ -117,17 +126,39 @@ class EnvironmentInfo:
         kind: 'atari', 'pixels', 'continuous' or 'discrete': the first that applies.
         time_step_spec: The array spec of one environment's time step.
         action_spec: The array spec of one environment's action.
+        definition: What builds one copy.
+        layout: How its observations and actions are converted.
     """
 
     env_id: str
     kind: str
-    time_step_spec: Any
-    action_spec: Any
+    time_step_spec: "TimeStep"
+    action_spec: "BoundedArraySpec"
+    definition: definition_lib.Definition = dataclasses.field(repr=False)
+    layout: layout_lib.Layout = dataclasses.field(repr=False)
     _footprint: footprint.BatchCost = dataclasses.field(repr=False)
 
     def resident_bytes(self, num_envs: int) -> int:
         """The memory that a batch will add to the process tree, with workers and step buffers."""
         return self._footprint.resident_bytes(num_envs)
+
+    @property
+    def raw_forms(self) -> list[tuple[fields.Field, ...]]:
+        """The leaves, for each form of raw observation. An Atari screen may be grey already."""
+        first, *others = self.layout.leaves
+        is_screen = self.kind == "atari" and first.image and first.raw_shape[2:] in ((), (3,))
+        if not is_screen or first.shape[2] != 1 or first.channels_first:
+            return [self.layout.leaves]
+        shapes = ((*first.raw_shape[:2], 3), first.raw_shape[:2])
+        return [(dataclasses.replace(first, raw_shape=shape), *others) for shape in shapes]
+
+    @property
+    def gains_from_envpool(self) -> bool:
+        """Whether EnvPool has this environment and would make a run several times faster."""
+        plan = self.definition
+        is_maze = self.env_id.startswith("MiniGrid-") and self.env_id.endswith("-v0")
+        is_pooled = isinstance(plan.origin, envpool_backend.Task)
+        return is_maze and not (is_pooled or plan.wrappers or plan.kwargs)
 
 
 def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> EnvironmentInfo:
@@ -160,9 +191,8 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
         kind = "pixels"
     else:
         kind = "continuous" if layout.action.is_continuous else "discrete"
-    return EnvironmentInfo(
-        definition.name, kind, batched.time_step_spec(layout), batched.action_spec(layout), cost
-    )
+    both_specs = batched.time_step_spec(layout), batched.action_spec(layout)
+    return EnvironmentInfo(definition.name, kind, *both_specs, definition, layout, cost)
 
 
 def _bound_definition(
@@ -189,8 +219,10 @@ def _count_workers(num_workers: int | str, definition: definition_lib.Definition
     count = (
         _count_threads(None) if num_workers == "auto" else errors.check_int(setting, num_workers, 0)
     )
-    if count and definition.is_native_atari:
-        notices.notify(f"{setting} has no effect: Atari runs in native threads, which is faster.")
+    if count and (
+        definition.is_native_atari or isinstance(definition.origin, envpool_backend.Task)
+    ):
+        notices.notify(f"{setting} has no effect: {definition.name} runs in native threads.")
         return 0
     return count
 
@@ -202,6 +234,8 @@ def _count_threads(num_threads: int | None) -> int:
 
 
 def _give_notices(definition: definition_lib.Definition, layout: layout_lib.Layout) -> None:
+    for concern in layout.concerns:
+        notices.notify(f"{definition.name}: {concern}")
     if layout.dropped:
         notices.notify(
             f"{definition.name}: text is left out of observations: {', '.join(layout.dropped)}."

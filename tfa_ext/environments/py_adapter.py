@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfa_ext import errors
-from tfa_ext.environments import ids
+from tfa_ext.environments import ids, notices
 
 _MAX_CATEGORIES = 1024
 
@@ -30,7 +30,7 @@ class PyEnvironmentAdapter(gymnasium.Env):
                 "unbatched environment, and set the number of environments instead.",
                 ids.SETTING,
             )
-        self._env = env
+        self.env = env
         self._action_spec = env.action_spec()
         self.observation_space = _space(env.observation_spec(), is_action=False)
         self.action_space = _space(self._action_spec, is_action=True)
@@ -40,25 +40,30 @@ class PyEnvironmentAdapter(gymnasium.Env):
     ) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             try:  # noqa: SIM105
-                self._env.seed(seed)
+                self.env.seed(seed)
             except NotImplementedError:
                 pass  # `seed` is optional in TF-Agents, and this is how the base class says so.
-        return self._env.reset().observation, {}
+        return self.env.reset().observation, {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        step = self._env.step(np.asarray(action, self._action_spec.dtype))
+        step = self.env.step(np.asarray(action, self._action_spec.dtype))
         is_last = bool(step.is_last())
+        if step.discount != 1 and not (is_last and step.discount == 0):
+            notices.notify(
+                f"{type(self.env).__name__} gave a discount that is neither 1 nor a last step's 0. "
+                "It is taken as 1: set the agent's gamma instead."
+            )
         terminated = is_last and bool(step.discount == 0)
         return step.observation, step.reward, terminated, is_last and not terminated, {}
 
     def render(self) -> Any:
         try:
-            return self._env.render("rgb_array")
+            return self.env.render("rgb_array")
         except NotImplementedError:
             return None  # Gymnasium's way of saying the same.
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
 
 
 def _space(spec: Any, is_action: bool) -> spaces.Space:

@@ -1,5 +1,7 @@
-"""What the three ways of running environments (in-process, workers, native Atari) share."""
+"""What the ways of running environments (in-process, workers, native Atari, EnvPool) share."""
 
+import random
+import sys
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -50,6 +52,11 @@ def first_steps(frames: list[np.ndarray]) -> Steps:
     )
 
 
+def step_types(was_last: np.ndarray, is_last: np.ndarray) -> np.ndarray:
+    """For a native batch that restarts an environment on the step after its last."""
+    return np.where(was_last, FIRST, np.where(is_last, LAST, MID)).astype(np.int32)
+
+
 def derive_seeds(seed: int | None, first_index: int, count: int) -> dict[int, int]:
     """Maps each environment's index to a 31-bit seed that depends on nothing else but `seed`."""
     entropy = np.random.SeedSequence(seed).entropy
@@ -57,3 +64,13 @@ def derive_seeds(seed: int | None, first_index: int, count: int) -> dict[int, in
         index: int(np.random.SeedSequence(entropy, spawn_key=(index,)).generate_state(1)[0] >> 1)
         for index in range(first_index, first_index + count)
     }
+
+
+def seed_global_generators(seed: int) -> None:
+    """For environments that draw from these, and not from their own `np_random`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+    if "tensorflow" in sys.modules:
+        sys.modules["tensorflow"].random.set_seed(seed)

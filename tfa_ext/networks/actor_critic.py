@@ -9,6 +9,7 @@ import tf_keras
 from tf_agents.networks import network, utils
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import time_step
+from tf_agents.typing.types import NestedSpec, NestedTensor
 from tf_agents.utils import nest_utils
 
 from tfa_ext import errors
@@ -31,17 +32,21 @@ class ActorCriticNetwork(network.Network):
         hidden_sizes: Units in each dense layer above the encoder.
         activation: 'relu', 'tanh' or 'elu', for the dense layers. Convolutions use ReLU.
         shared: Whether the actor and the critic share one tower.
-        conv_layers: `(filters, kernel, stride)` of each convolution on images.
+        conv_layers: `(filters, kernel, stride)` of each convolution on images. With none, images
+            and grids go straight to the dense layers.
         residual_heads: Whether actor and critic each add `h + ReLU(Wh)`, as in the RND paper.
         recurrent: Whether a GRU replaces the last dense layer. It has at most 256 units.
         initial_log_std: For continuous actions, in units of half the action range.
+        layer_norm: Whether the first dense layer is normalised before its activation.
+        value_gain: Of the value heads' first weights. None is 1, or 0.01 with `residual_heads`.
+        balance_fields: Whether each field of an observation weighs the same, whatever its size.
         encoder_fn: Makes a Keras layer from observations to `[N, F]`, in place of our encoder.
     """
 
     def __init__(
         self,
-        input_tensor_spec: Any,
-        action_spec: Any,
+        input_tensor_spec: NestedSpec,
+        action_spec: NestedSpec,
         num_values: int = 1,
         *,
         hidden_sizes: Sequence[int] | None = None,
@@ -51,7 +56,10 @@ class ActorCriticNetwork(network.Network):
         residual_heads: bool = False,
         recurrent: bool = False,
         initial_log_std: float = 0.0,
-        encoder_fn: Callable[[], Any] | None = None,
+        layer_norm: bool = False,
+        value_gain: float | None = None,
+        balance_fields: bool = False,
+        encoder_fn: Callable[[], tf_keras.layers.Layer] | None = None,
     ) -> None:
         spec = tensor_spec.from_spec(input_tensor_spec)
         pixels = encoder.has_picture(spec)
@@ -62,6 +70,10 @@ class ActorCriticNetwork(network.Network):
         errors.check_bool("ActorCriticNetwork.residual_heads", residual_heads)
         errors.check_bool("ActorCriticNetwork.recurrent", recurrent)
         errors.check_float("ActorCriticNetwork.initial_log_std", initial_log_std, -10, 10)
+        errors.check_bool("ActorCriticNetwork.layer_norm", layer_norm)
+        errors.check_bool("ActorCriticNetwork.balance_fields", balance_fields)
+        value_gain = _or(value_gain, 0.01 if residual_heads else 1.0)
+        errors.check_float("ActorCriticNetwork.value_gain", value_gain, low_open=True)
         convolutions = _check_convolutions(conv_layers)
 
         gru_units = min(sizes[-1], 256) if recurrent else 0
@@ -70,14 +82,19 @@ class ActorCriticNetwork(network.Network):
         super().__init__(spec, state_spec, name="actor_critic")
         self._autocast = False  # under mixed precision, the layers inside cast for themselves
 
-        def make_encoder() -> Any:
+        def make_encoder() -> tf_keras.layers.Layer:
             if encoder_fn is not None:
                 return encoder_fn()
-            return encoder.Encoder(encoder.without_mask(spec), convolutions, tf.nn.relu)
+            return encoder.Encoder(
+                encoder.without_mask(spec), convolutions, tf.nn.relu, balance_fields
+            )
 
         dense_sizes = sizes[:-1] if recurrent else sizes
+        if layer_norm and not dense_sizes:
+            wanted = "two sizes or more, since the GRU takes the last and layer_norm needs another"
+            raise errors.refuse("ActorCriticNetwork.hidden_sizes", hidden_sizes, wanted)
         self._towers = [
-            [make_encoder(), *(encoder.dense(size, activation) for size in dense_sizes)]
+            [make_encoder(), *_dense_layers(dense_sizes, activation, layer_norm)]
             for _ in range(num_towers)
         ]
         self._cells = [tf_keras.layers.GRUCell(gru_units, dtype="float32") for _ in state_spec]
@@ -96,17 +113,19 @@ class ActorCriticNetwork(network.Network):
                 initializer=tf_keras.initializers.Constant(initial_log_std),
                 experimental_autocast=False,
             )
-        self._actor_head = encoder.dense(outputs, gain=0.01, dtype="float32")
-        value_gain = 0.01 if residual_heads else 1.0
+        start = tf_keras.initializers.Constant(self._actions.first_outputs()[:outputs].tolist())
+        self._actor_head = encoder.dense(
+            outputs, gain=0.01, bias_initializer=start, dtype="float32"
+        )
         self._value_head = encoder.dense(num_values, gain=value_gain, dtype="float32")
 
     def call(
         self,
-        observation: Any,
+        observation: NestedTensor,
         step_type: tf.Tensor | None = None,
-        network_state: Any = (),
+        network_state: NestedTensor = (),
         training: bool = False,
-    ) -> tuple[tuple[tf.Tensor, tf.Tensor], Any]:
+    ) -> tuple[tuple[tf.Tensor, tf.Tensor], NestedTensor]:
         outer_rank = nest_utils.get_outer_rank(observation, self.input_tensor_spec)
         squash = utils.BatchSquash(outer_rank)
         flat = encoder.without_mask(tf.nest.map_structure(squash.flatten, observation))
@@ -135,8 +154,25 @@ class ActorCriticNetwork(network.Network):
         return outputs, tuple(states)
 
 
+def _dense_layers(
+    sizes: Sequence[int], activation: str, layer_norm: bool
+) -> list[tf_keras.layers.Layer]:
+    if not layer_norm:
+        return [encoder.dense(size, activation) for size in sizes]
+    first = [encoder.dense(sizes[0]), _LayerNorm(), tf_keras.layers.Activation(activation)]
+    return first + _dense_layers(sizes[1:], activation, False)
+
+
+class _LayerNorm(tf_keras.layers.Layer):
+    """Without a gain or a bias, which the next layer has, so that K-FAC covers every weight."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+        return (x - mean) * tf.math.rsqrt(variance + 1e-5)
+
+
 def _unroll(
-    cell: Any, inputs: tf.Tensor, step_type: tf.Tensor, state: tf.Tensor
+    cell: tf_keras.layers.GRUCell, inputs: tf.Tensor, step_type: tf.Tensor, state: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Runs a GRU over `[B, F]` or `[B, T, F]`, from zeros wherever an episode starts."""
 

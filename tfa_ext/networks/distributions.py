@@ -53,6 +53,10 @@ class ActionDistribution(abc.ABC):
     def from_tfp(self, distribution: Any) -> tf.Tensor:
         """The parameters `[N, P]` of what a stock actor network returned."""
 
+    def first_outputs(self) -> np.ndarray:
+        """Where a new head starts, before `from_unit_scale`, so as to explore inside the spec."""
+        return np.zeros(self.num_parameters, np.float32)
+
     def _as_action(self, flat: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.reshape(flat, [-1, *self.spec.shape]), self.spec.dtype)
 
@@ -175,6 +179,12 @@ class Gaussian(ActionDistribution):
         scale = np.concatenate([half_range, np.ones(self.size)]).astype(np.float32)
         offset = np.concatenate([low + half_range, np.log(half_range)]).astype(np.float32)
         return parameters * scale + offset
+
+    def first_outputs(self) -> np.ndarray:
+        """A mean that has only one bound starts at least a deviation inside it."""
+        is_open = (np.abs(self.low) >= 1e30) | (np.abs(self.high) >= 1e30)
+        means = np.where(is_open, np.clip(0.0, self.low + 1.0, self.high - 1.0), 0.0)
+        return np.concatenate([means, np.zeros(self.size)]).astype(np.float32)
 
     def to_tfp(self, parameters: tf.Tensor) -> tfp.distributions.Distribution:
         shape = tf.concat([tf.shape(parameters)[:-1], tf.constant(self.spec.shape, tf.int32)], 0)

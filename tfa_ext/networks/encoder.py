@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 from tf_agents.specs import tensor_spec
+from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext import specs
 from tfa_ext.errors import ConfigError
@@ -56,8 +57,9 @@ def has_picture(spec: Any) -> bool:
 
 
 def is_categorical(leaf: tf.TensorSpec) -> bool:
-    """Whether a leaf holds `Discrete` values, which networks see one-hot."""
-    return leaf.dtype == tf.int64 and tensor_spec.is_bounded(leaf) and leaf.shape.rank <= 1
+    """Whether a leaf holds categories, which networks see one-hot."""
+    is_bounded_int = leaf.dtype == tf.int64 and tensor_spec.is_bounded(leaf)
+    return is_bounded_int and (leaf.shape.rank <= 1 or specs.has_one_hot_name(leaf))
 
 
 def without_mask(observation: Any) -> Any:
@@ -73,32 +75,63 @@ def float_spec(leaf: tf.TensorSpec) -> tf.TensorSpec:
 
 
 class Encoder(tf_keras.layers.Layer):
-    """Convolves pictures and large grids, flattens the rest, and joins the results: `[N, F]`."""
+    """Convolves pictures and large grids, flattens the rest, and joins the results: `[N, F]`.
 
-    def __init__(self, spec: Any, conv_layers: ConvLayers, activation: Callable[..., Any]) -> None:
+    With `balance`, fields are scaled so that each weighs the same in the next layer.
+    """
+
+    def __init__(
+        self,
+        spec: NestedTensorSpec,
+        conv_layers: ConvLayers,
+        activation: Callable[[tf.Tensor], tf.Tensor],
+        balance: bool = False,
+    ) -> None:
         super().__init__(name="encoder", autocast=False)
+        self._balance = balance
         leaves = tf.nest.flatten(spec)
         self._spec_of = leaves.__getitem__  # hidden from Keras, which would try to track specs
         self._stacks = [_convolutions(leaf, conv_layers, activation) for leaf in leaves]
 
-    def call(self, observation: Any) -> tf.Tensor:
-        features = []
+    def call(self, observation: NestedTensor) -> tf.Tensor:
+        features, sizes = [], []
         for index, x in enumerate(tf.nest.flatten(observation)):
             leaf = self._spec_of(index)
             if is_categorical(leaf):
-                low, high = int(np.min(leaf.minimum)), int(np.max(leaf.maximum))
-                x = tf.one_hot(x - low, high - low + 1, dtype=self.compute_dtype)
+                x = tf.cast(_one_hot(x, leaf), self.compute_dtype)
             elif leaf.dtype == tf.uint8:
                 top = tensor_spec.BoundedTensorSpec.from_spec(leaf).maximum
                 x = tf.cast(x, self.compute_dtype) * (1.0 / max(1, int(np.max(top))))
             else:
                 x = tf.cast(x, self.compute_dtype)
-            if len(self._stacks[index]) > 1 and leaf.shape.rank == 2:
+            if len(self._stacks[index]) > 1 and x.shape.rank == 3:
                 x = x[..., None]
             for layer in self._stacks[index]:
                 x = layer(x)
             features.append(x)
-        return features[0] if len(features) == 1 else tf.concat(features, -1)
+            is_plain = len(self._stacks[index]) == 1  # then a one-hot code counts its ones
+            sizes.append(leaf.shape.num_elements() if is_plain else x.shape[-1])
+        if len(features) == 1:
+            return features[0]
+        if self._balance:
+            scales = np.sqrt(np.mean(sizes) / sizes).tolist()
+            features = [x * scale for x, scale in zip(features, scales, strict=True)]
+        return tf.concat(features, -1)
+
+
+def _one_hot(x: tf.Tensor, leaf: tensor_spec.BoundedTensorSpec) -> tf.Tensor:
+    """Joins the codes of the last axis's elements. A grid `[N, H, W]` gets an axis for them."""
+    low, high = leaf.minimum, leaf.maximum
+    span = int(high.max()) - int(low.min()) + 1
+    if low.ndim == high.ndim == 1 and span * low.size <= specs.MAX_CATEGORIES:
+        low, high = low.min(), high.max()  # stored networks give such elements one shared range
+    x, counts = tf.cast(x - low, tf.int32), np.broadcast_to(high - low + 1, leaf.shape)
+    if leaf.shape.rank in (0, 2):
+        x, counts = x[..., None], counts[..., None]
+    counts = counts.reshape(-1, counts.shape[-1]).max(0)
+    elements = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    values = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
+    return tf.gather(x, elements, axis=x.shape.rank - 1) == values
 
 
 def _convolutions(leaf: tf.TensorSpec, conv_layers: ConvLayers, activation: Any) -> list[Any]:
@@ -116,7 +149,7 @@ def _convolutions(leaf: tf.TensorSpec, conv_layers: ConvLayers, activation: Any)
                 )
             side = (side - kernel) // stride + 1
             plan.append((filters, kernel, stride, "valid"))
-    elif leaf.shape.rank in (2, 3):
+    elif leaf.shape.rank in (2, 3) and conv_layers:
         side = min(leaf.shape[:2])
         while side >= _FLAT_GRID_SIDE:
             side = -(-side // 2)

@@ -10,6 +10,7 @@ from tf_agents.typing.types import NestedSpec
 from tfa_ext import errors, specs
 from tfa_ext.networks import distributions, encoder
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
+from tfa_ext.normalization.pixels import StandardizedPixels
 
 NetworkLike: TypeAlias = Network | Callable[[NestedSpec, NestedSpec, int], Network] | None
 
@@ -20,14 +21,22 @@ def make_network(
     observation_spec: NestedSpec,
     action_spec: NestedSpec,
     num_values: int,
+    pixels: StandardizedPixels | None = None,
 ) -> Network:
     """`network` is a network, a callable that makes one, or None for the default."""
     if network is None or (callable(network) and not isinstance(network, Network)):
         make = ActorCriticNetwork if network is None else network
-        network = make(_input_spec(observation_spec), action_spec, num_values)
+        network = make(_input_spec(observation_spec, pixels), action_spec, num_values)
     if not isinstance(network, Network):
         raise errors.refuse(setting, network, "a TF-Agents network, or a callable that makes one")
-    outputs = network.create_variables(observation_spec)
+    given = _input_spec(observation_spec, pixels) if pixels else observation_spec
+    outputs = network.create_variables(given)
+    if pixels and _outline(network.input_tensor_spec) != _outline(given):
+        raise errors.ConfigError(
+            f"With standardised pixels, {setting} must take {given}. Give a callable that makes "
+            "the network from the specs.",
+            setting,
+        )
     wanted = [[distributions.distribution_for(action_spec).num_parameters], [num_values]]
     if [getattr(output, "shape", None) for output in tf.nest.flatten(outputs)] != wanted:
         raise errors.ConfigError(
@@ -39,11 +48,19 @@ def make_network(
     return network
 
 
-def _input_spec(observation_spec: NestedSpec) -> NestedSpec:
-    """Images stay uint8, masks and `Discrete` values stay as they are, and the rest is float."""
-    spec = tf.nest.map_structure(
-        lambda leaf: leaf if specs.is_image(leaf) else encoder.float_spec(leaf), observation_spec
-    )
+def _outline(spec: NestedSpec) -> list[tuple[tf.TensorShape, tf.DType]]:
+    return [(leaf.shape, leaf.dtype) for leaf in tf.nest.flatten(spec)]
+
+
+def _input_spec(observation_spec: NestedSpec, pixels: StandardizedPixels | None) -> NestedSpec:
+    """Masks, categories and unstandardised images stay as they are. The rest is float."""
+
+    def convert(leaf: tf.TensorSpec) -> tf.TensorSpec:
+        if specs.is_image(leaf):
+            return pixels.reduced_spec(leaf) if pixels else leaf
+        return encoder.float_spec(leaf)
+
+    spec = tf.nest.map_structure(convert, observation_spec)
     if isinstance(spec, dict) and specs.ACTION_MASK in spec:
         spec[specs.ACTION_MASK] = observation_spec[specs.ACTION_MASK]
     return spec

@@ -1,34 +1,56 @@
 """Standardises the float inputs of a network."""
 
-from typing import Any
-
 import tensorflow as tf
+from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
+from tfa_ext import specs
 from tfa_ext.normalization.moments import Moments, MomentSums
+from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.state import nest_state
 
 
 class ObservationNormalizer(tf.Module):
-    """Keeps moments for each leaf that `output_spec` has as float32. Other leaves pass through."""
+    """Keeps moments for each leaf that `output_spec` has as float32. Other leaves pass through.
 
-    def __init__(self, output_spec: Any, limit: float) -> None:
+    With `pixels`, the images of `observation_spec` are standardised by its rule. A `limit` of None
+    leaves everything else as it is.
+    """
+
+    def __init__(
+        self,
+        output_spec: NestedTensorSpec,
+        limit: float | None,
+        pixels: StandardizedPixels | None = None,
+        observation_spec: NestedTensorSpec = (),
+    ) -> None:
         super().__init__(name="observation_normalizer")
-        self._limit = limit
+        self._limit, self._pixels = limit, pixels
+        leaves = tf.nest.flatten(observation_spec)
+        images = {
+            i: pixels.reduced_spec(x) for i, x in enumerate(leaves) if pixels and specs.is_image(x)
+        }
+        self._reduced_spec = images.get  # hidden from TensorFlow, which would try to track specs
         self._moments = {
             str(index): Moments(leaf.shape)
             for index, leaf in enumerate(tf.nest.flatten(output_spec))
-            if leaf.dtype == tf.float32
+            if index in images or (limit is not None and leaf.dtype == tf.float32)
         }
 
-    def __call__(self, observation: Any) -> Any:
-        leaves = tf.nest.flatten(observation)
+    def __call__(self, observation: NestedTensor) -> NestedTensor:
+        leaves = self._reduce(observation)
         for key, moments in self._moments.items():
-            leaves[int(key)] = moments.standardize(leaves[int(key)], self._limit)
+            index = int(key)
+            if self._pixels and self._reduced_spec(index):
+                leaves[index] = moments.standardize(
+                    leaves[index], self._pixels.limit, self._pixels.floor
+                )
+            elif self._limit is not None:
+                leaves[index] = moments.standardize(leaves[index], self._limit)
         return tf.nest.pack_sequence_as(observation, leaves)
 
-    def sums(self, observation: Any, included: tf.Tensor) -> dict[str, MomentSums]:
+    def sums(self, observation: NestedTensor, included: tf.Tensor) -> dict[str, MomentSums]:
         """Mergeable sums over the rows of one chunk where `included` is true."""
-        leaves = tf.nest.flatten(observation)
+        leaves = self._reduce(observation)
         return {key: m.sums(leaves[int(key)], included) for key, m in self._moments.items()}
 
     def merge(self, sums: dict[str, MomentSums]) -> None:
@@ -37,3 +59,10 @@ class ObservationNormalizer(tf.Module):
 
     def state_variables(self) -> dict[str, tf.Variable]:
         return nest_state(**self._moments)
+
+    def _reduce(self, observation: NestedTensor) -> list[tf.Tensor]:
+        leaves = tf.nest.flatten(observation)
+        for index, leaf in enumerate(leaves):
+            if self._pixels and (spec := self._reduced_spec(index)):
+                leaves[index] = self._pixels.reduce(leaf, spec)
+        return leaves

@@ -5,6 +5,8 @@ import tensorflow as tf
 from tfa_ext.normalization.moments import Moments
 from tfa_ext.state import nest_state
 
+_LEAST_SPREAD = 0.01  # of the mean, since a return that never varies has no deviation to divide by
+
 
 class ReturnScaler(tf.Module):
     """Follows `u ← γ·u + reward` forward in time, per environment, and keeps the moments of `u`.
@@ -44,7 +46,8 @@ class ReturnScaler(tf.Module):
 
     def scale(self, rewards: tf.Tensor) -> tf.Tensor:
         """Divides by the standard deviation of `u`. No centring and no clipping."""
-        deviation = tf.sqrt(self.moments.variance + 1e-16)
+        least = tf.square(_LEAST_SPREAD * self.moments.mean)
+        deviation = tf.sqrt(tf.maximum(self.moments.variance, least) + 1e-16)
         return tf.cast(tf.cast(rewards, tf.float64) / deviation, tf.float32)
 
     def state_variables(self) -> dict[str, tf.Variable]:

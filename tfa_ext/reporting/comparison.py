@@ -7,10 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from tfa_ext import console
+from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_files
 
 _PER_RUN = ("train_eval.root_dir", "train_eval.random_seed")
 _MOST_POINTS = 200
+_SUMMARY_KEYS = {
+    *("env_name", "status", "env_steps", "wall_secs", "eval_return", "best_eval_return"),
+    *("peak_rss_bytes", "planned_peak_bytes"),
+}
 
 
 @dataclasses.dataclass
@@ -20,14 +26,15 @@ class StoredRun:
     summary: dict[str, Any]
     metrics: list[dict[str, Any]]
     evaluation: dict[str, Any]
+    routes: bytes | None  # a PNG file
 
     def series(self, key: str) -> np.ndarray:
         """Rows of (steps including the warm-up, value), averaged down to a drawable number."""
         rows = np.array(
             [
-                (m["env_steps"] + m["warm_up_steps"], m[key])
+                (m["env_steps"] + m.get("warm_up_steps", 0), m[key])
                 for m in self.metrics
-                if m.get(key) is not None
+                if isinstance(m.get(key), int | float)
             ]
         )
         if len(rows) <= _MOST_POINTS:
@@ -52,26 +59,50 @@ class Group:
 
 
 def load_groups(roots: Sequence[Path]) -> list[Group]:
+    """Leaves out, with a warning, each folder that cannot be read, unless none can."""
     groups: list[Group] = []
+    problems = []
     for root in dict.fromkeys(path.resolve() for path in roots):
-        summary = run_files.read_json(root / run_files.SUMMARY)
-        settings, played = run_files.read_settings(root), root / run_files.EVALUATION
+        try:
+            run, settings = _read_run(root)
+        except ConfigError as error:
+            problems.append(str(error))
+            continue
+        shared = {name: value for name, value in settings.items() if name not in _PER_RUN}
+        group = next((each for each in groups if each.settings == shared), None)
+        if group is None:
+            groups.append(group := Group(str(len(groups) + 1), shared, []))
+        group.runs.append(run)
+    if not groups:
+        raise ConfigError("\n".join(problems))
+    for problem in problems:
+        console.warn(f"Warning: a folder is left out. {problem}")
+    for group in groups:
+        more = f" and {len(group.runs) - 1} more" if len(group.runs) > 1 else ""
+        group.label += f": {group.runs[0].name}{more}"
+    return groups
+
+
+def _read_run(root: Path) -> tuple[StoredRun, dict[str, str]]:
+    summary = run_files.read_json(root / run_files.SUMMARY)
+    if missing := _SUMMARY_KEYS - summary.keys():
+        raise ConfigError(
+            f"{root / run_files.SUMMARY} lacks {min(missing)}. Give the root_dir of a run."
+        )
+    settings = run_files.read_settings(root)
+    played, routes = root / run_files.EVALUATION, root / run_files.ROUTES
+    try:
         run = StoredRun(
             root.name,
             settings.get("train_eval.random_seed", ""),
             summary,
             list(run_files.read_metrics(root)),
             run_files.read_json(played) if played.exists() else {},
+            routes.read_bytes() if routes.exists() else None,
         )
-        shared = {name: value for name, value in settings.items() if name not in _PER_RUN}
-        group = next((each for each in groups if each.settings == shared), None)
-        if group is None:
-            groups.append(group := Group(str(len(groups) + 1), shared, []))
-        group.runs.append(run)
-    for group in groups:
-        more = f" and {len(group.runs) - 1} more" if len(group.runs) > 1 else ""
-        group.label += f": {group.runs[0].name}{more}"
-    return groups
+    except OSError as error:
+        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return run, settings
 
 
 def differing_settings(groups: Sequence[Group]) -> list[str]:

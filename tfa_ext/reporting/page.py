@@ -1,5 +1,6 @@
 """The report: one HTML page with no script and nothing to fetch."""
 
+import base64
 import html
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,12 +15,14 @@ _SECTIONS = {  # heading: (metric, caption, whether its axis is logarithmic)
     "Learning": (
         ("episode_return", f"Training return, last {RECENT_EPISODES} episodes", False),
         ("eval_return", "Evaluation return", False),
+        ("best_episode_return", "Best training episode so far", False),
         ("entropy", "Policy entropy (nats)", False),
     ),
-    "RND bonus": (
+    "Bonus": (
         ("bonus_raw", "Raw bonus", True),
         ("bonus_scaled", "Scaled bonus", True),
         ("predictor_loss", "Predictor loss", True),
+        ("first_visit_share", "Share of steps that are first visits", False),
     ),
     "Losses and KL": (
         ("policy_loss", "Policy loss", False),
@@ -31,11 +34,16 @@ _SECTIONS = {  # heading: (metric, caption, whether its axis is logarithmic)
         ("rss_bytes", "Resident memory (GiB); the plan is dotted", False),
     ),
 }
+_BOOKKEEPING = {
+    *("env_steps", "warm_up_steps", "iterations", "episodes", "wall_secs"),
+    *("threads", "open_files", "graph_traces"),
+}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 78rem;
   margin: 2rem auto; padding: 0 1rem }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 1rem }
-figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: auto }
+figure { margin: 0 } figcaption { font-weight: 600 } svg, img { width: 100%; height: auto }
+.routes img { width: auto; max-width: 100% }
 .scroll { overflow-x: auto } table { border-collapse: collapse }
 th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #ddd }
 .key { position: sticky; top: 0; background: #fff; padding: .4rem 0 }
@@ -56,20 +64,45 @@ def render(groups: Sequence[Group]) -> str:
             "<p>A line is the mean over a group's seeds. Its band is that mean's 95% interval, "
             "or on a logarithmic axis the range.</p>"
         )
-    for heading, wanted in _SECTIONS.items():
+    for heading, wanted in (_SECTIONS | {"Other metrics": _other_metrics(groups)}).items():
         drawn = {caption: charts.curves(groups, metric, log) for metric, caption, log in wanted}
         if heading == "Speed and memory":
             drawn["Time by phase"] = charts.time_by_phase(groups)
-        figures = [
-            f"<figure><figcaption>{c}</figcaption>{svg}</figure>" for c, svg in drawn.items() if svg
-        ]
+        figures = [_figure(caption, svg) for caption, svg in drawn.items() if svg]
         if figures:
             parts.append(f'<h2>{heading}</h2><div class="charts">{"".join(figures)}</div>')
-    parts += [_rooms(groups), _settings(groups)]
+    parts += [_rooms(groups), _routes(groups), _settings(groups)]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{title}</title><style>{_STYLE}</style>{''.join(parts)}</html>\n"
+    )
+
+
+def _other_metrics(groups: Sequence[Group]) -> list[tuple[str, str, bool]]:
+    """Whatever else was logged, such as a callback's numbers or a bonus's own."""
+    placed = {metric for section in _SECTIONS.values() for metric, _, _ in section}
+    logged = {name for group in groups for run in group.runs for m in run.metrics for name in m}
+    names = sorted(logged - placed - _BOOKKEEPING)
+    return [(name, name, False) for name in names if not name.startswith("secs_")]
+
+
+def _figure(caption: str, markup: str) -> str:
+    return f"<figure><figcaption>{html.escape(caption)}</figcaption>{markup}</figure>"
+
+
+def _routes(groups: Sequence[Group]) -> str:
+    image = '<img alt="The places visited, as dots" src="data:image/png;base64,{}">'
+    figures = [
+        _figure(run.name, image.format(base64.b64encode(run.routes).decode()))
+        for group in groups
+        for run in group.runs
+        if run.routes
+    ]
+    return (
+        f'<h2>Where the agent went</h2><div class="routes">{"".join(figures)}</div>'
+        if figures
+        else ""
     )
 
 

@@ -1,19 +1,19 @@
 """The names of a run folder's plain files, and how to read them. Needs no TensorFlow."""
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tfa_ext import console
-from tfa_ext.configuration import files
+from tfa_ext.configuration import files, saved
 from tfa_ext.errors import ConfigError
 
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 CONFIG = "operative_config.gin"
 EVALUATION = "evaluation.json"
+ROUTES = "routes.png"
 RECENT_EPISODES = 100  # in a record's `episode_return` and `episode_length`
 
 
@@ -43,6 +43,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_settings(root: Path) -> dict[str, str]:
-    """The text of each binding in the saved configuration, which is in gin's own plain layout."""
-    text = re.sub(r"(\\)?\n +", " ", files.read_text(root / CONFIG))
-    return {name: value.strip() for name, value in re.findall(r"^([\w./]+) = (.*)", text, re.M)}
+    """The text of each binding in the saved configuration."""
+    return saved.settings(files.read_text(root / CONFIG))
+
+
+def check_is_run(root: Path) -> None:
+    if not ((root / CONFIG).is_file() and (root / "checkpoints").is_dir()):
+        raise ConfigError(f"{root} has no {CONFIG} or no checkpoints. Give the root_dir of a run.")

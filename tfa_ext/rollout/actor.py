@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import compat
@@ -18,7 +19,7 @@ class Actor:
     acting, whenever the policy's variables may have changed.
     """
 
-    def __init__(self, policy: Any, batch_size: int, use_xla: bool) -> None:
+    def __init__(self, policy: TFPolicy, batch_size: int, use_xla: bool) -> None:
         spec = policy.time_step_spec
         inputs = (spec.step_type, spec.observation, policy.policy_state_spec)
 
@@ -28,26 +29,30 @@ class Actor:
             step = policy.action(ts.TimeStep(step_type, unused, unused, observation), state)
             return tf.nest.flatten((step.action, step.info, step.state))
 
-        shared = [
-            compat.shared_zeros([batch_size, *leaf.shape], leaf.dtype.name)
+        self._arrays = [
+            compat.shareable_zeros([batch_size, *leaf.shape], leaf.dtype.name)
             for leaf in tf.nest.flatten(inputs[:2])
         ]
-        self._arrays, self._tensors = zip(*shared, strict=True)
         self._state = tf.nest.flatten(policy.get_initial_state(batch_size))
         self._num_decisions = len(tf.nest.flatten((policy.action_spec, policy.info_spec)))
         function = tf.function(act, autograph=False, jit_compile=use_xla)
-        trace = function.get_concrete_function(*self._tensors, *self._state)
+        trace = function.get_concrete_function(*self._inputs())
         self._call = compat.direct_call(trace)
         self.numpy_graph: NumpyGraph | None = None
         if use_xla and not self._state:
             with contextlib.suppress(Unsupported):
-                self.numpy_graph = NumpyGraph(trace, len(shared))
+                self.numpy_graph = NumpyGraph(trace, len(self._arrays))
                 seeding = tf.function(lambda: [policy.next_seed()], autograph=False)
                 self._next_seed = compat.direct_call(seeding.get_concrete_function())
 
     def refresh(self) -> None:
         if self.numpy_graph is not None:
             self.numpy_graph.refresh(self._next_seed([])[0].numpy())
+
+    def take_state(self, other: "Actor | None") -> None:
+        """Goes on from the recurrent state of another actor of the same network."""
+        if other is not None:
+            self._state = other._state
 
     def act(
         self, step_type: np.ndarray, observation: list[Any], advance: bool = True
@@ -60,7 +65,10 @@ class Actor:
             array[...] = value
         if self.numpy_graph is not None:
             return self.numpy_graph(self._arrays)
-        outputs = self._call([*self._tensors, *self._state])
+        outputs = self._call(self._inputs())
         if advance:
             self._state = outputs[self._num_decisions :]
         return [output.numpy() for output in outputs[: self._num_decisions]]
+
+    def _inputs(self) -> list[tf.Tensor]:
+        return [*map(compat.view_as_tensor, self._arrays), *self._state]

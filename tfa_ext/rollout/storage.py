@@ -33,7 +33,7 @@ class RolloutStorage:
 
         columns = tf.nest.map_structure(column, spec)
         self.arrays = tf.nest.map_structure(lambda c: c.array, columns._replace(observation=()))
-        self._tensors = tf.nest.map_structure(lambda c: c.tensor, columns)
+        self._columns = columns
         self._observations = tf.nest.flatten(columns.observation)
         self._decisions = tf.nest.flatten((self.arrays.action, self.arrays.policy_info))
 
@@ -55,12 +55,15 @@ class RolloutStorage:
 
     def trajectory(self) -> trajectory.Trajectory:
         """A `[B, length + 1]` view of the buffer, valid until the next write."""
-        return self._tensors
+        return tf.nest.map_structure(lambda column: column.tensor(), self._columns)
 
 
 class _Column:
     def __init__(self, leaf: tf.TensorSpec, outer: tuple[int, int]) -> None:
-        self.array, self.tensor = compat.shared_zeros((*outer, *leaf.shape), leaf.dtype.name)
+        self.array = compat.shareable_zeros((*outer, *leaf.shape), leaf.dtype.name)
+
+    def tensor(self) -> tf.Tensor:
+        return compat.view_as_tensor(self.array)
 
     def write(self, t: int, value: np.ndarray, step_type: np.ndarray) -> None:
         self.array[:, t] = value
@@ -73,11 +76,13 @@ class _FrameColumn(_Column):
         self._depth = specs.stack_depth(leaf)
         num_envs, slots = outer[0], outer[1] + self._depth - 1
         frame_shape = (*leaf.shape[:-1], leaf.shape[-1] // self._depth)
-        frames, tensor = compat.shared_zeros((1 + num_envs * slots, *frame_shape), leaf.dtype.name)
-        self._index, index = compat.shared_zeros((*outer, self._depth), np.int32)
+        self._frames = compat.shareable_zeros((1 + num_envs * slots, *frame_shape), leaf.dtype.name)
+        self._index = compat.shareable_zeros((*outer, self._depth), np.int32)
         self._first_slot = 1 + slots * np.arange(num_envs)
-        self.array = frames[1:].reshape(num_envs, slots, *frame_shape)
-        self.tensor = StackedFrames(tensor, index)
+        self.array = self._frames[1:].reshape(num_envs, slots, *frame_shape)
+
+    def tensor(self) -> StackedFrames:
+        return StackedFrames(*map(compat.view_as_tensor, (self._frames, self._index)))
 
     def write(self, t: int, value: np.ndarray, step_type: np.ndarray) -> None:
         depth, channels = self._depth, self.array.shape[-1]

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -12,9 +13,16 @@ import tensorflow as tf
 
 from tfa_ext.errors import TrainingError
 
+_PATIENCE_SECS = 1.0
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
+
 
 class WriteError(TrainingError):
     """The run folder cannot be written to."""
+
+
+class HeldOpen(WriteError):
+    """A file cannot be replaced, since on Windows a program that reads it forbids that."""
 
 
 @contextlib.contextmanager
@@ -42,15 +50,11 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _move(partial, path)
         finally:
             partial.unlink(missing_ok=True)
-        if os.name == "posix":  # makes the rename itself survive a power cut
-            folder = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        if os.name == "posix":
+            _sync_folder(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -68,8 +72,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         try:
             yield partial
             if path.exists():
-                path.rename(old)
-            partial.rename(path)
+                _move(path, old)
+            _move(partial, path)
         finally:
             recover_folder(path)
 
@@ -86,3 +90,31 @@ def recover_folder(path: Path) -> None:
 
 def _sibling(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
+
+
+def _move(source: Path, target: Path) -> None:
+    give_up_at = time.monotonic() + _PATIENCE_SECS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if time.monotonic() > give_up_at:
+                name = source if target.name.startswith(".") else target
+                raise HeldOpen(
+                    f"Cannot replace {name}. Close the program that has it open."
+                ) from error
+            time.sleep(0.05)
+
+
+def _sync_folder(path: Path) -> None:
+    """Makes a rename survive a power cut, on the file systems that offer to."""
+    try:
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise

@@ -1,5 +1,6 @@
 """Checkpoints: one `.npz` file each, with every variable by name and a JSON header."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -13,7 +14,7 @@ import numpy as np
 from tfa_ext import console
 from tfa_ext.errors import ConfigError, TrainingError
 from tfa_ext.run_folder import atomic
-from tfa_ext.state import OWN
+from tfa_ext.state import is_own
 
 FORMAT_VERSION = 2
 _HEADER = "header.json"
@@ -58,7 +59,7 @@ def serialize(snapshot: Snapshot, file: BinaryIO) -> None:
         archive.writestr(_HEADER, json.dumps(header))
         for name, value in snapshot.arrays.items():
             array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
-            is_users = OWN in name.split("/")  # there an infinity may be meant
+            is_users = is_own(name)  # there an infinity may be meant
             if array.dtype.kind == "f" and not is_users and not np.isfinite(array).all():
                 raise TrainingError(
                     f"The variable {name} is not finite, so no checkpoint was written and the last "
@@ -91,8 +92,11 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._best = folder / "best.npz"
-        self._damaged: set[Path] = set()
+        self._damaged: set[str] = set()
+
+    @property
+    def _best(self) -> Path:
+        return self.folder / "best.npz"
 
     def exist(self) -> bool:
         return bool(self._numbered())
@@ -116,11 +120,13 @@ class Checkpoints:
         earlier = self._numbered()
         self._write(self.folder / f"ckpt-{earlier[-1][0] + 1 if earlier else 0:06d}.npz", snapshot)
         with atomic.writing(self.folder):
-            for path in self._damaged - {self._best}:  # set aside, so as not to count as kept
+            for name in self._damaged - {self._best.name}:  # set aside, so as not to count as kept
+                path = self.folder / name
                 path.replace(path.with_suffix(".damaged"))
             self._damaged.clear()
             for _, path in self._numbered()[:-keep]:
-                path.unlink()
+                with contextlib.suppress(PermissionError):  # held open; the next save tries again
+                    path.unlink()
 
     def save_best(self, snapshot: Snapshot) -> None:
         self._write(self._best, snapshot)
@@ -145,5 +151,5 @@ class Checkpoints:
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
         except (*_DAMAGE, OSError) as error:
             console.warn(f"Warning: the checkpoint {path} is damaged ({error}) and is passed over.")
-            self._damaged.add(path)
+            self._damaged.add(path.name)
             return None

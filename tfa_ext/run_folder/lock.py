@@ -1,89 +1,92 @@
-"""Keeps two runs out of one folder."""
+"""Keeps two runs out of one folder, and keeps a run in the folder that it locked."""
 
 import contextlib
 import errno
 import os
-import sys
-import time
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+import psutil
+
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
+from tfa_ext.run_folder import atomic
 from tfa_ext.supervision import status
 
 LOCK_NAME = ".lock"
 _SETTING = "train_eval.root_dir"
-_PID_WIDTH = 16
 _WAIT_SECS = 1.0  # a run that was just killed holds its lock until the system has cleared it away
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
-# POSIX record locks do not exclude their own process, and closing any descriptor of the file
-# drops them. So this process's locks are tracked here, by the folder's device and inode.
-_held: dict[tuple[int, int], object] = {}
+
+class HeldFolder:
+    """A locked folder. It is known by its lock file, so it is found again after a move."""
+
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        self.path, self._stack = path, stack
+        self._take(path)
+
+    def follow(self) -> bool:
+        """Points `path` at wherever the folder is now. Returns False if that is a new one."""
+        if self._is_ours(self.path / LOCK_NAME):
+            return True
+        before = self.path
+        for file in psutil.Process().open_files():
+            if Path(file.path).name == LOCK_NAME and self._is_ours(Path(file.path)):
+                self.path = Path(file.path).parent
+                console.warn(f"Notice: {before} was moved. The run goes on in {self.path}.")
+                return True
+        with atomic.writing(before.parent):
+            parent = before.parent if os.access(before.parent, os.W_OK) else None
+            self._take(Path(tempfile.mkdtemp(prefix=f"{before.name}-rescued-", dir=parent)))
+        console.warn(
+            f"Warning: {before} is gone, or is no longer this run's folder. The run saves to "
+            f"{self.path} instead. Give that as --root_dir to resume it."
+        )
+        return False
+
+    def _take(self, path: Path) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(
+            path / LOCK_NAME, _WAIT_SECS, thread_local=False, preserve_lock_file=True
+        )
+        try:
+            self._stack.enter_context(lock)
+        except filelock.Timeout:
+            raise ConfigError(
+                f"{path} is in use by another run (pid {status.holder(path) or 'unknown'}). Stop "
+                "that run, or choose another --root_dir.",
+                _SETTING,
+            ) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            console.warn(f"The file system of {path} has no locks. Start no other run there.")
+            self._stack.enter_context((path / LOCK_NAME).open("ab"))  # so that it can be followed
+        (path / status.PID_FILE).write_text(str(status.current.run_pid))
+        self.path, self._identity = path, (path / LOCK_NAME).stat()
+
+    def _is_ours(self, lock_file: Path) -> bool:
+        try:
+            return os.path.samestat(lock_file.stat(), self._identity)
+        except OSError:
+            return False
 
 
 @contextlib.contextmanager
-def lock_folder(path: str | os.PathLike[str]) -> Iterator[None]:
+def lock_folder(path: str | os.PathLike[str]) -> Iterator[HeldFolder]:
     """Holds the folder, creating it if need be, or raises ConfigError naming who does.
 
-    The system releases the lock when the process ends, even by SIGKILL. Unlike `flock`, a record
-    lock does not pass to forked children. The lock file stays behind and means nothing by itself.
+    The system releases the lock when the process ends, even by SIGKILL. The lock file stays behind
+    and means nothing by itself.
     """
-    folder = Path(path)
     with contextlib.ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            found = folder.stat()
-            key = (found.st_dev, found.st_ino)
-            if _held.setdefault(key, stack) is not stack:
-                raise _in_use(folder, str(status.current.run_pid))
-            stack.callback(_held.pop, key)
-            descriptor = os.open(folder / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
-            stack.callback(os.close, descriptor)
-            _acquire(descriptor, folder)
-            os.lseek(descriptor, 0, os.SEEK_SET)
-            os.write(descriptor, str(status.current.run_pid).ljust(_PID_WIDTH).encode())
+            held = HeldFolder(Path(path), stack)
         except OSError as error:
             raise ConfigError(
-                f"Cannot write to {folder}: {error.strerror}. Choose another --root_dir.", _SETTING
+                f"Cannot write to {path}: {error.strerror}. Choose another --root_dir.", _SETTING
             ) from error
-        yield
-
-
-def _acquire(descriptor: int, folder: Path) -> None:
-    give_up_at = time.monotonic() + _WAIT_SECS
-    while True:
-        try:
-            _lock(descriptor)
-            return
-        except (BlockingIOError, PermissionError):
-            if time.monotonic() > give_up_at:
-                os.lseek(descriptor, 0, os.SEEK_SET)
-                holder = os.read(descriptor, _PID_WIDTH).decode(errors="replace").strip()
-                raise _in_use(folder, holder or "unknown") from None
-            time.sleep(0.05)
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-            console.warn(f"The file system of {folder} has no locks. Start no other run there.")
-            return
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        os.lseek(descriptor, _PID_WIDTH, os.SEEK_SET)  # past the pid: locked bytes cannot be read
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def _in_use(folder: Path, pid: str) -> ConfigError:
-    return ConfigError(
-        f"{folder} is in use by another run (pid {pid}). Stop that run, or choose another "
-        "--root_dir.",
-        _SETTING,
-    )
+        yield held

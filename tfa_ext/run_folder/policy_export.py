@@ -1,27 +1,35 @@
 """Writes the policy as a SavedModel that needs nothing but TensorFlow."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tf_agents.trajectories import time_step as ts
+from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
-from tfa_ext.agents.actor_critic_policy import ActorCriticPolicy
+from tfa_ext import specs
+from tfa_ext.agents.algorithm import Algorithm
+from tfa_ext.agents.policy import Policy
+from tfa_ext.environments.loading import EnvironmentInfo
+from tfa_ext.environments.spaces.actions import Actions
 from tfa_ext.run_folder import atomic
+from tfa_ext.run_folder.raw_frames import RawFrames
 
 _GRAPH_FILE = "saved_model.pb"
+_State = list[tf.Tensor]
+_Step = Callable[[NestedTensor, _State], tuple[tf.Tensor, _State]]
 
 
 class PolicyExporter:
     """Traces and serialises the graph once. Later exports only write new values beside it.
 
-    The model has `greedy(observation)` and `sample(observation)`, which return a batch of actions
-    within the action spec. With a recurrent policy both also take and return a list of state
-    tensors, which `initial_state(batch_size)` makes at the start of an episode.
+    docs/runs.md describes the model's functions and signatures.
     """
 
-    def __init__(self, policy: ActorCriticPolicy) -> None:
-        self._policy = policy
+    def __init__(self, algorithm: Algorithm, info: EnvironmentInfo) -> None:
+        self._policies = {mode: algorithm.policy(mode) for mode in ("greedy", "sample")}
+        self._actions, self._raw = info.layout.action, RawFrames(info)
         self._graph: bytes | None = None
         self._model = tf.Module()
         self._checkpoint = tf.train.Checkpoint(self._model)
@@ -29,46 +37,118 @@ class PolicyExporter:
     def export(self, path: Path) -> None:
         with atomic.atomic_folder(path) as folder:
             if self._graph is None:
-                self._trace()
-                tf.saved_model.save(self._model, str(folder))
+                tf.saved_model.save(self._model, str(folder), self._trace())
                 self._graph = (folder / _GRAPH_FILE).read_bytes()
             else:
                 (folder / _GRAPH_FILE).write_bytes(self._graph)
                 (folder / "variables").mkdir()
                 self._checkpoint.write(str(folder / "variables" / "variables"))
 
-    def _trace(self) -> None:
-        policy, model, actions = self._policy, self._model, self._policy.actions
-        state_spec = policy.policy_state_spec
+    def _trace(self) -> dict[str, tf.types.experimental.ConcreteFunction]:
+        """Gives the model its functions, and returns its signatures."""
+        model, greedy = self._model, self._policies["greedy"]
+        seen, state = greedy.time_step_spec.observation, tf.nest.flatten(greedy.policy_state_spec)
+        steps = {mode: _compiled_step(policy) for mode, policy in self._policies.items()}
 
-        def sample(parameters: tf.Tensor) -> tf.Tensor:
-            action = actions.sample(parameters, tf.random.uniform([2], 0, 2**62, tf.int64))
-            return tf.clip_by_value(action, actions.spec.minimum, actions.spec.maximum)
+        def first_state(batch_size: tf.Tensor) -> _State:
+            return tf.nest.flatten(greedy.get_initial_state(batch_size))
 
-        def compiled(choose: Any) -> Any:
-            def step(observation: Any, state: Any) -> tuple[tf.Tensor, Any]:
-                step_type = tf.fill(tf.shape(tf.nest.flatten(observation)[0])[:1], ts.StepType.MID)
-                state = tf.nest.pack_sequence_as(state_spec, state)
-                parameters, _, state = policy.forward(observation, step_type, state)
-                return choose(parameters), tf.nest.flatten(state)
-
-            inputs = _batched((policy.time_step_spec.observation, tf.nest.flatten(state_spec)))
-            if state_spec:
-                return tf.function(step, inputs, autograph=False)
-            return tf.function(
-                lambda observation: step(observation, [])[0], inputs[:1], autograph=False
+        self._attach(model, steps, [seen], state, first_state)
+        signatures = {"serving_default": self._signature(steps["greedy"], seen, state)}
+        if self._raw.does_anything:
+            raw, model.raw = self._raw, tf.Module()
+            steps = {mode: raw.before(step) for mode, step in steps.items()}
+            state = [*raw.stack_specs, *state]
+            self._attach(
+                model.raw, steps, raw.specs, state, lambda n: raw.blank(n) + first_state(n)
             )
-
-        model.greedy, model.sample = compiled(actions.mode), compiled(sample)
-        if state_spec:
-            model.initial_state = tf.function(
-                lambda batch_size: tf.nest.flatten(policy.get_initial_state(batch_size)),
-                [tf.TensorSpec([], tf.int32)],
-                autograph=False,
-            )
+            signatures["raw"] = self._signature(steps["greedy"], raw.specs[0], state)
         # Only variables are attached: saving the Keras layers would trace each of them again.
-        model.weights = list(policy.variables())
+        variables = [v for policy in self._policies.values() for v in policy.variables()]
+        model.weights = list({id(variable): variable for variable in variables}.values())
+        return signatures
+
+    def _attach(
+        self,
+        module: tf.Module,
+        steps: dict[str, _Step],
+        forms: list[NestedTensorSpec],
+        state_spec: list[tf.TensorSpec],
+        first_state: Callable[[tf.Tensor], _State],
+    ) -> None:
+        """Gives `module` a function for each step, which takes an observation of any of `forms`."""
+        dtype = self._actions.native_dtype if self._actions.is_continuous else self._actions.dtype
+
+        def compiled(step: _Step) -> tf.types.experimental.PolymorphicFunction:
+            def with_state(observation: NestedTensor, state: _State) -> tuple[tf.Tensor, _State]:
+                action, state = step(observation, state)
+                return _as_received(action, self._actions, dtype), state
+
+            def without_state(observation: NestedTensor) -> tf.Tensor:
+                return with_state(observation, [])[0]
+
+            inputs = [_batched([form, state_spec] if state_spec else [form]) for form in forms]
+            # With a fixed signature, arguments such as lists are converted to tensors.
+            fixed = inputs[0] if len(forms) == 1 else None
+            function = tf.function(with_state if state_spec else without_state, fixed, False)
+            for each in inputs:
+                function.get_concrete_function(*each)
+            return function
+
+        for mode, step in steps.items():
+            setattr(module, mode, compiled(step))
+        if state_spec:
+            size = [tf.TensorSpec([], tf.int32)]
+            module.initial_state = tf.function(
+                lambda batch_size: first_state(batch_size), size, False
+            )
+
+    def _signature(
+        self, step: _Step, form: NestedTensorSpec, state_spec: list[tf.TensorSpec]
+    ) -> tf.types.experimental.ConcreteFunction:
+        """Flat and named, in the policy's own types, since TensorFlow Lite lacks the others."""
+        leaves = tf.nest.flatten(form)
+        fields = [specs.field_name(leaf) for leaf in leaves]
+        memories = [f"state_{index}" for index in range(len(state_spec))]
+
+        def serve(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            observation = tf.nest.pack_sequence_as(form, [inputs[name] for name in fields])
+            action, state = step(observation, [inputs[name] for name in memories])
+            action = _as_received(action, self._actions, self._actions.dtype)
+            return {"action": action, **dict(zip(memories, state, strict=True))}
+
+        inputs = dict(zip(fields + memories, _batched(leaves + state_spec), strict=True))
+        return tf.function(serve, autograph=False).get_concrete_function(**inputs)
 
 
-def _batched(spec: Any) -> Any:
+def _compiled_step(policy: Policy) -> _Step:
+    """One trace of the policy, which every function of the model calls."""
+    state_spec = policy.policy_state_spec
+
+    def step(observation: NestedTensor, state: _State) -> tuple[tf.Tensor, _State]:
+        step_type = tf.fill(tf.shape(tf.nest.flatten(observation)[0])[:1], ts.StepType.MID)
+        seed = tf.zeros([2], tf.int64)
+        if policy.random is not None:  # the raw op, or the run's seed would repeat at each load
+            bounds = {"minval": tf.constant(0, tf.int64), "maxval": tf.constant(2**62, tf.int64)}
+            seed = tf.raw_ops.RandomUniformInt(shape=[2], seed=0, seed2=0, **bounds)
+        state = tf.nest.pack_sequence_as(state_spec, state)
+        decision = policy.decide(observation, step_type, state, seed)
+        return decision.action, tf.nest.flatten(decision.state)
+
+    inputs = _batched([policy.time_step_spec.observation, tf.nest.flatten(state_spec)])
+    return tf.function(step, inputs, autograph=False)
+
+
+def _as_received(action: tf.Tensor, space: Actions, dtype: np.dtype) -> tf.Tensor:
+    """What `Actions.native` makes of an action in training, as `dtype`."""
+    if not space.is_continuous:
+        return action
+    wide = np.promote_types(np.float32, dtype)
+    with np.errstate(over="ignore"):  # a bound that float32 cannot hold is none
+        low, high = space.low.astype(wide), space.high.astype(wide)
+    action = tf.minimum(tf.maximum(tf.cast(action, wide), low), high)
+    return tf.cast(action if space.native_dtype.kind == "f" else tf.round(action), dtype)
+
+
+def _batched(spec: NestedTensorSpec) -> NestedTensorSpec:
     return tf.nest.map_structure(lambda leaf: tf.TensorSpec([None, *leaf.shape], leaf.dtype), spec)

@@ -6,12 +6,18 @@ from typing import Any
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
 from tfa_ext.run_folder.checkpoints import Snapshot
-from tfa_ext.state import OWN
+from tfa_ext.state import is_own
 
 # With another value of these, the weights would mean something else or belong to another run.
-_MEANING = ("ActorCriticNetwork.", "Preprocessing.", "NetworkPair.")
+_MEANING = ("ActorCriticNetwork.", "Preprocessing.", "NetworkPair.", "StandardizedPixels.")
 _IDENTITY = (*_MEANING, "train_eval.algorithm", "train_eval.env_name", "train_eval.random_seed")
-_FREE = ("ActorCriticNetwork.initial_log_std", "train_eval.root_dir", "train_eval.dry_run")
+_FREE = (
+    "ActorCriticNetwork.initial_log_std",
+    "ActorCriticNetwork.value_gain",
+    "StandardizedPixels.warm_up_steps",
+    "train_eval.root_dir",
+    "train_eval.dry_run",
+)
 _OPTIONAL = "reward_scaler/"  # so that a run whose rewards proved too large can turn scaling on
 _WEIGHTS = ("network/", "normalizer/")
 
@@ -78,7 +84,7 @@ def _misfits(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> list[st
     for name in sorted(arrays.keys() | variables.keys()):
         if name.startswith(_OPTIONAL):
             continue
-        if name not in arrays and OWN in name.split("/"):
+        if name not in arrays and is_own(name):
             console.warn(f"Notice: the checkpoint lacks {name}, so it starts from its first value.")
         elif name not in arrays:
             lines.append(f"The checkpoint lacks {name}.")

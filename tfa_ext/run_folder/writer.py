@@ -3,17 +3,20 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfa_ext.agents.algorithm import Algorithm
+from tfa_ext import console
 from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.events import EventWriter
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import FORMAT_VERSION, Checkpoints, Counters, Snapshot
+from tfa_ext.run_folder.lock import HeldFolder
 from tfa_ext.run_folder.policy_export import PolicyExporter
+from tfa_ext.state import State
 from tfa_ext.supervision import phases
 
 _OUR_NAMES = (
@@ -22,102 +25,98 @@ _OUR_NAMES = (
 )
 
 
-class RunFolder:
-    """Reads nothing and writes nothing until asked. The caller holds the folder's lock."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.checkpoints = Checkpoints(root / "checkpoints")
-
-    def earlier_run(self) -> Snapshot | None:
-        """Returns the checkpoint to resume from. Refuses a folder with work it cannot resume."""
-        if self.checkpoints.exist():
-            return self.checkpoints.latest()
-        # A run's first write is its first checkpoint, so these are not from a run that died early.
-        taken = [
-            name
-            for name in _OUR_NAMES
-            if (path := self.root / name).is_file()
-            or (path.is_dir() and any(not p.name.endswith(".partial") for p in path.iterdir()))
-        ]
-        if taken:
-            raise ConfigError(
-                f"{self.root} holds {', '.join(taken)}, but no checkpoint to resume from. Nothing "
-                "was changed. Choose a new --root_dir.",
-                "train_eval.root_dir",
-            )
-        return None
-
-    @contextlib.contextmanager
-    def writer(
-        self, algorithm: Algorithm, settings: dict[str, str], keep: int
-    ) -> Iterator["RunWriter"]:
-        with contextlib.ExitStack() as files:
-            yield RunWriter(self, algorithm, settings, keep, files)
+def earlier_run(checkpoints: Checkpoints) -> Snapshot | None:
+    """Returns the checkpoint to resume from. Refuses a folder with work that it cannot resume."""
+    if checkpoints.exist():
+        return checkpoints.latest()
+    # A run's first write is its first checkpoint, so these are not from a run that died early.
+    root = checkpoints.folder.parent
+    taken = [
+        name
+        for name in _OUR_NAMES
+        if (path := root / name).is_file()
+        or (path.is_dir() and any(not p.name.endswith(".partial") for p in path.iterdir()))
+    ]
+    if taken:
+        raise ConfigError(
+            f"{root} holds {', '.join(taken)}, but no checkpoint to resume from. Nothing was "
+            "changed. Choose a new --root_dir.",
+            "train_eval.root_dir",
+        )
+    return None
 
 
-class RunWriter:
-    """The chief's pen."""
+class RunWriter(contextlib.ExitStack):
+    """Makes the chief's every write, to wherever its folder is by then."""
 
     def __init__(
         self,
-        folder: RunFolder,
-        algorithm: Algorithm,
+        folder: HeldFolder,
+        checkpoints: Checkpoints,
+        exporter: PolicyExporter,
+        variables: State,
         settings: dict[str, str],
         keep: int,
-        files: contextlib.ExitStack,
     ) -> None:
-        self._root, self._checkpoints = folder.root, folder.checkpoints
-        self._variables, self._settings, self._keep = algorithm.state_variables(), settings, keep
-        self._exporter = PolicyExporter(algorithm.policy("greedy"))
-        self._files = files
+        super().__init__()
+        self._folder, self._checkpoints, self._exporter = folder, checkpoints, exporter
+        self._variables, self._settings, self._keep = variables, settings, keep
         self._logged_steps = 0
-        best = self._checkpoints.best()
+        self._files = self.enter_context(contextlib.ExitStack())
+        self._held_open: set[str] = set()
+        best = checkpoints.best()
         self.best_return = best.counters.eval_return if best else None
+
+    @property
+    def root(self) -> Path:
+        return self._folder.path
 
     def begin(self, counters: Counters, config_text: str) -> None:
         """Makes the folder match `counters`, dropping whatever was logged after them."""
+        self._counters, self._config_text = counters, config_text
         if not self._checkpoints.exist():
-            self._checkpoints.save(self._snapshot(counters), self._keep)
-        metrics = self._root / run_files.METRICS
-        with atomic.writing(self._root):
+            self._checkpoints.save(self._snapshot(), self._keep)
+        metrics = self.root / run_files.METRICS
+        with atomic.writing(self.root):
             for leftover in self._checkpoints.folder.glob(".*.partial"):
                 leftover.unlink()
-            atomic.recover_folder(self._root / "best_policy")
+            atomic.recover_folder(self.root / "best_policy")
             with atomic.atomic_file(metrics) as kept:
-                for record in run_files.read_metrics(self._root):
+                for record in run_files.read_metrics(self.root):
                     if record["env_steps"] <= counters.env_steps:
                         kept.write(_line(record))
                         self._logged_steps = record["env_steps"]
-            self._metrics = self._files.enter_context(metrics.open("ab", buffering=0))
-            self._events = self._files.enter_context(EventWriter(self._root, counters.env_steps))
-        atomic.write_text(self._root / run_files.CONFIG, config_text)
+            self._metrics = self._files.enter_context(metrics.open("a+b", buffering=0))
+            self._events = self._files.enter_context(EventWriter(self.root, counters.env_steps))
+        atomic.write_text(self.root / run_files.CONFIG, config_text)
         # The first export traces. Doing it now keeps the save after Ctrl+C quick.
-        self._exporter.export(self._root / "policy")
+        self._write(lambda: self._exporter.export(self.root / "policy"))
 
     def log(self, record: Mapping[str, Any]) -> None:
+        """Its files are open, so they go wherever the folder does."""
         if record["env_steps"] <= self._logged_steps:  # before this run was resumed
             return
-        with atomic.writing(self._root / run_files.METRICS):
+        with atomic.writing(self.root / run_files.METRICS):
             line = _line(record)
             while line:
                 line = line[self._metrics.write(line) :]
             self._events.write(record)
 
-    def save(self, counters: Counters) -> None:
+    def save(self) -> None:
         with phases.phase("save"):
-            self._checkpoints.save(self._snapshot(counters), self._keep)
+            self._write(lambda: self._checkpoints.save(self._snapshot(), self._keep))
             phases.poll()
-            self._exporter.export(self._root / "policy")
+            self._write(lambda: self._exporter.export(self.root / "policy"))
 
-    def keep_if_best(self, counters: Counters) -> None:
+    def keep_if_best(self) -> None:
         """Call it right after an evaluation."""
-        assert counters.eval_return is not None
-        if self.best_return is None or counters.eval_return >= self.best_return:
+        score = self._counters.eval_return
+        assert score is not None
+        if self.best_return is None or score >= self.best_return:
             with phases.phase("save"):
-                self._exporter.export(self._root / "best_policy")
-                self._checkpoints.save_best(self._snapshot(counters))
-            self.best_return = counters.eval_return
+                self._write(lambda: self._exporter.export(self.root / "best_policy"))
+                self._write(lambda: self._checkpoints.save_best(self._snapshot()))
+            self.best_return = score
 
     def summarize(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         content = {
@@ -125,11 +124,44 @@ class RunWriter:
             **summary,
             "best_eval_return": self.best_return,
         }
-        atomic.write_text(self._root / run_files.SUMMARY, json.dumps(content, indent=2) + "\n")
+        text = json.dumps(content, indent=2) + "\n"
+        self._write(lambda: atomic.write_text(self.root / run_files.SUMMARY, text))
         return content
 
-    def _snapshot(self, counters: Counters) -> Snapshot:
-        return Snapshot(counters, self._settings, self._variables)
+    def _write(self, write: Callable[[], None]) -> None:
+        self._follow()
+        with self._unless_held_open():
+            try:
+                write()
+            except atomic.WriteError:
+                if not self._follow():  # else the folder went in the middle of the write
+                    raise
+                write()
+
+    def _follow(self) -> bool:
+        """Returns whether the folder has changed its place."""
+        before, is_whole = self.root, self._folder.follow()
+        self._checkpoints.folder = self.root / "checkpoints"
+        if not is_whole:
+            self._checkpoints, self.best_return = Checkpoints(self._checkpoints.folder), None
+            with atomic.atomic_file(self.root / run_files.METRICS) as copy:
+                self._metrics.seek(0)
+                shutil.copyfileobj(self._metrics, copy)
+            self._files.close()
+            self.begin(self._counters, self._config_text)
+        return self.root != before
+
+    @contextlib.contextmanager
+    def _unless_held_open(self) -> Iterator[None]:
+        try:
+            yield
+        except atomic.HeldOpen as error:
+            if str(error) not in self._held_open:
+                self._held_open.add(str(error))
+                console.warn(f"Warning: {error} Until then it stays as it is, and the run goes on.")
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._counters, self._settings, self._variables)
 
 
 def _line(record: Mapping[str, Any]) -> bytes:

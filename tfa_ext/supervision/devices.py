@@ -9,9 +9,9 @@ from typing import NamedTuple
 from tfa_ext.supervision.process.isolated import Outcome, run_isolated
 
 GPU_FIX = (
-    "Check that `nvidia-smi` works, and install a TensorFlow built for this GPU: "
-    "pip install 'tensorflow[and-cuda]'. To use the CPU without this check, set "
-    "CUDA_VISIBLE_DEVICES=-1."
+    "Check that `nvidia-smi` works, and install the `cuda` extra, which brings "
+    "'tensorflow[and-cuda]'. On Windows, TensorFlow reaches a GPU only under WSL2. To use the CPU "
+    "without this check, set CUDA_VISIBLE_DEVICES=-1."
 )
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, ROCm
 
@@ -47,19 +47,23 @@ for index in range(len(devices)):
         with tf.device(f"/{KIND}:{index}"):
             product = tf.matmul(tf.ones([64, 64]), tf.ones([64, 64]))
             image = tf.nn.conv2d(tf.ones([2, 16, 16, 4]), tf.ones([3, 3, 4, 8]), 1, "VALID")
-            answers = float(tf.reduce_mean(product)), float(tf.reduce_mean(image))
+            # These need CUDA's compiler and its solver, which a partial install lacks.
+            compiled = tf.function(lambda x: 16 * tf.exp(x), jit_compile=True)(tf.zeros([8]))
+            eigenvalues = tf.linalg.eigh(tf.ones([8, 8]))[0]
+            results = (product, image, compiled, eigenvalues)
+            answers = tuple(float(tf.reduce_max(result)) for result in results)
     except tf.errors.OpError as error:
         report(error="failed with " + " ".join(error.message.split())[:300])
         continue
-    if abs(answers[0] - 64) < 0.1 and abs(answers[1] - 36) < 0.1:
+    if all(abs(answer - right) < 0.1 for answer, right in zip(answers, (64, 36, 16, 8))):
         report(free_bytes=free_bytes(index) if KIND == "GPU" else None)
     else:
-        report(error=f"gave {answers} where (64, 36) is right")
+        report(error=f"gave {answers} where (64, 36, 16, 8) is right")
 """
 
 
 class Device(NamedTuple):
-    """A device that ran a small matrix product and a convolution correctly."""
+    """A device that got a matrix product, a convolution, XLA and an eigendecomposition right."""
 
     number: int  # its position in `tf.config.list_physical_devices`
     name: str

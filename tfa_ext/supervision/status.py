@@ -8,6 +8,7 @@ import enum
 import mmap
 import os
 import signal
+from pathlib import Path
 from typing import Final
 
 # Slots of `Board.slots`. Plain ints, because `poll` indexes with them at every environment step.
@@ -33,6 +34,7 @@ NOBODY: Final = -1
 FOR_MEMORY: Final = -1
 
 DEFAULT_STALL_TIMEOUT_SECS: Final = 120.0
+PID_FILE: Final = ".pid"  # in a run folder: the `run_pid` of the last run to lock it
 SIZE: Final = 8192
 _SLOT_BYTES: Final = 256
 
@@ -78,9 +80,8 @@ class Board:
             self.slots[STOP] = cause
 
     def request_stop_for_signal(self, number: int) -> None:
-        """Requests a stop on behalf of a signal. A hang-up counts as SIGTERM."""
-        is_hang_up = number == getattr(signal, "SIGHUP", None)
-        cause = signal.SIGTERM if is_hang_up else number
+        """Requests a stop on behalf of a signal. Any but SIGINT counts as SIGTERM."""
+        cause = number if number == signal.SIGINT else signal.SIGTERM
         self.request_stop(cause, f"received {signal.Signals(number).name}")
 
     def name_process(self, pid: int) -> str:
@@ -127,3 +128,11 @@ def use(board: Board) -> None:
     """Makes `board` the one that this process writes."""
     global current, slots
     current, slots = board, board.slots
+
+
+def holder(folder: Path) -> str | None:
+    """The pid of the last run to lock `folder`, if it can be read."""
+    try:
+        return (folder / PID_FILE).read_text(errors="replace")
+    except OSError:
+        return None

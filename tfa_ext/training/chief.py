@@ -17,8 +17,9 @@ _SECS_BETWEEN_SIGNS_OF_LIFE = 0.5
 class Workers:
     """Every worker must make the same calls in the same order."""
 
-    def __init__(self, replicas: Replicas) -> None:
-        self._replicas = replicas
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        with strategy.scope():
+            self._replicas = replicas = Replicas()
         self.size = replicas.num_workers
         self.index = replicas.worker_index
         self.is_chief = self.index == 0
@@ -45,11 +46,16 @@ class Workers:
         buffer = io.BytesIO()
         if snapshot is not None:
             checkpoints.serialize(snapshot, buffer)
-        data = buffer.getvalue()
+        return checkpoints.deserialize(io.BytesIO(self.bytes_from_chief(buffer.getvalue())))
+
+    def bytes_from_chief(self, data: bytes) -> bytes:
+        """Gives every worker the chief's `data`."""
+        data = data if self.is_chief else b""
         size = int(self.total([len(data)])[0])
+        if self.size == 1 or not size:
+            return data
         words = np.frombuffer(data.ljust(-(-size // 8) * 8, b"\0"), np.int64)
-        received = self._replicas.sum_over_workers(tf.constant(words)).numpy().tobytes()
-        return checkpoints.deserialize(io.BytesIO(received[:size]))
+        return self._replicas.sum_over_workers(tf.constant(words)).numpy().tobytes()[:size]
 
     def chief_is_busy(self) -> None:
         """The chief calls this often during a long job, which keeps the others' deadlines off."""

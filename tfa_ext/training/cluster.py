@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import json
 import os
 import socket
 from collections.abc import Iterator
@@ -84,19 +83,22 @@ class Cluster:
 
 def find_cluster() -> Cluster | None:
     """Reads `TF_CONFIG`. Returns None if it is unset or names a single worker."""
-    text = os.environ.get("TF_CONFIG", "").strip()
-    if text in ("", "{}"):
+    if not os.environ.get("TF_CONFIG", "").strip():
         return None
     try:
-        config = json.loads(text)
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        jobs = resolver.cluster_spec()
+        if not jobs:
+            return None
         addresses = {
-            f"{job} {index}": address
+            f"{job} {index}": jobs.task_address(job, index)
             for job in ("chief", "worker")
-            for index, address in enumerate(config["cluster"].get(job, []))
+            if job in jobs.jobs
+            for index in jobs.task_indices(job)
         }
         for address in addresses.values():
             _split(address)
-        cluster = Cluster(addresses, f"{config['task']['type']} {config['task']['index']}")
+        cluster = Cluster(addresses, f"{resolver.task_type} {resolver.task_id}")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
             f"TF_CONFIG is not valid ({error!r}). Write it like {_EXAMPLE}"

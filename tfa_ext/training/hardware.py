@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ class Hardware(NamedTuple):
     num_threads: int
     device: str
     gpu_free_bytes: int | None  # the least over the GPUs in use; None on a CPU or if unknown
+    has_tf32: bool = False  # whether float32 products keep only 10 bits of each factor
 
     @property
     def has_gpu(self) -> bool:
@@ -66,12 +68,14 @@ def choose_hardware(settings: Settings, cluster: Cluster | None) -> Hardware:
         raise errors.refuse("train_eval.num_devices", settings.num_devices, wanted)
     if strategy is None and settings.num_devices > 1:
         strategy = tf.distribute.MirroredStrategy(local[: settings.num_devices])
-    name = (
-        tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")
-        if gpus
-        else "CPU"
-    )
-    return Hardware(strategy or tf.distribute.get_strategy(), threads, name, free_bytes)
+    details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {"device_name": "CPU"}
+    strategy, name = strategy or tf.distribute.get_strategy(), details.get("device_name", "GPU")
+    return Hardware(strategy, threads, name, free_bytes, uses_tf32(details))
+
+
+def uses_tf32(details: Mapping[str, Any]) -> bool:
+    is_capable = (details.get("compute_capability") or (0, 0)) >= (8, 0)
+    return is_capable and tf.config.experimental.tensor_float_32_execution_enabled()
 
 
 def versions() -> dict[str, str]:

@@ -139,7 +139,7 @@ class Loop:
                     f"eval  at {counters.env_steps:,} steps: return {mean_return:,.5g} "
                     f"over {count} episode{'s' * (count > 1)}"
                 )
-                self._writer.keep_if_best(counters)
+                self._writer.keep_if_best()
             self._workers.wait_for_chief()
         return result
 

@@ -10,22 +10,19 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import console
-from tfa_ext.algorithms import ALIASES
 from tfa_ext.bonuses.runner import BonusRunner
-from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.environments.batched import Viewer
-from tfa_ext.environments.loading import inspect_environment, load_viewer
+from tfa_ext.environments.loading import load_viewer
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.intervals import mean_interval
+from tfa_ext.reporting.routes import Routes
 from tfa_ext.reporting.video import Video
-from tfa_ext.run_folder import atomic, restoring
-from tfa_ext.run_folder.checkpoints import Checkpoints, Snapshot
+from tfa_ext.run_folder import atomic
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.watch import watch
-from tfa_ext.training import build, hardware
 from tfa_ext.training.evaluation import Evaluator
+from tfa_ext.training.load import restored
 
-_ROOM_ADDRESS = 3  # in the RAM of Montezuma's Revenge
 _FRAMES_PER_SEC = {"atari": 15.0}  # real time, at four frames a step
 
 
@@ -33,16 +30,9 @@ def replay(
     root: Path, which: str, greedy: bool | None, num_episodes: int, seed: int, video: Path | None
 ) -> None:
     """Prints the scores and writes them to `evaluation.json`. `greedy=None` is the run's choice."""
-    with watch(), run_bindings(ALIASES) as bindings, contextlib.ExitStack() as stack:
+    with watch(), contextlib.ExitStack() as stack:
         with phases.phase("start-up"):
-            snapshot, which = _choose(Checkpoints(root / "checkpoints"), which)
-            sources = build.Sources([root / run_files.CONFIG], (), {"num_devices": 1})
-            settings = build.read_sources(bindings, sources)
-            info = inspect_environment(settings.env_name)
-            hardware.choose_hardware(settings, None)
-            algorithm = build.build_algorithm(settings, info)
-            restoring.check_resumable(snapshot, algorithm.state_variables(), {})
-            restoring.restore(snapshot, algorithm.state_variables())
+            algorithm, settings, info, which, steps = stack.enter_context(restored(root, which))
             viewer = stack.enter_context(load_viewer(settings.env_name, seed))
             greedy = settings.eval_greedy if greedy is None else greedy
             policy = algorithm.policy("greedy" if greedy else "sample")
@@ -50,9 +40,9 @@ def replay(
             evaluator = Evaluator(policy, viewer, settings.max_eval_episode_steps)
             title = algorithm.bonus.bonus.title if algorithm.bonus else ""
             film = Video(video, _FRAMES_PER_SEC.get(info.kind, 30.0), title) if video else None
-            spectator = _Spectator(algorithm.bonus, viewer, "MontezumaRevenge" in info.env_id, film)
+            routes = Routes(info.env_id, viewer)
+            spectator = _Spectator(algorithm.bonus, viewer, routes, film)
             stack.callback(spectator.stop_filming)
-        steps = snapshot.counters.env_steps
         console.say(f"Environment {viewer.protocol}")
         console.say(
             f"The {which} policy, from {steps:,} steps, {'greedy' if greedy else 'sampling'}:"
@@ -69,29 +59,35 @@ def replay(
         mean, half_width = mean_interval(returns)
         interval = f" +/- {half_width:,.3g} (95% interval of the mean)" if num_episodes > 1 else ""
         console.say(f"Mean return {mean:,.6g}{interval}")
-        if spectator.rooms:
-            console.say(f"Rooms visited: {', '.join(map(str, sorted(spectator.rooms)))}")
+        if routes.rooms:
+            console.say(f"Rooms visited: {', '.join(map(str, routes.rooms))}")
         if video:
             console.say(f"The first episode is in {video}.")
         result = {"policy": which, "greedy": greedy, "env_steps": steps, "returns": returns}
-        atomic.write_text(
-            root / run_files.EVALUATION,
-            json.dumps(result | {"rooms": sorted(spectator.rooms)}) + "\n",
-        )
+        _store(root, result | {"rooms": routes.rooms}, routes.picture())
+
+
+def _store(root: Path, result: dict[str, object], picture: bytes | None) -> None:
+    try:
+        atomic.write_text(root / run_files.EVALUATION, json.dumps(result) + "\n")
+        if picture is not None:
+            with atomic.atomic_file(root / run_files.ROUTES) as file:
+                file.write(picture)
+            console.say(f"Where the agent went is drawn in {root / run_files.ROUTES}.")
+    except atomic.WriteError as error:
+        console.warn(f"Notice: the result is not stored in {root}: {error.__cause__}")
 
 
 class _Spectator:
-    """Looks at each step for what the vector environment hides: the screen and the RAM."""
+    """Looks at each step for what a batch hides: the screen and the agent's place."""
 
     def __init__(
-        self, bonus: BonusRunner | None, viewer: Viewer, has_rooms: bool, video: Video | None
+        self, bonus: BonusRunner | None, viewer: Viewer, routes: Routes, video: Video | None
     ) -> None:
-        self._bonus, self._viewer, self._has_rooms, self._video = bonus, viewer, has_rooms, video
-        self.rooms: set[int] = set()
+        self._bonus, self._viewer, self._routes, self._video = bonus, viewer, routes, video
 
     def watch(self, action: np.ndarray | None, step: ts.TimeStep) -> None:
-        if self._has_rooms and (ram := self._viewer.ram()) is not None:
-            self.rooms.add(int(ram[_ROOM_ADDRESS]))
+        self._routes.note(is_first=action is None)
         if self._video is not None:
             self._video.add(self._viewer.render(), self._score(action, step))
         self._before = step
@@ -114,14 +110,6 @@ class _Spectator:
         if self._video is not None:
             self._video.close()
             self._video = None
-
-
-def _choose(checkpoints: Checkpoints, which: str) -> tuple[Snapshot, str]:
-    if which == "best":
-        if best := checkpoints.best():
-            return best, which
-        console.warn("Notice: this run has no evaluated policy, so the latest is played.")
-    return checkpoints.latest(), "latest"
 
 
 def _two_columns(first: np.ndarray, second: np.ndarray) -> tf.Tensor:

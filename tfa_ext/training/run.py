@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import random
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,18 +14,21 @@ import tf_keras
 from tfa_ext import console, errors
 from tfa_ext.agents.algorithm import RolloutShape
 from tfa_ext.configuration.bindings import Bindings
+from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
+from tfa_ext.environments.notices import notify
 from tfa_ext.reporting import run_files
 from tfa_ext.run_folder import restoring
 from tfa_ext.run_folder.atomic import WriteError
 from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
-from tfa_ext.run_folder.writer import RunFolder, RunWriter
+from tfa_ext.run_folder.lock import lock_folder
+from tfa_ext.run_folder.policy_export import PolicyExporter
+from tfa_ext.run_folder.writer import RunWriter, earlier_run
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import usage
 from tfa_ext.supervision.watch import Watching
 from tfa_ext.training import build, hardware
 from tfa_ext.training.chief import Workers
-from tfa_ext.training.cluster import Cluster
 from tfa_ext.training.evaluation import Evaluator
 from tfa_ext.training.loop import Callback, Loop
 from tfa_ext.training.memory_plan import MemoryPlan
@@ -34,20 +39,26 @@ class Run:
     """Construction builds the agent and the plan, and writes nothing. Then `start` and `train`."""
 
     def __init__(
-        self, settings: Settings, info: EnvironmentInfo, bindings: Bindings, cluster: Cluster | None
+        self,
+        settings: Settings,
+        info: EnvironmentInfo,
+        bindings: Bindings,
+        chosen: hardware.Hardware,
+        workers: Workers,
     ) -> None:
         self.settings, self._info, self._bindings = settings, info, bindings
-        workers = cluster.size if cluster else 1
-        if settings.num_parallel_environments % workers:
-            wanted = f"a multiple of the {workers} workers, which share them"
+        self._hardware, self._workers = chosen, workers
+        if settings.num_parallel_environments % workers.size:
+            wanted = f"a multiple of the {workers.size} workers, which share them"
             setting = "train_eval.num_parallel_environments"
             raise errors.refuse(setting, settings.num_parallel_environments, wanted)
-        self._num_envs = settings.num_parallel_environments // workers
-        self._hardware = hardware.choose_hardware(settings, cluster)
+        self._num_envs = settings.num_parallel_environments // workers.size
         tf_keras.utils.set_random_seed(settings.random_seed)  # Python's, NumPy's and TensorFlow's
         with self._hardware.strategy.scope():
             self.algorithm = algorithm = build.build_algorithm(settings, info)
-        self._workers = Workers(algorithm.executor.replicas)
+        if workers.index:  # or every worker's environments would draw the same global numbers
+            random.seed(f"{settings.random_seed} {workers.index}")
+            np.random.seed([settings.random_seed, workers.index])
         self.counters = Counters()
         self.summary: dict[str, Any] = {}
         self._evaluator: Evaluator | None = None
@@ -62,35 +73,46 @@ class Run:
         bindings.record("train_eval.dry_run", False)
         self._announce()
 
-    def check_environment(self) -> None:
-        """The end of a dry run: shows the protocol and any binding that nothing uses."""
+    @property
+    def root_dir(self) -> Path:
+        """Where the run is now, which is elsewhere if its folder was moved."""
+        return self._writer.root if self._writer else self.settings.root_dir
+
+    def rehearse(self) -> None:
+        """The end of a dry run: checks `init_from`, and shows the protocol and unused bindings."""
+        root = self.settings.root_dir
+        if not (root and Checkpoints(root / "checkpoints").exist()):
+            self._start_from_other_run(self._values())
         with contextlib.ExitStack() as stack:
-            self._describe(self._load(stack, 1, 0, 0))
+            self._describe(self._load(stack, min(2, self._num_envs), 0, 0))
 
     def start(self, watching: Watching, stack: contextlib.ExitStack) -> None:
         """Restores any earlier state, and opens the environments and the folder on `stack`."""
-        settings = self.settings
-        folder = RunFolder(settings.root_dir)
-        values = self._bindings.operative_values()
-        values["train_eval.env_name"] = repr(self._info.env_id)
-        for argument in ("env_kwargs", "wrappers", "max_episode_steps"):
-            name = f"load_environment.{argument}"
-            values[name] = self._bindings.text(name)
-        self._restore(folder, values)
+        settings, self._watching = self.settings, watching
+        checkpoints, values = Checkpoints(settings.root_dir / "checkpoints"), self._values()
+        folder = (
+            stack.enter_context(lock_folder(settings.root_dir)) if self._workers.is_chief else None
+        )
+        self._restore(checkpoints, values)
         watching.configure(planned_peak_bytes=self._plan.total)
         self._env = self._load(stack, self._num_envs, 0, self._workers.index * self._num_envs)
         self._describe(self._env)
-        if not self._workers.is_chief:
+        if folder is None:
             return
         if settings.num_eval_episodes:
             env = self._load(stack, settings.num_eval_environments, 1, 0)
             policy = self.algorithm.policy("greedy" if settings.eval_greedy else "sample")
             self._evaluator = Evaluator(policy, env, settings.max_eval_episode_steps)
+        folder.follow()  # loading many games takes long enough for it to have moved
+        checkpoints.folder = folder.path / "checkpoints"
+        exporter, state = (
+            PolicyExporter(self.algorithm, self._info),
+            self.algorithm.state_variables(),
+        )
         self._writer = stack.enter_context(
-            folder.writer(self.algorithm, values, settings.keep_checkpoints)
+            RunWriter(folder, checkpoints, exporter, state, values, settings.keep_checkpoints)
         )
         self._begin(self._writer)
-        watching.on_abort(settings.root_dir / run_files.SUMMARY)
 
     def train(self, callbacks: Sequence[Callback]) -> None:
         """Runs the loop. However it ends, the work is saved if it can be."""
@@ -105,17 +127,23 @@ class Run:
             self._save_after(error)
             raise
 
-    def _describe(self, env: Any) -> None:
+    def _describe(self, env: BatchedEnvironment) -> None:
         console.say(f"Environment {env.protocol}")
+        if self._info.gains_from_envpool:
+            notify(
+                "EnvPool steps MiniGrid many times faster. Run `pip install envpool`, and add "
+                "--gin_param=\"load_environment.backend='envpool'\"."
+            )
         for binding in self._bindings.unused():
-            console.warn(f"Warning: this run never uses {binding}.")
+            console.warn(f"Warning: this run never uses {binding}")
 
     def _announce(self) -> None:
         settings, chosen = self.settings, self._hardware
         threads, replicas = chosen.num_threads, chosen.strategy.num_replicas_in_sync
         console.say(
             f"Device: {chosen.device}, {threads} thread{'s' * (threads > 1)}, "
-            f"{settings.precision}" + (f", {replicas} replicas" if replicas > 1 else "")
+            f"{settings.precision}{' with TF32 products' * chosen.has_tf32}"
+            + (f", {replicas} replicas" if replicas > 1 else "")
         )
         console.say(self.algorithm.describe())
         console.say(
@@ -125,22 +153,33 @@ class Run:
         )
         console.say(self._plan.describe())
 
-    def _restore(self, folder: RunFolder, values: dict[str, str]) -> None:
+    def _values(self) -> dict[str, str]:
+        """The settings that a checkpoint records."""
+        values = self._bindings.operative_values()
+        values["train_eval.env_name"] = repr(self._info.env_id)
+        for argument in ("env_kwargs", "wrappers", "max_episode_steps", "backend"):
+            name = f"load_environment.{argument}"
+            values[name] = self._bindings.text(name)
+        return values
+
+    def _start_from_other_run(self, values: dict[str, str]) -> None:
+        if (root := self.settings.init_from) is None:
+            return
+        source = Checkpoints(root / "checkpoints")
+        if not source.exist():
+            raise errors.refuse("train_eval.init_from", str(root), "the root_dir of an earlier run")
+        restoring.copy_weights(source.latest(), self.algorithm.state_variables(), values)
+        console.say(f"Starting from the weights of {root}.")
+
+    def _restore(self, checkpoints: Checkpoints, values: dict[str, str]) -> None:
         variables, snapshot = self.algorithm.state_variables(), None
         if self._workers.is_chief:
-            snapshot = folder.earlier_run()
-            if snapshot is not None:
+            snapshot = earlier_run(checkpoints)
+            if snapshot is None:
+                self._start_from_other_run(values)
+            else:
                 restoring.check_resumable(snapshot, variables, values)
                 console.say(f"Resuming from {snapshot.counters.env_steps:,} steps.")
-            elif self.settings.init_from is not None:
-                source = Checkpoints(self.settings.init_from / "checkpoints")
-                if not source.exist():
-                    wanted = "the root_dir of an earlier run"
-                    raise errors.refuse(
-                        "train_eval.init_from", str(self.settings.init_from), wanted
-                    )
-                restoring.copy_weights(source.latest(), variables, values)
-                console.say(f"Starting from the weights of {self.settings.init_from}.")
             if snapshot is None and self._workers.size > 1:
                 snapshot = Snapshot(self.counters, values, variables)
         if snapshot is not None or self._workers.size > 1:
@@ -148,7 +187,9 @@ class Run:
             restoring.restore(snapshot, variables)
             self.counters = snapshot.counters
 
-    def _load(self, stack: contextlib.ExitStack, count: int, stream: int, first_index: int) -> Any:
+    def _load(
+        self, stack: contextlib.ExitStack, count: int, stream: int, first_index: int
+    ) -> BatchedEnvironment:
         """Each use, and each resumption, gets environment seeds of its own."""
         seed, done = self.settings.random_seed, self._steps_taken
         if stream or done:
@@ -175,7 +216,7 @@ class Run:
 
     def _save(self, status: str) -> None:
         if self._writer is not None:
-            self._writer.save(self.counters)
+            self._writer.save()
         self._summarize(status)
         self._saved_at, self._steps_saved = time.monotonic(), self._steps_taken
 
@@ -188,7 +229,7 @@ class Run:
         has_news = self._steps_taken != self._steps_saved and not isinstance(error, WriteError)
         if self._writer is not None and has_news:
             with _reported():
-                self._writer.save(self.counters)
+                self._writer.save()
                 console.say(
                     f"Saved at {self.counters.env_steps:,} steps. The same command resumes."
                 )
@@ -215,6 +256,7 @@ class Run:
         }
         if self._writer is not None:
             self.summary = self._writer.summarize(self.summary)
+            self._watching.on_abort(self._writer.root / run_files.SUMMARY)
 
 
 @contextlib.contextmanager

@@ -13,13 +13,14 @@ from tfa_ext import console, errors
 from tfa_ext.algorithms import ALIASES
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.reporting import progress, run_files
-from tfa_ext.run_folder.lock import lock_folder
 from tfa_ext.supervision import phases
-from tfa_ext.supervision.watch import watch
-from tfa_ext.training import build
+from tfa_ext.supervision.watch import Watching, watch
+from tfa_ext.training import build, hardware
+from tfa_ext.training.chief import Workers
 from tfa_ext.training.cluster import find_cluster
 from tfa_ext.training.loop import Callback
 from tfa_ext.training.run import Run
+from tfa_ext.training.settings import Settings
 
 _Path = str | os.PathLike[str]
 
@@ -82,7 +83,7 @@ def train_eval(
             raise errors.TrainingError(f"Stopped: {stop}") from None
         if not (progress.in_notebook() and run):
             raise KeyboardInterrupt(*stop.args[1:]) from None
-    root = run.settings.root_dir
+    root = run.root_dir
     metrics = [] if run.settings.dry_run else list(run_files.read_metrics(root))
     return RunResult(run.algorithm.agent, metrics, run.summary, root)
 
@@ -97,21 +98,27 @@ def open_run(sources: build.Sources) -> Iterator[Run]:
     ):
         with phases.phase("start-up"):
             given = build.read_sources(bindings, sources)
-            watching.configure(
-                stall_timeout_secs=given.stall_timeout_secs, memory_limit_gb=given.memory_limit_gb
-            )
-            settings, info = build.complete_settings(bindings, given)
-            cluster = None if settings.dry_run else find_cluster()
+            _configure(watching, given)
+            cluster = None if given.dry_run else find_cluster()
             if cluster is not None:
                 stack.enter_context(cluster.naming_the_lost())
-            run = Run(settings, info, bindings, cluster)
+            chosen = hardware.choose_hardware(given, cluster)
+            workers = Workers(chosen.strategy)
+            earlier = workers.bytes_from_chief(build.earlier_config(given).encode()).decode()
+            settings, info = build.complete_settings(bindings, given, earlier)
+            _configure(watching, settings)
+            run = Run(settings, info, bindings, chosen, workers)
             if settings.dry_run:
-                run.check_environment()
+                run.rehearse()
             else:
-                if cluster is None or cluster.index == 0:
-                    stack.enter_context(lock_folder(settings.root_dir))
                 run.start(watching, stack)
         yield run
     if not settings.dry_run:
         steps = run.counters.env_steps
-        console.say(f"Finished at {steps:,} steps. The run is in {settings.root_dir}.")
+        console.say(f"Finished at {steps:,} steps. The run is in {run.root_dir}.")
+
+
+def _configure(watching: Watching, settings: Settings) -> None:
+    watching.configure(
+        stall_timeout_secs=settings.stall_timeout_secs, memory_limit_gb=settings.memory_limit_gb
+    )

@@ -76,10 +76,8 @@ class AtariVector:
             raise ValueError(f"Expected actions from 0 to {self._num_actions - 1}, got {actions}.")
         frames, reward, terminated, truncated, _ = self._games.step(actions.astype(np.int32))
         phases.poll()
-        is_last = terminated | truncated
-        step_type = np.where(is_last, np.int32(source.LAST), np.int32(source.MID))
-        step_type[self._was_last] = source.FIRST
-        self._was_last = is_last
+        step_type = source.step_types(self._was_last, terminated | truncated)
+        self._was_last = step_type == source.LAST
         discount = (~terminated).astype(np.float32)
         return source.Steps(
             step_type, reward.astype(np.float32), discount, [frames.reshape(self._shape)]

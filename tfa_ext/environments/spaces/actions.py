@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tfa_ext import errors
+from tfa_ext import errors, specs
+
+_OPEN = 1e30  # a bound beyond it is no bound
+_NARROWEST = 2.0**-16  # a range, as a share of its distance from zero, that float32 can explore
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,15 +49,17 @@ class Actions:
             )
         return batch
 
-    def split(self, batch: np.ndarray) -> list[Any]:
-        """Returns each environment's action in its own type, continuous ones within bounds."""
+    def native(self, batch: np.ndarray) -> np.ndarray:
+        """Returns the actions in the environment's own type, continuous ones within bounds."""
         if self.is_continuous:
             batch = np.minimum(np.maximum(batch, self.low), self.high)
             if self.native_dtype.kind != "f":
                 batch = np.rint(batch)
-        elif not self.shape:
-            return batch.tolist()
-        return list(batch.astype(self.native_dtype))
+        return batch.astype(self.native_dtype)
+
+    def split(self, batch: np.ndarray) -> list[Any]:
+        """Returns what each environment's `step` takes."""
+        return list(self.native(batch)) if self.is_continuous or self.shape else batch.tolist()
 
 
 def integer_bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
@@ -72,14 +77,37 @@ def integer_bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
 
 def describe_actions(space: spaces.Space) -> Actions:
     """Returns the description of an action space, or refuses one that no agent can drive."""
+    if space.shape is not None and 0 in space.shape:
+        raise _unsupported(space, "It has no elements. Give it at least one")
     if isinstance(space, spaces.Box):
+        _check_box(space)
         return Actions(space.shape, np.dtype(np.float32), space.low, space.high, space.dtype)
     bounds = integer_bounds(space)
     if bounds is None:
-        raise errors.ConfigError(
-            f"The action space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary "
-            "or Box, for instance by adding a gymnasium.ActionWrapper to "
-            "load_environment.wrappers.",
-            "train_eval.env_name",
-        )
-    return Actions(bounds[0].shape, np.dtype(np.int32), *bounds, np.dtype(space.dtype))
+        raise _unsupported(space, "Use Discrete, MultiDiscrete, MultiBinary or Box")
+    low, high = bounds
+    if np.sum(high.astype(np.float64) - low + 1) > specs.MAX_CATEGORIES:
+        limit = f"{specs.MAX_CATEGORIES:,}"
+        raise _unsupported(space, f"It has over {limit} choices. Split them, or use a Box")
+    if low.min() < -(2**31) or high.max() >= 2**31:
+        raise _unsupported(space, "Its values do not fit int32. Start them at 0")
+    return Actions(low.shape, np.dtype(np.int32), low, high, np.dtype(space.dtype))
+
+
+def _check_box(space: spaces.Box) -> None:
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    if space.dtype.kind != "f" and max(-low.min(), high.max()) > 2**53:
+        raise _unsupported(space, "Floats cannot hold all its integers. Give it real bounds")
+    low, high = low.clip(-2 * _OPEN, 2 * _OPEN), high.clip(-2 * _OPEN, 2 * _OPEN)
+    width = np.where((low < -_OPEN) | (high > _OPEN), 2.0, high - low)  # open, it explores by ±1
+    distance = np.abs(np.clip(0.0, low, high))
+    if ((width > 0) & (width < np.maximum(_NARROWEST * distance, 1 / _OPEN))).any():
+        raise _unsupported(space, "Float32 cannot tell its actions apart. Rescale it to [-1, 1]")
+
+
+def _unsupported(space: spaces.Space, advice: str) -> errors.ConfigError:
+    return errors.ConfigError(
+        f"The action space {space!s:.300} is not supported. {advice}, for instance by adding a "
+        "gymnasium.ActionWrapper to load_environment.wrappers.",
+        "train_eval.env_name",
+    )

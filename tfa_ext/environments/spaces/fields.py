@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tfa_ext.environments import notices
 from tfa_ext.environments.spaces import preprocessing
+
+_WHOLE_IN_FLOAT32 = 2**24  # above it, float32 cannot tell neighbouring whole numbers apart
 
 
 class BadValue(Exception):
@@ -36,13 +39,28 @@ def stack_floats(values: Sequence[Any], shape: tuple[int, ...], label: str) -> n
     """Returns `values` as one finite float32 array of shape `[len(values), *shape]`."""
     try:
         batch = np.array(values, np.float32)
-        if batch.shape[1:] == shape and np.count_nonzero(np.isfinite(batch)) == batch.size:
+        is_small = np.abs(batch) < _WHOLE_IN_FLOAT32  # which NaN is not
+        if batch.shape[1:] == shape and np.count_nonzero(is_small) == batch.size:
             return batch
     except (TypeError, ValueError):
         pass  # Some value is malformed. The slower loop below names it.
-    arrays = [checked(value, shape, label, row) for row, value in enumerate(values)]
-    row = int(np.argmax([np.abs(array).max() for array in arrays]))
-    raise BadValue(row, f"{label} holds a number too large for float32")
+    given = np.array([checked(value, shape, label, row) for row, value in enumerate(values)])
+    with np.errstate(over="ignore"):
+        batch = given.astype(np.float32)
+    if not np.isfinite(batch).all():
+        raise BadValue(
+            _first_row(~np.isfinite(batch)), f"{label} holds a number too large for float32"
+        )
+    if (np.abs(batch - given.astype(np.float64)) >= 0.5).any():
+        notices.notify(
+            f"{label} holds numbers above {_WHOLE_IN_FLOAT32:,}, and float32 drops their last "
+            "digits. If those matter, subtract an offset in a wrapper."
+        )
+    return batch
+
+
+def _first_row(is_wrong: np.ndarray) -> int:
+    return int(is_wrong.reshape(len(is_wrong), -1).any(1).argmax())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,7 +76,8 @@ class Field:
     depth: int = 1  # frames in a stack
     channels_first: bool = False
     image: preprocessing.ImageConverter | None = None
-    raw_itemsize: int = 8  # bytes in each of the environment's own numbers
+    raw_dtype: np.dtype = dataclasses.field(default=np.dtype(np.int64))
+    is_one_hot_grid: bool = False
 
     @property
     def label(self) -> str:
@@ -67,16 +86,15 @@ class Field:
 
     def read(self, observations: Sequence[Any], infos: Sequence[Any]) -> np.ndarray:
         """Returns this field of each environment's observation as a new `[B, *shape]` array."""
-        values = self._pick(observations) if self.path else observations
+        return self.convert(self._pick(observations) if self.path else observations)
+
+    def convert(self, values: Sequence[Any]) -> np.ndarray:
+        """Like `read`, from this field's own value in each environment."""
         if self.image is not None:
             return self._read_images(values, self.image)
         if self.dtype.kind == "f":
-            batch = stack_floats(values, self.raw_shape, self.label)
-        else:
-            batch = self._read_integers(values)
-        if self.channels_first:
-            return np.ascontiguousarray(np.moveaxis(batch, 1, -1))
-        return batch if self.shape == self.raw_shape else batch.reshape(-1, *self.shape)
+            return self._arrange(stack_floats(values, self.raw_shape, self.label))
+        return self._read_integers(values)
 
     def _pick(self, observations: Sequence[Any]) -> list[Any]:
         values = []
@@ -97,19 +115,35 @@ class Field:
         for row, value in enumerate(values):
             image = checked(value, self.raw_shape, label, row)
             image = image.transpose(1, 2, 0) if self.channels_first else np.atleast_3d(image)
-            batch[row] = convert(image)
+            batch[row] = convert(image, label)
         return batch
 
     def _read_integers(self, values: Sequence[Any]) -> np.ndarray:
         label = self.label
-        batch = np.array([checked(v, self.raw_shape, label, row) for row, v in enumerate(values)])
+        if isinstance(values, np.ndarray):  # a whole batch, from a native pool
+            batch = checked(values, (len(values), *self.raw_shape), label, 0)
+        else:
+            batch = np.array([checked(v, self.raw_shape, label, i) for i, v in enumerate(values)])
         if self.dtype == np.int64:  # A category outside its space would be one-hot coded as zeros.
-            flat = batch.reshape(len(batch), -1)
-            outside = (flat < self.low.ravel()) | (flat > self.high.ravel())
-            if outside.any():
-                row = int(outside.any(axis=1).argmax())
-                raise BadValue(row, f"{label} is {batch[row]}, outside its observation space")
-        return batch.astype(self.dtype, copy=False)
+            arranged = self._arrange(batch)
+            is_wrong = (arranged < self.low) | (arranged > self.high)
+            problem = "outside its observation space"
+        elif batch.dtype == self.dtype:
+            return self._arrange(batch.copy() if batch is values else batch)
+        else:
+            arranged = self._arrange(batch)
+            is_wrong, problem = (arranged < 0) | (arranged > 255), "which uint8 cannot hold"
+        if not is_wrong.any() and batch.dtype.kind == "f":
+            is_wrong, problem = arranged % 1 != 0, "but its space has only whole numbers"
+        if is_wrong.any():
+            value = arranged[is_wrong][0]
+            raise BadValue(_first_row(is_wrong), f"{label} holds {value}, {problem}")
+        return arranged.astype(self.dtype)
+
+    def _arrange(self, batch: np.ndarray) -> np.ndarray:
+        if self.channels_first:
+            return np.ascontiguousarray(np.moveaxis(batch, 1, -1))
+        return batch if self.shape == self.raw_shape else batch.reshape(-1, *self.shape)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,7 +160,10 @@ class MaskField(Field):
         for row, mask in enumerate(masks):
             if mask is None:
                 raise BadValue(row, f"{self.label} is missing")
-            batch[row] = checked(flatten_mask(mask), self.shape, self.label, row) != 0
+            flat = checked(flatten_mask(mask), self.shape, self.label, row)
+            if flat.dtype.kind in "if" and ((flat < 0) | (flat % 1 != 0)).any():
+                raise BadValue(row, f"{self.label} is {flat}, but should hold only 0 and 1")
+            batch[row] = flat != 0
         return batch
 
 

@@ -11,6 +11,7 @@ from tfa_ext import errors, specs
 from tfa_ext.environments.spaces import actions, fields, preprocessing
 
 _IMAGE_STACK = 4  # frames; Mnih et al. 2015
+MAX_FIELDS = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class Layout:
     structure: Any  # dicts and tuples of positions in `leaves`
     action: actions.Actions
     dropped: tuple[str, ...] = ()  # the text fields that were left out
+    concerns: tuple[str, ...] = ()  # what the user should be told about the environment
 
     def pack(self, values: Sequence[Any]) -> Any:
         """Nests one value for each leaf as the observation is nested."""
@@ -35,6 +37,8 @@ class Layout:
                 height, width, channels = leaf.shape
                 colour = "grey" if channels == 1 else f"with {channels} channels"
                 steps.append(f"{height}x{width} {colour}")
+            if leaf.is_one_hot_grid:
+                steps.append("one-hot")
             if leaf.depth > 1:
                 steps.append(f"{leaf.depth} frames stacked")
             if isinstance(leaf, fields.MaskField):
@@ -66,6 +70,8 @@ def describe(
     def visit(space: spaces.Space, path: tuple[Any, ...]) -> Any:
         if isinstance(space, spaces.Dict):
             keys = [key for key in space.spaces if path or key != specs.ACTION_MASK]
+            if len(set(map(str, keys))) < len(keys):
+                raise _unsupported(space, "two of its keys are the same as text")
             named = {str(key): visit(space[key], (*path, key)) for key in keys}
             return {key: child for key, child in named.items() if child is not None} or None
         if isinstance(space, spaces.Tuple):
@@ -74,12 +80,21 @@ def describe(
         if isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind in "US"):
             dropped.append("/".join(map(str, path)))
             return None
+        if len(leaves) == MAX_FIELDS:
+            raise errors.ConfigError(
+                f"The observation has more than {MAX_FIELDS} fields. Join them into a few arrays, "
+                "for instance with gymnasium.wrappers.FlattenObservation.",
+                "train_eval.env_name",
+            )
         leaves.append(_describe_leaf(space, path, wanted))
         return len(leaves) - 1
 
     structure = visit(observation_space, ())
     if structure is None:
         raise _unsupported(observation_space, "it holds no numbers")
+    if wanted.grid_categories and not any(leaf.is_one_hot_grid for leaf in leaves):
+        wanted_value = "None, since no observation is a grid of integers with that many channels"
+        raise errors.refuse("Preprocessing.grid_categories", wanted.grid_categories, wanted_value)
     mask = _describe_mask(observation_space, action, first_info)
     if mask is not None:
         if not isinstance(structure, dict):
@@ -92,8 +107,11 @@ def describe(
 def _describe_leaf(
     space: spaces.Space, path: tuple[Any, ...], wanted: preprocessing.Preprocessing
 ) -> fields.Field:
+    if space.shape is not None and 0 in space.shape:
+        raise _unsupported(space, "it has no elements")
     if isinstance(space, spaces.Box):
-        return _describe_box(space, path, wanted)
+        leaf = _describe_box(space, path, wanted)
+        return _as_categories(space, leaf, wanted.grid_categories or ())
     bounds = actions.integer_bounds(space)
     if bounds is None:
         raise _unsupported(space, "it is not made of arrays of a fixed shape")
@@ -101,7 +119,38 @@ def _describe_leaf(
     raw_shape = bounds[0].shape
     shape = raw_shape or ((1,) if depth > 1 else ())
     low, high = (bound.reshape(shape) for bound in bounds)
-    return fields.Field(path, raw_shape, shape, np.dtype(np.int64), low, high, depth)
+    is_one_hot_grid = len(shape) > 1 and wanted.one_hot_grids
+    leaf = fields.Field(
+        path,
+        raw_shape,
+        shape,
+        np.dtype(np.int64),
+        low,
+        high,
+        depth,
+        is_one_hot_grid=is_one_hot_grid,
+    )
+    return _within_limit(space, leaf) if is_one_hot_grid or len(shape) <= 1 else leaf
+
+
+def _as_categories(space: spaces.Box, leaf: fields.Field, counts: tuple[int, ...]) -> fields.Field:
+    """Takes a grid of integers for categories, if it has a channel for each of the `counts`."""
+    channels = {2: 1, 3: leaf.shape[-1] if leaf.shape else 0}.get(len(leaf.shape))
+    if leaf.image is not None or space.dtype.kind not in "iu" or channels != len(counts):
+        return leaf
+    high = np.broadcast_to(np.array(counts) - 1, leaf.shape)
+    changes: dict[str, Any] = {"dtype": np.dtype(np.int64), "low": 0 * high, "high": high}
+    return _within_limit(space, dataclasses.replace(leaf, is_one_hot_grid=True, **changes))
+
+
+def _within_limit(space: spaces.Space, leaf: fields.Field) -> fields.Field:
+    low, high = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
+    if leaf.depth > 1:  # the padding after a reset is one more value
+        low, high = np.minimum(low, 0), np.maximum(high, 0)
+    if (count := leaf.depth * np.sum(high - low + 1)) > specs.MAX_CATEGORIES:
+        reason = f"one-hot, it is {count:,.0f} inputs, and the limit is {specs.MAX_CATEGORIES:,}"
+        raise _unsupported(space, reason)
+    return leaf
 
 
 def _describe_box(
@@ -140,7 +189,7 @@ def _describe_box(
         depth,
         channels_first,
         image,
-        space.dtype.itemsize,
+        space.dtype,
     )
 
 
@@ -172,7 +221,8 @@ def _describe_mask(
     if shape != (action.num_choices,):
         raise errors.ConfigError(
             f"The action mask has {shape[0]} entries, but the action space has "
-            f"{action.num_choices} choices. Give one 0 or 1 for each choice of each component.",
+            f"{action.num_choices} choices. Give one 0 or 1 for each choice of each component."
+            " To leave action_masks() uncalled, set Preprocessing.call_action_masks = False.",
             "train_eval.env_name",
         )
     return fields.MaskField(path, shape, shape, np.dtype(np.uint8), np.array(0), np.array(1))
@@ -180,7 +230,7 @@ def _describe_mask(
 
 def _unsupported(space: spaces.Space, reason: str) -> errors.ConfigError:
     return errors.ConfigError(
-        f"The observation space {space} is not supported: {reason}. Convert it by adding a "
+        f"The observation space {space!s:.300} is not supported: {reason}. Convert it by adding a "
         "gymnasium.ObservationWrapper to load_environment.wrappers.",
         "train_eval.env_name",
     )

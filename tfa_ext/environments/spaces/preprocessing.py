@@ -7,6 +7,9 @@ import gin
 import numpy as np
 
 from tfa_ext import errors
+from tfa_ext.environments import notices
+
+MAX_FRAME_STACK = 256
 
 
 @gin.configurable(module="tfa_ext")
@@ -19,6 +22,10 @@ class Preprocessing:
             ever enlarged.
         frame_stack: How many frames each observation holds. None means 4 for images and 1 for
             everything else; a number applies to grids and vectors too.
+        grid_categories: For a grid of integers that are codes and not amounts, how many codes each
+            channel has. Networks then see it one-hot.
+        one_hot_grids: Whether `MultiDiscrete` and `MultiBinary` grids are one-hot, as vectors are.
+        call_action_masks: Whether an environment's `action_masks()` masks its actions.
     """
 
     def __init__(
@@ -26,12 +33,30 @@ class Preprocessing:
         grayscale: bool = True,
         size: Sequence[int] | None = (84, 84),
         frame_stack: int | None = None,
+        grid_categories: Sequence[int] | None = None,
+        one_hot_grids: bool = True,
+        call_action_masks: bool = True,
     ) -> None:
         self.grayscale = errors.check_bool("Preprocessing.grayscale", grayscale)
         self.size = None if size is None else _check_size(size)
         if frame_stack is not None:
             frame_stack = errors.check_int("Preprocessing.frame_stack", frame_stack)
+            if frame_stack > MAX_FRAME_STACK:
+                wanted = f"at most {MAX_FRAME_STACK}. For a longer memory, use --use_rnns"
+                raise errors.refuse("Preprocessing.frame_stack", frame_stack, wanted)
         self.frame_stack = frame_stack
+        self.grid_categories = None if grid_categories is None else _check_counts(grid_categories)
+        self.one_hot_grids = errors.check_bool("Preprocessing.one_hot_grids", one_hot_grids)
+        self.call_action_masks = errors.check_bool(
+            "Preprocessing.call_action_masks", call_action_masks
+        )
+
+
+def _check_counts(counts: Sequence[int]) -> tuple[int, ...]:
+    setting = "Preprocessing.grid_categories"
+    if not isinstance(counts, tuple | list) or not counts:
+        raise errors.refuse(setting, counts, "a count for each channel, such as (11, 6, 3)")
+    return tuple(errors.check_int(setting, count) for count in counts)
 
 
 def _check_size(size: Sequence[int]) -> tuple[int, int]:
@@ -66,13 +91,12 @@ class ImageConverter:
             height, width = min(height, wanted.size[0]), min(width, wanted.size[1])
         return cls((height, width, 1 if wanted.grayscale and channels == 3 else channels), scale)
 
-    def __call__(self, image: np.ndarray) -> np.ndarray:
+    def __call__(self, image: np.ndarray, label: str) -> np.ndarray:
         import cv2  # Tens of megabytes in each worker, which only image environments should pay.
 
         height, width, channels = self.shape
         if image.dtype != np.uint8 or self.scale != 1:
-            scaled = np.multiply(image, self.scale, dtype=np.float32)
-            image = np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+            image = self._quantise(image, label)
         image = np.ascontiguousarray(image)
         if image.shape[2] != channels:
             image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
@@ -84,3 +108,20 @@ class ImageConverter:
             for start in range(0, channels, 4)
         ]
         return np.dstack(parts)
+
+    def _quantise(self, image: np.ndarray, label: str) -> np.ndarray:
+        scaled = np.multiply(image, self.scale, dtype=np.float32)
+        levels = np.rint(scaled.clip(0, 255))
+        scaled -= levels
+        error = max(scaled.max(), -scaled.min())
+        if error > 0.5:
+            notices.notify(
+                f"{label} is an image with values outside [0, {255 / self.scale:g}], its space's "
+                "bounds. They are clipped. Correct the bounds or the values."
+            )
+        elif error > 0.1:
+            notices.notify(
+                f"{label} is an image, so its values are rounded to 256 levels. To keep them as "
+                "floats, give its space other bounds than [0, 1] or [0, 255]."
+            )
+        return levels.astype(np.uint8)

@@ -30,6 +30,7 @@ def _serve(trainer: channel.Channel, whereabouts: channel.Whereabouts) -> None:
     command, (shipment, seeds) = trainer.receive()
     with shipment.unpacked() as definition:
         definition.import_code()
+        source.seed_global_generators(min(seeds.items())[1])
         if command == "probe":
             reply(
                 (footprint.measure(definition, seeds, whereabouts.poll), transfer.used_bindings())

@@ -25,9 +25,13 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PARENT_CHECK_SECS = 0.5
 
-STOP_SIGNALS: tuple[int, ...] = tuple(
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
-)
+
+def _signals(*names: str) -> tuple[int, ...]:
+    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
+
+
+_WARNINGS = _signals("SIGUSR1", "SIGUSR2", "SIGXCPU")  # that a scheduler's time is nearly up
+STOP_SIGNALS = _signals("SIGINT", "SIGTERM", "SIGHUP") + _WARNINGS
 
 
 def prepare_child(parent_pid: int) -> None:
@@ -96,7 +100,8 @@ def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> dic
     for number in STOP_SIGNALS:
         before = signal.getsignal(number)
         under_nohup = before == signal.SIG_IGN and number not in (signal.SIGINT, signal.SIGTERM)
-        if before is not None and not under_nohup:  # None is a C handler, which cannot be put back
+        is_taken = number in _WARNINGS and before != signal.SIG_DFL
+        if before is not None and not (under_nohup or is_taken):  # None, a C handler, cannot return
             replaced[number] = signal.signal(number, handler)
     return replaced
 

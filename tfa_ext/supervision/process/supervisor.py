@@ -208,8 +208,8 @@ def _crash(child: trainer.Trainer) -> _Abort:
 def _record(abort: _Abort, summary_path: str) -> None:
     """Puts the ending in the run's summary, if it has one yet, in one atomic step."""
     path = Path(summary_path)
-    if not path.is_file():
-        return
+    if not path.is_file() or status.holder(path.parent) not in (None, str(os.getpid())):
+        return  # or the folder was moved, and another run has its path
     partial = path.with_name(f".{path.name}.partial")
     try:
         summary = json.loads(path.read_bytes())

@@ -1,0 +1,110 @@
+"""An episodic bonus for pixels, which counts the parts of a frame and not the whole."""
+
+from collections.abc import Sequence
+
+import gin
+import numpy as np
+import tensorflow as tf
+from tf_agents.specs import tensor_spec
+from tf_agents.typing.types import NestedArray, NestedTensorSpec
+
+from tfa_ext import errors, specs
+from tfa_ext.bonuses.base import Bonus
+
+
+@gin.configurable(module="tfa_ext")
+class FactoredCountBonus(Bonus):
+    """Pays for the rarest feature of a frame that is new to this episode.
+
+    A feature is a block of the newest frame together with its grey level. The bonus is
+    1 / √(the episodes that have seen it). Its return ends with the episode.
+
+    Args:
+        coefficient: The weight of the intrinsic advantage.
+        extrinsic_coefficient: The weight of the extrinsic advantage.
+        gamma: The discount of the intrinsic return.
+        block: The height and width of a block, in pixels.
+        levels: The grey levels that a block's mean is reduced to.
+        stages: Each positive reward begins a new stage of the episode, with counts of its own and
+            nothing seen yet, so that the way back with a key is new. Later ones share the last.
+    """
+
+    title = "count bonus"
+
+    def __init__(
+        self,
+        *,
+        coefficient: float = 1.0,
+        extrinsic_coefficient: float = 2.0,
+        gamma: float = 0.99,
+        block: Sequence[int] = (3, 4),
+        levels: int = 8,
+        stages: int = 16,
+    ) -> None:
+        super().__init__(
+            coefficient=coefficient,
+            extrinsic_coefficient=extrinsic_coefficient,
+            gamma=gamma,
+            episodic=True,
+        )
+        if not isinstance(block, tuple | list) or len(block) != 2:
+            raise errors.refuse("FactoredCountBonus.block", block, "(height, width) in pixels")
+        self._block = tuple(errors.check_int("FactoredCountBonus.block", side) for side in block)
+        self._levels = errors.check_int("FactoredCountBonus.levels", levels, 2)
+        if self._levels > 256:
+            raise errors.refuse("FactoredCountBonus.levels", levels, "at most 256")
+        self._stages = errors.check_int("FactoredCountBonus.stages", stages)
+
+    def build(self, observation_spec: NestedTensorSpec) -> None:
+        leaves = tf.nest.flatten(tensor_spec.from_spec(observation_spec))
+        images = [index for index, leaf in enumerate(leaves) if specs.is_image(leaf)]
+        if len(images) != 1:
+            raise errors.ConfigError(
+                f"FactoredCountBonus needs one image, and the observations hold {len(images)}. "
+                "FirstVisitBonus takes grids and vectors."
+            )
+        self._leaf = images[0]
+        height, width, channels = leaves[self._leaf].shape
+        self._channels = channels // specs.stack_depth(leaves[self._leaf])
+        self._grid = (height // self._block[0], width // self._block[1])
+        if not all(self._grid):
+            wanted = f"at most the images' ({height}, {width})"
+            raise errors.refuse("FactoredCountBonus.block", self._block, wanted)
+        size = self._grid[0] * self._grid[1] * self._channels * self._levels
+        self.counts = np.zeros((self._stages, size), np.int64)
+
+    def reset(self) -> np.ndarray:
+        return np.zeros((), [("stage", np.int64), ("seen", bool, self.counts.shape[1])])
+
+    def visit(self, observation: NestedArray, memory: np.ndarray | None) -> np.ndarray:
+        assert memory is not None
+        features = self._features(tf.nest.flatten(observation)[self._leaf])
+        rows, blocks = np.nonzero(~np.take_along_axis(memory["seen"], features, 1))
+        new, stages = features[rows, blocks], memory["stage"][rows]
+        memory["seen"][rows, new] = True
+        np.add.at(self.counts, (stages, new), 1)
+        bonus = np.zeros(len(memory))
+        np.maximum.at(bonus, rows, self.counts[stages, new] ** -0.5)
+        return bonus
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "first_visit_share": self._episodes.paid_share,
+            "features_seen": float(np.count_nonzero(self.counts)),
+        }
+
+    def _hear(self, reward: np.ndarray, memory: np.ndarray | None) -> None:
+        assert memory is not None
+        for row in np.flatnonzero((reward > 0) & (memory["stage"] < self._stages - 1)):
+            memory["stage"][row] += 1
+            memory["seen"][row] = False
+
+    def _features(self, images: np.ndarray) -> np.ndarray:
+        """`[n, blocks]`: the number of each block's feature. A remainder at an edge is left out."""
+        (rows, columns), (height, width) = self._grid, self._block
+        newest = images[:, : rows * height, : columns * width, -self._channels :]
+        # Sums of slices, since NumPy is slow to reduce over short axes.
+        bands = sum(newest[:, start::height].astype(np.int32) for start in range(height))
+        totals = sum(np.asarray(bands)[:, :, start::width] for start in range(width))
+        levels = np.reshape(totals * self._levels // (256 * height * width), (len(images), -1))
+        return levels + self._levels * np.arange(levels.shape[1])

@@ -1,0 +1,61 @@
+"""Standardised pixels: what a policy sees in place of images divided by 255."""
+
+import gin
+import tensorflow as tf
+
+from tfa_ext import errors, specs
+
+
+@gin.configurable(module="tfa_ext")
+class StandardizedPixels:
+    """Gives the network clip((x − μ) / (σ + floor), ±5), with streaming moments for each pixel.
+
+    What moves then stands out from the background. Frames are still stored as uint8, and the saved
+    policy takes them as the environment gives them.
+
+    Args:
+        pool: Averages blocks of this many pixels a side first.
+        frames: How many of the stacked frames to keep, newest last. None keeps all.
+        floor: Grey levels added to σ, so that a pixel that barely changes stays near zero.
+        warm_up_steps: Random steps, over all environments, that a run takes first to warm μ and σ.
+    """
+
+    limit = 5.0
+
+    def __init__(
+        self,
+        pool: int = 1,
+        frames: int | None = None,
+        floor: float = 8.0,
+        warm_up_steps: int = 4096,
+    ) -> None:
+        self._pool = errors.check_int("StandardizedPixels.pool", pool)
+        if frames is not None:
+            frames = errors.check_int("StandardizedPixels.frames", frames)
+        self._frames = frames
+        self.floor = errors.check_float("StandardizedPixels.floor", floor, low_open=True)
+        self.warm_up_steps = errors.check_int("StandardizedPixels.warm_up_steps", warm_up_steps, 0)
+
+    def reduced_spec(self, image: tf.TensorSpec) -> tf.TensorSpec:
+        """What the network gets in place of an image leaf."""
+        (height, width, channels), depth = image.shape, specs.stack_depth(image)
+        if height % self._pool or width % self._pool:
+            wanted = f"a number that divides both sides of the {height}x{width} images"
+            raise errors.refuse("StandardizedPixels.pool", self._pool, wanted)
+        if (self._frames or depth) > depth:
+            wanted = f"at most the {depth} that Preprocessing.frame_stack keeps"
+            raise errors.refuse("StandardizedPixels.frames", self._frames, wanted)
+        kept = channels // depth * (self._frames or depth)
+        return tf.TensorSpec([height // self._pool, width // self._pool, kept], tf.float32)
+
+    def reduce(self, images: tf.Tensor, reduced: tf.TensorSpec) -> tf.Tensor:
+        """From uint8 `[..., H, W, C]` to the `reduced` spec, still on the scale of 0 to 255."""
+        pool, (height, width, kept) = self._pool, reduced.shape
+        blocks = tf.reshape(images, [-1, height, pool, width, pool, images.shape[-1]])
+        corners = [
+            tf.cast(blocks[:, :, row, :, column, -kept:], tf.float32)
+            for row in range(pool)
+            for column in range(pool)
+        ]
+        shape = tf.concat([tf.shape(images)[:-3], reduced.shape], 0)
+        return tf.reshape(tf.add_n(corners) * (1.0 / pool**2), shape)

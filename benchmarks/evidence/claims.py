@@ -100,6 +100,8 @@ PONG = Task(
     stops_at_threshold=True,
     stops_after=2_200_000,
 )
+MONTEZUMA = preset("rnd/montezuma")
+DENSE_RND = ("RndBonus.pool=2",)
 
 
 def tuned_tasks() -> list[Task]:
@@ -166,21 +168,15 @@ CLAIMS = {
     "montezuma": [
         Task(
             "Montezuma's Revenge",
-            rnd_against_ppo(
-                "rnd/atari",
-                # The paper's protocol.
-                "AtariProtocol.sticky_action_probability=0.25",
-                "AtariProtocol.max_episode_frames=18000",
-                # So that a run takes about an hour of one core.
-                "Preprocessing.size=(52, 52)",
-                "RndPpoAgent.num_epochs=2",
-                "RndPpoAgent.num_minibatches=8",
-                "train_eval.precision='bfloat16'",
-            ),
-            threshold=100,  # the first key
-            steps=3_000_000,
+            {
+                "The preset": MONTEZUMA,
+                "No bonus": without_rnd(MONTEZUMA),
+                "RND alone": MONTEZUMA.also(*DENSE_RND, "RndPpoAgent.bonus=@RndBonus()"),
+                "Raw pixels": MONTEZUMA.also("RndPpoAgent.pixels=None"),
+            },
+            threshold=250,
+            steps=750_000,
             episodes=0,
-            seeds=(11,),
             replays=10,
         )
     ],

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from rollouts import CONTINUOUS, DISCRETE, IMAGE, VECTOR, make_agent, random_rollout, state_of
+from rollouts import (
+    CONTINUOUS,
+    DISCRETE,
+    IMAGE,
+    VECTOR,
+    assert_same_update,
+    make_agent,
+    random_rollout,
+    state_of,
+)
 from tf_agents.drivers import dynamic_step_driver
 from tf_agents.environments import tf_py_environment
 from tf_agents.metrics import tf_metrics
@@ -58,13 +67,21 @@ def test_learns_cartpole_under_a_stock_driver_and_buffer(agent_class):
 
 @both_agents
 def test_trains_under_learner_with_unknown_sizes(agent_class, tmp_path):
-    agent = make_agent(agent_class, action=CONTINUOUS)
+    """One graph takes three shapes, and makes the updates that a twin makes on known sizes."""
+    agent, twin = (make_agent(agent_class, action=CONTINUOUS) for _ in range(2))
     before = state_of(agent)
-    dataset = tf.data.Dataset.from_tensors((random_rollout(agent, 4, 6), ())).repeat()
+    rollouts = [random_rollout(agent, *shape) for shape in ((4, 6), (7, 9), (3, 12))]
+    spec = tf.nest.map_structure(
+        lambda leaf: tf.TensorSpec([None, None, *leaf.shape], leaf.dtype), agent.collect_data_spec
+    )
+    dataset = tf.data.Dataset.from_generator(lambda: rollouts, output_signature=spec)
     stock = learner.Learner(str(tmp_path), agent.train_step_counter, agent)
-    assert np.isfinite(stock.run(2, iter(dataset)).loss)
-    assert agent.train_step_counter == 2
-    assert (state_of(agent)["network/1"] != before["network/1"]).any()
+    assert np.isfinite(stock.run(3, iter(dataset.map(lambda x: (x, ())))).loss)
+    assert agent.train_step_counter == 3
+    twin.executor.suits_xla = False
+    for rollout in rollouts:
+        twin.update(rollout)
+    assert_same_update(before, state_of(twin), state_of(agent), tolerance=0.02)
 
 
 def test_stock_checkpointer_and_policy_saver(tmp_path):

@@ -82,16 +82,17 @@ def test_slowness_and_sleep_do_not_trip_the_watchdog_and_sigint_saves(tmp_path):
     assert "Traceback" not in run.output
 
 
-def test_one_folder_through_sigterm_a_rival_sigkill_and_damage(tmp_path):
+def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
     root = tmp_path / "run"
     flags = (*ACKTR, *faulty(), WORKERS, "--gin_param=train_eval.checkpoint_interval_secs=0")
     with Command(root, *flags, ENDLESS, algorithm="acktr") as first:
         first.wait_for("steps/s")
         rival = Command(root, *flags, ENDLESS, algorithm="acktr").finish(2)
         assert f"in use by another run (pid {first.process.pid})" in rival
-        first.process.terminate()
+        first.process.send_signal(signal.SIGUSR1)  # as Slurm warns a job
         assert first.process.wait(5) == 143
     stopped_at = first.summary["env_steps"]
+    assert f"Saved at {stopped_at:,} steps" in first.output
 
     with Command(root, *flags, ENDLESS, algorithm="acktr") as second:
         second.wait_for(f"Resuming from {stopped_at:,} steps")

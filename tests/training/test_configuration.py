@@ -1,9 +1,13 @@
 """Gin files, precedence, and what is refused before training."""
 
+import inspect
+import sys
+
 import gin
 import numpy as np
 import pytest
 import tensorflow as tf
+from tf_agents.agents.ppo.ppo_agent import PPOAgent
 
 import tfa_ext
 from tfa_ext.algorithms import ALIASES
@@ -136,3 +140,37 @@ def test_saved_values_are_the_same_in_every_process():
         assert bindings.text("ActorCriticNetwork.hidden_sizes") == "(8, 4)"
         assert bindings.text("ActorCriticNetwork.encoder_fn") == "<Python object>"
         assert bindings.text("train_eval.random_seed") == "5"
+
+
+@pytest.mark.parametrize(
+    ("name", "successor"),
+    [
+        ("train_eval.actor_fc_layers", "hidden_sizes"),
+        ("RNDPPOAgent.entropy_regularization", "entropy_coefficient"),
+        ("PPOAgent.discount_factor", "RndPpoAgent.gamma"),
+        ("RndPpoAgent.importance_ratio_clipping", "clip_ratio"),
+    ],
+)
+def test_another_librarys_gin_name_gets_its_successor(name, successor, capsys):
+    try:
+        tfa_ext.train_eval(env_name="CartPole-v1", gin_param=f"{name} = 1", dry_run=True)
+    except tfa_ext.ConfigError as error:
+        print(error, file=sys.stderr)
+    assert successor in capsys.readouterr().err  # a warning, if stock PPOAgent has been imported
+
+
+def test_every_keyword_of_stock_ppo_is_ours_or_gets_its_successor():
+    ours = inspect.signature(tfa_ext.RndPpoAgent.__init__).parameters
+    theirs = inspect.signature(PPOAgent.__init__).parameters.keys() - ours.keys() - {"name"}
+    for keyword in theirs:
+        with pytest.raises(tfa_ext.ConfigError, match=f"takes no {keyword}.*migrating"):
+            tfa_ext.RndPpoAgent(None, None, **{keyword: 1})
+    with pytest.raises(tfa_ext.ConfigError, match="hidden_sizes"):
+        tfa_ext.train_eval(actor_fc_layers=(200, 100), dry_run=True)
+
+
+def test_montezuma_has_a_default_of_its_own_unless_the_user_chose_settings(capsys):
+    game = {"env_name": "MontezumaRevengeNoFrameskip-v4"}
+    assert settle(**game)[0].rollout_length == 64
+    assert settle(params=["RndBonus.coefficient = 2"], **game)[0].rollout_length == 128
+    assert "rnd/montezuma.gin learns this game" in capsys.readouterr().err

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -88,3 +90,19 @@ def test_an_absent_worker_is_named(tmp_path):
     flags = (*QUICK, "--gin_param=train_eval.stall_timeout_secs=3")
     output = Command(tmp_path / "run", *flags, env=variables[0]).finish(1)
     assert f"worker 1 ({addresses[1]}) did not join" in output
+
+
+def test_ctrl_c_on_the_chief_saves_while_a_peer_is_frozen(tmp_path):
+    variables, _ = two_workers()
+    flags = (*QUICK, "--env=CartPole-v1", "--num-timesteps=1e9")
+    with (
+        Command(tmp_path / "chief", *flags, env=variables[0]) as chief,
+        Command(tmp_path / "other", *flags, env=variables[1]) as other,
+    ):
+        chief.wait_for("steps/s")
+        os.killpg(other.process.pid, signal.SIGSTOP)
+        time.sleep(1)
+        chief.process.send_signal(signal.SIGINT)
+        assert chief.process.wait(5) == 130
+    assert chief.summary["env_steps"] > 0
+    assert f"Saved at {chief.summary['env_steps']:,} steps" in chief.output

@@ -12,8 +12,8 @@ from tfa_ext.compute.executor import Executor, Metrics, dim
 from tfa_ext.normalization.returns import ReturnScaler
 
 # Once a task is solved its advantages are noise, which must not be scaled up into a signal. So
-# their deviation counts as at least this share of the rewards' root mean square.
-_LEAST_DEVIATION = 0.5
+# their deviation counts as at least this multiple of the rewards' root mean square.
+_LEAST_DEVIATION = 2.0
 
 
 class Targets(NamedTuple):

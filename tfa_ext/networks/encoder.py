@@ -77,7 +77,7 @@ def float_spec(leaf: tf.TensorSpec) -> tf.TensorSpec:
 class Encoder(tf_keras.layers.Layer):
     """Convolves pictures and large grids, flattens the rest, and joins the results: `[N, F]`.
 
-    With `balance`, fields are scaled so that each weighs the same in the next layer.
+    With `balance`, larger fields are scaled down to weigh as much as the smallest.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class Encoder(tf_keras.layers.Layer):
         if len(features) == 1:
             return features[0]
         if self._balance:
-            scales = np.sqrt(np.mean(sizes) / sizes).tolist()
+            scales = [math.sqrt(min(sizes) / size) for size in sizes]
             features = [x * scale for x, scale in zip(features, scales, strict=True)]
         return tf.concat(features, -1)
 

@@ -1,0 +1,209 @@
+"""The bonuses against slow answers, and what a user's own may and may not do."""
+
+import collections
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from rollouts import FIRST, LAST, VECTOR, make_agent, random_outcomes, random_rollout
+from tf_agents.specs import BoundedArraySpec
+
+import tfa_ext
+from tfa_ext import Bonus, RndBonus
+from tfa_ext.bonuses.runner import BonusRunner
+from tfa_ext.compute.executor import Executor
+from tfa_ext.compute.replicas import Replicas
+
+FRAMES = BoundedArraySpec((37, 42, 2), np.uint8, 0, 255, name="observation_stack2")
+
+
+def runner(bonus, spec=VECTOR):
+    return BonusRunner("bonus", bonus, spec, Executor(7, Replicas()))
+
+
+def stream(seed, draw, batch_size=3, columns=24):
+    rng = np.random.default_rng(seed)
+    outcomes = random_outcomes(rng, batch_size, columns)
+    return outcomes._replace(observation=tf.constant(draw(rng, (batch_size, columns))))
+
+
+def few_points(rng, shape):
+    return (rng.integers(-1, 1, (*shape, 3)) + rng.uniform(0.1, 0.9, (*shape, 3))).astype("float32")
+
+
+def few_frames(rng, shape):
+    return (
+        rng.choice(np.uint8([0, 90, 255]), (*shape, 2, 2, 2)).repeat(21, 2).repeat(21, 3)[:, :, :37]
+    )
+
+
+def in_two_rollouts(bonus, whole, spec=VECTOR):
+    """The raw bonus, where the first rollout's last column is the second's first."""
+    held = runner(bonus, spec)
+    parts = [
+        tf.nest.map_structure(lambda x, s=s: x[:, s], whole) for s in (slice(10), slice(9, None))
+    ]
+    unchanged = held.score(parts[0], learn=False).raw
+    raw = np.concatenate([held.score(part).raw for part in parts], 1)
+    np.testing.assert_array_equal(unchanged, raw[:, :9])
+    return raw
+
+
+def slow_first_visits(whole, resolution):
+    kind, cells = whole.step_type.numpy(), np.floor(whole.observation.numpy() / resolution)
+    result = np.zeros_like(kind[:, 1:])
+    for b in range(len(kind)):
+        seen = set()
+        for t in range(result.shape[1]):
+            if kind[b, t] == FIRST:
+                seen = {tuple(cells[b, t])}
+            if kind[b, t] != LAST:
+                result[b, t] = tuple(cells[b, t + 1]) not in seen
+                seen.add(tuple(cells[b, t + 1]))
+    return result
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_first_visits_are_those_of_a_set_for_each_episode(seed):
+    whole = stream(seed, few_points)
+    expected = slow_first_visits(whole, 1.0)
+    assert 0 < expected.sum() < np.sum(whole.step_type[:, :-1] != LAST)
+    raw = in_two_rollouts(tfa_ext.FirstVisitBonus(resolution=1.0), whole)
+    np.testing.assert_array_equal(raw, expected)
+
+
+def test_a_full_episodic_memory_errs_as_seldom_as_it_says():
+    bonus = tfa_ext.FirstVisitBonus(resolution=1.0, capacity=256)
+    bonus.build(VECTOR)
+    memory = np.array([bonus.reset()] * 200)
+    points = np.arange(200 * 288 * 3, dtype=np.float32).reshape(288, 200, 3)
+    assert 1 / 600 < 1 - np.mean([bonus.visit(x, memory) for x in points][224:]) < 1 / 150
+
+
+@pytest.mark.parametrize(("seed", "stages"), [(0, 1), (1, 2), (2, 5)])
+def test_the_factored_count_is_that_of_a_counter(seed, stages):
+    whole = stream(seed, few_frames)
+    kind, reward, frames = whole.step_type.numpy(), whole.reward.numpy(), whole.observation.numpy()
+    counts, seen, stage = collections.Counter(), [set(), set(), set()], [0, 0, 0]
+
+    def visit(rows, t):
+        fresh = {}
+        for b in rows:
+            blocks = frames[b, t, :36, :40, 1].reshape(4, 9, 8, 5).mean((1, 3))
+            features = {(stage[b], at, int(x * 4 / 256)) for at, x in np.ndenumerate(blocks)}
+            fresh[b] = features - seen[b]
+            seen[b] |= features
+            counts.update(fresh[b])
+        return [max((counts[x] ** -0.5 for x in fresh[b]), default=0) for b in rows]
+
+    expected = np.zeros((3, 23))
+    for t in range(23):
+        starting, going = np.flatnonzero(kind[:, t] == FIRST), np.flatnonzero(kind[:, t] != LAST)
+        for b in starting:
+            seen[b], stage[b] = set(), 0
+        visit(starting, t)
+        for b in going:
+            stage[b] = min(stage[b] + (reward[b, t] > 0), stages - 1)
+        expected[going, t] = visit(going, t + 1)
+    bonus = tfa_ext.FactoredCountBonus(block=(9, 5), levels=4, stages=stages)
+    np.testing.assert_allclose(in_two_rollouts(bonus, whole, FRAMES), expected, rtol=1e-6)
+    assert bonus.metrics()["features_seen"] == len(counts)
+    assert bonus.metrics()["first_visit_share"] == pytest.approx(
+        (expected[:, 9:] > 0).sum() / (kind[:, 9:-1] != LAST).sum()
+    )
+
+
+def test_noveld_pays_for_a_rise_in_novelty_on_first_visits():
+    whole, bonus = stream(0, lambda *args: few_points(*args) / 10), tfa_ext.NovelDBonus(ratio=0.8)
+    raw = runner(bonus).score(whole).raw
+    inputs = bonus.normalizer([tf.reshape(whole.observation, [-1, 3])])
+    norms = np.linalg.norm(bonus.predictor(inputs) - bonus.target(inputs), axis=1).reshape(3, 24)
+    expected = np.maximum(norms[:, 1:] - 0.8 * norms[:, :-1], 0) * slow_first_visits(whole, 0.1)
+    np.testing.assert_allclose(raw, expected, atol=1e-4)
+
+
+def test_a_sum_weighs_its_scaled_parts_and_trains_and_saves_each():
+    whole = stream(0, few_points)
+
+    def parts():
+        tf.keras.utils.set_random_seed(0)
+        return [RndBonus(coefficient=0.5), tfa_ext.FirstVisitBonus(coefficient=3.0, resolution=1.0)]
+
+    rnd, visits = (runner(part).score(whole).scaled for part in parts())
+    total = tfa_ext.BonusSum(parts())
+    held = runner(total)
+    novelty = held.score(whole)
+    np.testing.assert_allclose(novelty.raw, 0.5 * rnd + 3 * visits, rtol=1e-4)
+    assert total.episodic and held.train(whole, novelty)["predictor_loss"] > 0
+    assert "first_visit_share" in held.conclude()
+    assert {"part_0/predictor/0", "part_1/scaler/running"} <= total.state_variables().keys()
+
+
+class Doubled(RndBonus):
+    def build(self, observation_spec):
+        super().build(observation_spec)
+        self.factor = tf.Variable(2.0)
+
+    def score(self, experience, learn=True):
+        novelty = super().score(experience, learn)
+        return novelty._replace(raw=0 * novelty.raw + self.factor)
+
+
+class OwnNovelty(RndBonus):
+    def novelty_of(self, observation):
+        return 0 * super().novelty_of(observation) + 2
+
+
+class OwnVisit(RndBonus):
+    def visit(self, observation, memory):
+        return np.full(len(observation), 2.0)
+
+
+class InTensorFlow(Bonus):
+    def score(self, experience, learn=True):
+        return tf.fill(tf.shape(experience.reward[:, 1:]), 2.0)
+
+
+@pytest.mark.parametrize("make", [Doubled, OwnNovelty, OwnVisit, InTensorFlow])
+def test_an_override_takes_effect_in_the_agent(make):
+    agent = make_agent(tfa_ext.RndPpoAgent, bonus=make(gamma=0.0), num_epochs=1, num_minibatches=1)
+    agent.executor.suits_xla = make is Doubled
+    metrics = agent.update(random_rollout(agent, 3, 5))
+    assert metrics["bonus_raw"] == pytest.approx(2)
+    assert metrics["bonus_scaled"] == pytest.approx(100)  # by the floor, since it never varies
+    assert ("bonus/own/factor" in agent.state_variables()) == (make is Doubled)
+
+
+def faulty(**methods):
+    return type("Mine", (Bonus,), methods)()
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (faulty, "must override"),
+        (lambda: faulty(__init__=lambda self: None), "must call super"),
+        (
+            lambda: faulty(visit=lambda self, x, memory: np.zeros((len(x), 1))),
+            "one number for each",
+        ),
+        (lambda: faulty(score=lambda self, x, learn: x.reward), "a column fewer"),
+        (lambda: faulty(visit=lambda self, x, memory: np.full(len(x), np.nan)), "not finite"),
+        (tfa_ext.FactoredCountBonus, "needs one image"),
+        (lambda: RndBonus, "an instance"),
+    ],
+)
+def test_a_bonus_that_cannot_work_says_why(make, words):
+    with pytest.raises((tfa_ext.ConfigError, tfa_ext.TrainingError), match=words):
+        runner(make()).score(stream(0, few_points))
+
+
+def test_state_that_no_checkpoint_would_hold_gets_a_warning(capsys):
+    def visit(self, observation, memory):
+        self.table.update(map(bytes, observation))
+        return np.ones(len(observation))
+
+    held = runner(faulty(build=lambda self, _: setattr(self, "table", set()), visit=visit))
+    held.score(stream(0, few_points))
+    held.conclude()
+    assert "Mine.table changes, but no checkpoint holds it" in capsys.readouterr().err

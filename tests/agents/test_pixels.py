@@ -1,0 +1,57 @@
+"""Standardised pixels, and fields of unequal sizes."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from rollouts import IMAGE, VECTOR, make_agent, random_rollout
+from tf_agents.specs import BoundedTensorSpec
+
+import tfa_ext
+from tfa_ext.networks import encoder
+
+DENSE = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=())
+
+
+@pytest.mark.parametrize("agent_class", [tfa_ext.RndPpoAgent, tfa_ext.AcktrAgent])
+def test_the_network_sees_pooled_pixels_standardised_with_a_floor(agent_class):
+    pixels = tfa_ext.StandardizedPixels(pool=2, frames=3, floor=6.0)
+    options = {"use_rnd": False} if agent_class is tfa_ext.RndPpoAgent else {}
+    agent = make_agent(agent_class, IMAGE, network=DENSE, pixels=pixels, chunk_size=4, **options)
+    rollout = random_rollout(agent, 3, 6)
+    frames = rollout.observation.numpy()
+    frames[:, :, :2] = 100 + frames[:, :, :2] % 2  # noise of one grey level
+    agent.warm_up(rollout._replace(observation=tf.constant(frames)))
+    frames[0, 0, :2, :2] = 255
+
+    pooled = frames[..., 1:].reshape(3, 7, 18, 2, 19, 2, 3).mean((3, 5))
+    past = pooled.copy()
+    past[0, 0, 0, 0] = (100 + rollout.observation[0, 0, :2, :2, 1:] % 2).numpy().mean((0, 1))
+    past = past[:, :-1].reshape(18, 18, 19, 3)
+    expected = np.clip((pooled - past.mean(0)) / (past.std(0) + 6), -5, 5)
+    seen = agent.normalizer(tf.constant(frames)).numpy()
+    np.testing.assert_allclose(seen, expected, atol=1e-4)
+    assert seen[0, 0, 0, 0, 0] == 5 and abs(seen[1:, :, 0]).max() < 0.15
+    assert "normalizer/0/variance" in agent.state_variables()
+
+
+@pytest.mark.parametrize(
+    ("observation", "options", "words"),
+    [
+        (IMAGE, {"pool": 4}, "divides both"),
+        (IMAGE, {"frames": 5}, "at most the 4"),
+        (VECTOR, {}, "no image"),
+    ],
+)
+def test_pixels_that_do_not_fit_are_refused(observation, options, words):
+    with pytest.raises(tfa_ext.ConfigError, match=words):
+        make_agent(tfa_ext.AcktrAgent, observation, pixels=tfa_ext.StandardizedPixels(**options))
+
+
+def test_a_balanced_cue_weighs_as_much_as_hundreds_of_cells():
+    spec = {"cells": tf.TensorSpec([300]), "cue": BoundedTensorSpec([], tf.int64, 0, 3)}
+    layer = encoder.Encoder(spec, (), tf.nn.relu, balance=True)
+    features = layer({"cells": tf.ones([1, 300]), "cue": tf.constant([2], tf.int64)}).numpy()[0]
+    assert np.square(features[:300]).sum() == pytest.approx(1, rel=1e-5)
+    assert features[300:].tolist() == [0, 0, 1, 0]

@@ -1,0 +1,72 @@
+"""EnvPool against the Gymnasium path. The two draw different mazes from one seed."""
+
+import numpy as np
+import pytest
+
+import tfa_ext
+from tfa_ext.environments import loading
+
+pytest.importorskip("envpool", reason="it has no wheel for this Python")
+MAZE = "MiniGrid-Empty-5x5-v0"  # it has no chance in it
+
+
+def play(env, actions):
+    steps = [env.reset(), *map(env.step, actions)]
+    return [step._asdict() for step in steps]
+
+
+@pytest.mark.parametrize("limit", [None, 13])
+def test_a_maze_is_the_same_step_for_step(load, limit):
+    actions = np.random.default_rng(0).choice(7, (250, 3), p=[0.15, 0.2, 0.45, *[0.05] * 4])
+    ours, theirs = (
+        load(MAZE, 3, 0, backend=backend, max_episode_steps=limit)
+        for backend in ("envpool", "gymnasium")
+    )
+    assert ours.time_step_spec() == theirs.time_step_spec()
+    assert ours.action_spec() == theirs.action_spec()
+    ours, theirs = play(ours, actions), play(theirs, actions)
+    for one, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(one.pop("reward"), other.pop("reward"), atol=1e-6)
+        np.testing.assert_equal(one, other)
+    last = np.concatenate([step["discount"][step["step_type"] == 2] for step in ours])
+    assert set(last) == {0, 1}  # both goals and time limits were met
+
+
+def test_a_stream_depends_only_on_the_seed_and_the_index(load):
+    def views(count, seed, **options):
+        env = load("MiniGrid-DoorKey-8x8-v0", count, seed, backend="envpool", **options)
+        steps = play(env, np.ones((4, count), np.int32))
+        return np.stack([step["observation"]["image"] for step in steps], 1)
+
+    whole = views(5, 3)
+    np.testing.assert_array_equal(whole[2:], views(3, 3, first_index=2, num_threads=1))
+    assert (whole != views(5, 4)).any() and (whole != whole[0]).any()
+
+
+def test_continuous_actions_and_doom(load):
+    step = load("Pendulum-v1", 2, 0, backend="envpool").step(np.float32([[9], [-9]]))
+    np.testing.assert_allclose(np.square(step.observation[:, :2]).sum(1), 1, atol=1e-5)
+    screens = load("MyWayHome-v1", 2, 0, backend="envpool").reset().observation
+    assert screens.shape == (2, 84, 84, 4) and screens[..., 3].std() > 5
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("MiniGrid-Emty-5x5-v0", {}, MAZE),
+        ("Pong-v5", {}, "'gymnasium' for Atari"),
+        (MAZE, {"env_kwargs": {"colour": 1}}, "some of EnvPool's settings"),
+        (MAZE, {"wrappers": ["gymnasium.Wrapper"]}, "wrappers"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(load, name, options, words):
+    with pytest.raises(tfa_ext.ConfigError, match=words):
+        load(name, backend="envpool", **options)
+
+
+def test_only_a_run_that_would_gain_is_told_and_once(capsys):
+    for _ in range(2):
+        tfa_ext.train_eval(env_name=MAZE, use_rnd=False, dry_run=True)
+    assert capsys.readouterr().err.count("backend='envpool'") == 1
+    assert not loading.inspect_environment(MAZE, backend="envpool").gains_from_envpool
+    assert not loading.inspect_environment("CartPole-v1").gains_from_envpool

@@ -1,0 +1,51 @@
+"""What an index, a resolver and `run.py` see."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+import tarfile
+from email.parser import BytesParser
+
+import pytest
+from commands import TESTS
+from packaging.requirements import Requirement
+
+ROOT = TESTS.parent
+
+
+def test_the_source_distribution_is_whole_and_needs_only_an_index(tmp_path):
+    for name in ("tfa_ext", "gin"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "overrides.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    build = "from setuptools import build_meta; build_meta.build_sdist('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as archive:
+        members = {each.name.partition("/")[2]: each for each in archive}
+        about = BytesParser().parse(archive.extractfile(members["PKG-INFO"]))
+    assert {"overrides.txt", "gin/rnd/montezuma.gin"} <= members.keys()
+    required = list(map(Requirement, about.get_all("Requires-Dist")))
+    assert not [each for each in required if each.url]
+
+    def on(system, machine, extra=""):
+        where = {"sys_platform": system, "platform_machine": machine, "extra": extra}
+        wanted = [each for each in required if not each.marker or each.marker.evaluate(where)]
+        return {name for each in wanted for name in (each.name, *each.extras)}
+
+    assert on("linux", "x86_64") - on("linux", "aarch64") == {"box2d"}
+    assert "and-cuda" in on("linux", "x86_64", "cuda") - on("darwin", "arm64", "cuda")
+
+
+def test_run_py_installs_cuda_only_beside_a_driver(monkeypatch):
+    spec = importlib.util.spec_from_file_location("run", ROOT / "run.py")
+    run, extras = importlib.util.module_from_spec(spec), []
+    spec.loader.exec_module(run)
+    monkeypatch.setattr(run, "install", extras.append)
+    monkeypatch.setattr(run, "become", sys.exit)
+    monkeypatch.setattr(sys, "platform", "linux")
+    for files in ((), (__file__,)):
+        monkeypatch.setattr(run, "DRIVER_FILES", files)
+        with pytest.raises(SystemExit):
+            run.main(["doctor"])
+    assert extras == ["report", "report,cuda"]

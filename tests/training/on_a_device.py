@@ -1,0 +1,73 @@
+"""Trains on TensorFlow's XLA_CPU device, which copies its inputs as a GPU does.
+
+usage: on_a_device.py FOLDER, with TF_XLA_FLAGS=--tf_xla_enable_xla_devices. It writes results.npz.
+"""
+
+import functools
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from rollouts import make_agent, state_of
+
+import tfa_ext
+from tfa_ext.rollout.actor import Actor
+from tfa_ext.rollout.collector import Collector
+
+DEVICE = "/device:XLA_CPU:0"
+RUNS = {
+    "rnd": ("rnd/cartpole.gin", 20480),
+    "acktr": ("acktr/cartpole.gin", 20480),
+    "recurrent": ("rnd/hidden_cue.gin", 6144),
+}
+
+
+def two_pixel_updates(device):
+    """Both rollouts pass through the same buffers. Returns the state before and after."""
+    small = tfa_ext.Preprocessing(size=(36, 40), frame_stack=2)
+    with tfa_ext.load_environment("fault_envs:Pictures-v0", 3, 0, preprocessing=small) as env:
+        with tf.device(device):
+            agent = make_agent(
+                tfa_ext.RndPpoAgent,
+                env.observation_spec(),
+                env.action_spec(),
+                network=functools.partial(
+                    tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=[(4, 8, 8)]
+                ),
+                optimizer=tf_keras.optimizers.SGD(0.05),
+                bonus=tfa_ext.RndBonus(feature_size=8, pool=2),
+                reward_transform="scale",
+                num_epochs=1,
+                num_minibatches=2,
+                train_step_counter=tf.Variable(0),  # int32, which a GPU keeps on the host
+            )
+            before = state_of(agent)
+            actor = Actor(agent.collect_policy, 3, False)
+            collector = Collector(env, agent.collect_data_spec, 6)
+            for _ in range(2):
+                rollout, _ = collector.collect(actor)
+                agent.update(rollout)
+        assert agent.network.weights[0].device.endswith(device)
+        return before, state_of(agent)
+
+
+def main(folder):
+    results = {}
+    for name, (preset, steps) in RUNS.items():
+        with tf.device(DEVICE):
+            run = tfa_ext.train_eval(
+                folder / name, gin_file=preset, num_environment_steps=steps, num_eval_episodes=16
+            )
+        assert run.agent.network.weights[0].device.endswith(DEVICE)
+        results[name] = run.summary["eval_return"]
+    for name, device in (("host", "/device:CPU:0"), ("device", DEVICE)):
+        before, after = two_pixel_updates(device)
+        results |= {f"before:{key}": value for key, value in before.items()}
+        results |= {f"{name}:{key}": value for key, value in after.items()}
+    np.savez(folder / "results.npz", **results)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

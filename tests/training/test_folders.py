@@ -1,0 +1,165 @@
+"""Run folders that are moved, copied, damaged, received, or on odd file systems."""
+
+import errno
+import json
+import os
+import shutil
+import stat
+import sys
+from pathlib import Path
+
+import pytest
+from test_runs import contents
+
+import tfa_ext
+from tfa_ext.cli import main
+from tfa_ext.configuration import files
+from tfa_ext.run_folder import atomic
+from tfa_ext.run_folder.checkpoints import Checkpoints
+from tfa_ext.training import play
+
+TINY = {
+    "env_name": "CartPole-v1",
+    "use_rnd": False,
+    "num_parallel_environments": 2,
+    "rollout_length": 16,
+    "log_interval_steps": 32,
+    "num_eval_episodes": 1,
+}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs") / "original"
+    tfa_ext.train_eval(root, gin_file="rnd/cartpole.gin", num_environment_steps=32, **TINY)
+    return root
+
+
+@pytest.fixture
+def copy(original, tmp_path):
+    return Path(shutil.copytree(original, tmp_path / "copy"))
+
+
+def steps_saved(root):
+    return Checkpoints(root / "checkpoints").latest().counters.env_steps
+
+
+@pytest.mark.parametrize("fate", ["moved", "deleted"])
+def test_a_live_run_never_writes_into_a_folder_that_took_its_place(
+    original, tmp_path, fate, capsys
+):
+    root = tmp_path / "run"
+
+    def replace(record, _):
+        if record["env_steps"] == 64:
+            root.rename(tmp_path / "run-moved") if fate == "moved" else shutil.rmtree(root)
+            shutil.copytree(original, root)
+
+    result = tfa_ext.train_eval(root, num_environment_steps=128, callbacks=[replace], **TINY)
+    assert list(contents(root).values()) == list(contents(original).values())
+    assert result.root_dir.name.startswith("run-moved" if fate == "moved" else "run-rescued-")
+    assert str(result.root_dir) in capsys.readouterr().err
+    assert steps_saved(result.root_dir) == 128 == tfa_ext.load(result.root_dir).env_steps
+    assert [record["env_steps"] for record in result.metrics] == [32, 64, 96, 128]
+
+
+def test_a_copys_gin_file_trains_the_copy(original, copy):
+    before = contents(original)
+    tfa_ext.train_eval(gin_file=copy / "operative_config.gin", num_environment_steps=64)
+    assert steps_saved(copy) == 64 and contents(original) == before
+
+
+def test_a_command_resumes_after_a_release_has_changed_its_presets(copy, tmp_path, monkeypatch):
+    presets = Path(shutil.copytree(files.PRESETS, tmp_path / "presets"))
+    for name, line in (
+        ("cartpole", "ActorCriticNetwork.hidden_sizes = (7,)"),
+        ("discrete", "ActorCriticNetwork.layer_norm = True\nRndPpoAgent.clip_ratio = 0.9"),
+    ):
+        with open(presets / "rnd" / f"{name}.gin", "a") as file:
+            file.write(line)
+    monkeypatch.setattr(files, "PRESETS", presets)
+    command = {"gin_file": "rnd/cartpole.gin", "num_environment_steps": 32, **TINY}
+    assert tfa_ext.train_eval(dry_run=True, **command).agent.network.weights[0].shape == (4, 7)
+    agent = tfa_ext.train_eval(copy, gin_param="RndPpoAgent.gamma = 0.5", **command).agent
+    assert agent.network.weights[0].shape == (4, 64)
+    saved = (copy / "operative_config.gin").read_text()
+    assert "clip_ratio = 0.2" in saved and "RndPpoAgent.gamma = 0.5" in saved
+
+
+def test_evaluate_needs_neither_to_write_nor_a_whole_summary(copy, monkeypatch, capsys):
+    (copy / "summary.json").write_text('{"status": "runn')
+
+    def read_only(path, mode):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(atomic, "open", read_only, raising=False)  # permissions do not bind root
+    before = contents(copy)
+    play.replay(copy, "best", None, 1, 0, None)
+    said = capsys.readouterr()
+    assert "Mean return" in said.out and "Read-only file system" in said.err
+    assert contents(copy) == before
+
+
+def test_one_bad_folder_does_not_abort_a_report(original, copy, tmp_path, capsys):
+    (copy / "summary.json").write_text('{"status": "runn')
+    with pytest.raises(SystemExit, match="0"):
+        main(["report", str(copy), "nowhere", str(original), f"--output={tmp_path / 'a.html'}"])
+    assert capsys.readouterr().err.count("a folder is left out") == 2
+    assert "<td>original</td>" in (tmp_path / "a.html").read_text()
+
+
+def test_a_dry_run_checks_init_from(original, tmp_path):
+    with pytest.raises(tfa_ext.ConfigError, match="root_dir of an earlier run"):
+        tfa_ext.train_eval(init_from=tmp_path, dry_run=True, **TINY)
+    with pytest.raises(tfa_ext.ConfigError, match="shape"):
+        tfa_ext.train_eval(init_from=original, dry_run=True, **TINY | {"env_name": "Acrobot-v1"})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import received",
+        "train_eval.env_name = 'received:CartPole-v1'",
+        "load_environment.wrappers = ['received.Wrapper']",
+    ],
+)
+def test_a_received_folders_code_is_named_before_it_runs(copy, tmp_path, monkeypatch, capsys, line):
+    code = "import sys\nfrom gymnasium import Wrapper\nprint('It runs.', file=sys.stderr)"
+    (tmp_path / "received.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with open(copy / "operative_config.gin", "a") as config:
+        config.write(f"\n{line}\n")
+    tfa_ext.load(copy)
+    del sys.modules["received"]
+    said = capsys.readouterr().err
+    assert said.index("importing received") < said.index("It runs.")
+
+
+def test_a_mount_that_refuses_to_sync_a_folder(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    code = errno.EINVAL
+    atomic.write_text(tmp_path / "file", "new")
+    assert (tmp_path / "file").read_text() == "new"
+    code = errno.EIO
+    with pytest.raises(tfa_ext.TrainingError, match="Cannot write"):
+        atomic.write_text(tmp_path / "file", "newer")
+
+
+def test_a_reader_that_holds_a_file_open_does_not_end_the_run(copy, monkeypatch, capsys):
+    replace = Path.replace
+
+    def as_on_windows(source, target):
+        if target.name == "summary.json":
+            raise PermissionError(errno.EACCES, "The file is in use")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    monkeypatch.setattr(atomic, "_PATIENCE_SECS", 0.0)
+    tfa_ext.train_eval(copy, num_environment_steps=64)
+    assert capsys.readouterr().err.count("Close the program that has it open") == 1
+    assert steps_saved(copy) == 64
+    assert json.loads((copy / "summary.json").read_text())["env_steps"] == 32

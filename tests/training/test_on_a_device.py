@@ -1,0 +1,50 @@
+"""What a GPU changes, as far as it can be shown without one."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import on_a_device
+import pytest
+import tensorflow as tf
+from commands import TESTS
+from rollouts import assert_same_update
+
+import tfa_ext
+from tfa_ext.training import hardware
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("device")
+    variables = {
+        "TF_XLA_FLAGS": "--tf_xla_enable_xla_devices",
+        "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]),
+    }
+    command = [sys.executable, on_a_device.__file__, folder]
+    subprocess.run(command, env=os.environ | variables, check=True, timeout=600)
+    return dict(np.load(folder / "results.npz"))
+
+
+@pytest.mark.parametrize(("name", "least"), [("rnd", 150), ("acktr", 150), ("recurrent", 0.9)])
+def test_each_agent_learns_on_a_device_that_copies(results, name, least):
+    assert results[name] > least
+
+
+def test_pixel_updates_there_are_the_hosts(results):
+    def part(name):
+        pairs = ((key.partition(":"), value) for key, value in results.items())
+        return {key: value for (group, _, key), value in pairs if group == name}
+
+    assert_same_update(part("before"), part("host"), part("device"), tolerance=0.01)
+    assert results["device:train_step"] == 2
+
+
+def test_the_banner_says_when_products_are_tf32(monkeypatch, capsys):
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
+    cards = [{"compute_capability": each} for each in ((7, 5), (8, 0), None)]
+    assert list(map(hardware.uses_tf32, cards)) == [False, True, False]
+    monkeypatch.setattr(hardware, "uses_tf32", lambda _: True)
+    tfa_ext.train_eval(env_name="CartPole-v1", use_rnd=False, dry_run=True)
+    assert "float32 with TF32 products" in capsys.readouterr().out

@@ -26,6 +26,7 @@ LAYERS = [
     "configuration",
     "supervision",
     "compat",
+    "xla_cache",
     "state",
     "specs",
     "console",

@@ -1,4 +1,4 @@
-"""Loads TensorFlow and TF-Agents quietly, and holds everything that reaches into their insides."""
+"""Loads TensorFlow and TF-Agents quietly, and holds what reaches into their insides."""
 
 import contextlib
 import os
@@ -75,7 +75,7 @@ def direct_call(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Te
     """
     call = context.context().call_function
     function.add_to_graph()
-    name, count = function.name, len(function.outputs)
+    name, count = function.inference_fn.name, len(function.outputs)
     captured = list(function.captured_inputs)
 
     def run(inputs: Sequence[tf.Tensor], _keep_alive: Any = function) -> Sequence[tf.Tensor]:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
+from tfa_ext import xla_cache
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.rollout.frames import on_host
 from tfa_ext.supervision import phases
@@ -77,6 +78,8 @@ class Executor:
             # TensorFlow counts traces per code object, and would warn of retracing without a copy.
             own = functools.partial(piece)
             self._functions[key] = tf.function(own, autograph=False, jit_compile=use_xla)
+            if use_xla:
+                xla_cache.share_program(self._functions[key].get_concrete_function(*args))
         phases.poll()
         return self._functions[key](*args)
 

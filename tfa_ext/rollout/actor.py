@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.trajectories import time_step as ts
 
-from tfa_ext import compat
+from tfa_ext import compat, xla_cache
 from tfa_ext.rollout.numpy_graph import NumpyGraph, Unsupported
 
 
@@ -37,6 +37,8 @@ class Actor:
         self._num_decisions = len(tf.nest.flatten((policy.action_spec, policy.info_spec)))
         function = tf.function(act, autograph=False, jit_compile=use_xla)
         trace = function.get_concrete_function(*self._inputs())
+        if use_xla:
+            xla_cache.share_program(trace)
         self._call = compat.direct_call(trace)
         self.numpy_graph: NumpyGraph | None = None
         if use_xla and not self._state:

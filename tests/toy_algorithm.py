@@ -16,8 +16,11 @@ from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute.executor import Executor
 from tfa_ext.compute.replicas import Replicas
 
-ENTRY = algorithms.Entry("toy", "toy_algorithm:TableAgent", "toy_algorithm:Replaying", "rnd")
 CELLS, CAPACITY = 6, 512
+
+
+def entry(presets):
+    return algorithms.Entry("toy", f"{__name__}:TableAgent", f"{__name__}:Replaying", str(presets))
 
 
 class Corridor(gymnasium.Env):

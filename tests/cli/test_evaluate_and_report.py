@@ -1,3 +1,4 @@
+import base64
 import json
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import tfa_ext
 from tfa_ext.cli import main
 from tfa_ext.reporting import comparison
 from tfa_ext.reporting.intervals import mean_interval
+from tfa_ext.training import play
 
 
 def test_intervals_follow_students_t():
@@ -41,7 +43,17 @@ def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 31
     with pytest.raises(SystemExit, match="0"):
         main(["report", str(root), f"--output={tmp_path / 'page.html'}"])
-    assert "<td>run</td><td>1</td><td>1</td>" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "<td>run</td><td>1</td><td>1</td>" in page
+    assert base64.b64encode((root / "routes.png").read_bytes()).decode() in page
+
+
+def test_evaluate_scores_what_the_stored_weights_score(tmp_path):
+    root = tmp_path / "run"
+    run = tfa_ext.train_eval(root, gin_file="rnd/cartpole.gin", num_environment_steps=12288)
+    play.replay(root, "latest", True, 5, 3, None)
+    returns = json.loads((root / "evaluation.json").read_text())["returns"]
+    assert run.summary["eval_return"] > 150 and min(returns) > 100  # untrained, it scores about 10
 
 
 def test_seeds_share_a_curve_and_names_stay_text(tmp_path):

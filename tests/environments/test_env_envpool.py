@@ -18,10 +18,8 @@ def play(env, actions):
 @pytest.mark.parametrize("limit", [None, 13])
 def test_a_maze_is_the_same_step_for_step(load, limit):
     actions = np.random.default_rng(0).choice(7, (250, 3), p=[0.15, 0.2, 0.45, *[0.05] * 4])
-    ours, theirs = (
-        load(MAZE, 3, 0, backend=backend, max_episode_steps=limit)
-        for backend in ("envpool", "gymnasium")
-    )
+    ours = load(MAZE, 3, 0, backend="envpool", max_episode_steps=limit)
+    theirs = load(MAZE, 3, 0, env_kwargs={"max_steps": limit})  # it also scales the reward
     assert ours.time_step_spec() == theirs.time_step_spec()
     assert ours.action_spec() == theirs.action_spec()
     ours, theirs = play(ours, actions), play(theirs, actions)
@@ -43,7 +41,8 @@ def test_a_stream_depends_only_on_the_seed_and_the_index(load):
     assert (whole != views(5, 4)).any() and (whole != whole[0]).any()
 
 
-def test_continuous_actions_and_doom(load):
+def test_continuous_actions_and_doom(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # ViZDoom leaves its settings in the working directory
     step = load("Pendulum-v1", 2, 0, backend="envpool").step(np.float32([[9], [-9]]))
     np.testing.assert_allclose(np.square(step.observation[:, :2]).sum(1), 1, atol=1e-5)
     screens = load("MyWayHome-v1", 2, 0, backend="envpool").reset().observation

@@ -16,7 +16,7 @@ import tfa_ext
 from tfa_ext.rollout.actor import Actor
 from tfa_ext.rollout.collector import Collector
 
-DEVICE = "/device:XLA_CPU:0"
+HOST, DEVICE = "/device:CPU:0", "/device:XLA_CPU:0"
 RUNS = {
     "rnd": ("rnd/cartpole.gin", 20480),
     "acktr": ("acktr/cartpole.gin", 20480),
@@ -24,8 +24,11 @@ RUNS = {
 }
 
 
-def two_pixel_updates(device):
-    """Both rollouts pass through the same buffers. Returns the state before and after."""
+def two_pixel_updates(device, before=None):
+    """Both rollouts pass through the same buffers. Returns the state before and after.
+
+    Each device has random numbers of its own, so the weights and the actions come from the host.
+    """
     small = tfa_ext.Preprocessing(size=(36, 40), frame_stack=2)
     with tfa_ext.load_environment("fault_envs:Pictures-v0", 3, 0, preprocessing=small) as env:
         with tf.device(device):
@@ -43,11 +46,14 @@ def two_pixel_updates(device):
                 num_minibatches=2,
                 train_step_counter=tf.Variable(0),  # int32, which a GPU keeps on the host
             )
-            before = state_of(agent)
+            before = before or state_of(agent)
+            for name, variable in agent.state_variables().items():
+                variable.assign(before[name])
             actor = Actor(agent.collect_policy, 3, False)
             collector = Collector(env, agent.collect_data_spec, 6)
             for _ in range(2):
-                rollout, _ = collector.collect(actor)
+                with tf.device(HOST):
+                    rollout, _ = collector.collect(actor)
                 agent.update(rollout)
         assert agent.network.weights[0].device.endswith(device)
         return before, state_of(agent)
@@ -62,10 +68,10 @@ def main(folder):
             )
         assert run.agent.network.weights[0].device.endswith(DEVICE)
         results[name] = run.summary["eval_return"]
-    for name, device in (("host", "/device:CPU:0"), ("device", DEVICE)):
-        before, after = two_pixel_updates(device)
-        results |= {f"before:{key}": value for key, value in before.items()}
-        results |= {f"{name}:{key}": value for key, value in after.items()}
+    before, host = two_pixel_updates(HOST)
+    states = {"before": before, "host": host, "device": two_pixel_updates(DEVICE, before)[1]}
+    for name, values in states.items():
+        results |= {f"{name}:{key}": value for key, value in values.items()}
     np.savez(folder / "results.npz", **results)
 
 

@@ -24,15 +24,14 @@ SHORT = {
 
 
 def test_a_toy_algorithm_with_a_numpy_bonus_does_everything(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(algorithms.TABLE, "toy", toy_algorithm.ENTRY)
+    monkeypatch.setitem(algorithms.TABLE, "toy", toy_algorithm.entry(presets=tmp_path))
     root, options = tmp_path / "run", {"algorithm": "toy", **SHORT}
-    (tmp_path / "toy.gin").write_text("import toy_algorithm\nTableAgent.bonus = @CellBonus()")
-    monkeypatch.setattr("tfa_ext.training.build._read_defaults", lambda *_: None)
+    (tmp_path / "discrete.gin").write_text("import toy_algorithm\nTableAgent.bonus = @CellBonus()")
 
     def add_a_metric(record, agent):
         record["<start> value"] = tf.reduce_max(agent.table[0])
 
-    options |= {"gin_file": tmp_path / "toy.gin", "callbacks": [add_a_metric]}
+    options |= {"callbacks": [add_a_metric]}
     first = tfa_ext.train_eval(root, num_environment_steps=256, **options)
     assert first.summary["eval_return"] == 7 == first.metrics[-1]["best_episode_return"]
     assert first.summary["memory_plan"]["replay"] == 512 * 5 * 4
@@ -76,7 +75,7 @@ class Contrary(tfa_ext.RndPpoAgent):
 
 def test_a_users_agent_trains_on_its_own_loss_and_keeps_its_variables(tmp_path):
     options = SHORT | {"env_name": "fault_envs:Faulty-v0", "use_rnd": False}
-    params = ["train_eval.agent = @Contrary", "RndPpoAgent.num_minibatches = 1"]
+    params = ["train_eval.agent = @Contrary", "tfa_ext.Adam.learning_rate = 0.01"]
     result = tfa_ext.train_eval(tmp_path, gin_param=params, num_environment_steps=1280, **options)
     assert result.metrics[-1]["episode_return"] < 8 and result.summary["eval_return"] == 0  # of 20
     assert tfa_ext.load(tmp_path, "latest").agent.calls == 20

@@ -13,7 +13,7 @@ from test_runs import contents
 
 import tfa_ext
 from tfa_ext.environments import source
-from tfa_ext.environments.batched import Viewer
+from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.training import play
 
 STEPS = 60
@@ -54,8 +54,10 @@ def episodes(run, seed, count, greedy):
 
 @pytest.mark.parametrize("greedy", [True, False])
 def test_act_takes_the_actions_of_evaluate(root, greedy, monkeypatch):
-    taken, step = [], Viewer.step
-    monkeypatch.setattr(Viewer, "step", lambda self, x: taken.append(x[0]) or step(self, x))
+    taken, step = [], BatchedEnvironment._step
+    monkeypatch.setattr(
+        BatchedEnvironment, "_step", lambda self, x: taken.append(x[0]) or step(self, x)
+    )
     play.replay(root, "best", greedy, 2, 5, None)
     _, actions = episodes(tfa_ext.load(root), 5, 2, greedy)
     assert list(actions) == taken and (greedy or len(set(actions)) > 1)
@@ -100,15 +102,15 @@ def test_tensorflow_lite_runs_the_signatures_with_the_same_actions(root):
     assert served == list(actions)
 
 
-def test_sampling_differs_from_one_load_to_the_next(root):
-    if root.name != "pong":
-        pytest.skip("one policy is enough")
+def test_sampling_differs_from_one_load_to_the_next(tmp_path):
+    tfa_ext.train_eval(
+        tmp_path, env_name="CartPole-v1", use_rnd=False, rollout_length=8, num_environment_steps=8
+    )
     script = (
         "import sys, tensorflow as tf\n"
         "policy = tf.saved_model.load(sys.argv[1])\n"
-        "print(policy.sample(tf.zeros([40, 84, 84, 4], tf.uint8)).numpy().tolist())"
+        "print(policy.sample(tf.zeros([60, 4])).numpy().tolist())"
     )
-    command = [sys.executable, "-c", script, root / "policy"]
-    assert json.loads(subprocess.check_output(command)) != json.loads(
-        subprocess.check_output(command)
-    )
+    command = [sys.executable, "-c", script, tmp_path / "policy"]
+    first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
+    assert first != second

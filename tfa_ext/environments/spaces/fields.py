@@ -38,7 +38,8 @@ def checked(value: Any, shape: tuple[int, ...], label: str, row: int) -> np.ndar
 def stack_floats(values: Sequence[Any], shape: tuple[int, ...], label: str) -> np.ndarray:
     """Returns `values` as one finite float32 array of shape `[len(values), *shape]`."""
     try:
-        batch = np.array(values, np.float32)
+        with np.errstate(over="ignore"):  # the check below names it
+            batch = np.array(values, np.float32)
         is_small = np.abs(batch) < _WHOLE_IN_FLOAT32  # which NaN is not
         if batch.shape[1:] == shape and np.count_nonzero(is_small) == batch.size:
             return batch

@@ -12,6 +12,7 @@ import pytest
 
 import tfa_ext
 from tfa_ext import _api, _startup
+from tfa_ext.configuration.successors import SUCCESSORS
 from tfa_ext.training.cluster import find_cluster
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +44,10 @@ def test_the_lists_of_public_names_agree():
     assert set(CONFIGURABLES) == _startup._OUR_GIN_NAMES
     assert set(tfa_ext.__all__) == {*_api.__all__, "ConfigError", "TrainingError"}
     assert [name for name in tfa_ext.__all__ if f"`{name}`" not in PAGES["api.md"]] == []
+
+
+def test_the_migration_page_lists_every_name_that_has_a_successor():
+    assert [name for name in SUCCESSORS if f"`{name}`" not in PAGES["migrating.md"]] == []
 
 
 @pytest.mark.parametrize("name", sorted(CONFIGURABLES))

@@ -38,6 +38,10 @@ def test_own_environment(tmp_path):
     assert float(re.search(r"Evaluation return: (-[\d.]+)", text)[1]) > -6  # standing still: -13
 
 
+def test_own_bonus(tmp_path):
+    assert re.search(r"Return: 0.99, after \d{4,} counted", outputs("own_bonus", tmp_path))
+
+
 def test_an_interrupt_leaves_the_kernel_and_the_agent_usable(tmp_path):
     manager, client = start_new_kernel(cwd=str(tmp_path))
     try:

@@ -101,7 +101,7 @@ PONG = Task(
     stops_after=2_200_000,
 )
 MONTEZUMA = preset("rnd/montezuma")
-DENSE_RND = ("RndBonus.pool=2",)
+CONTROL = MONTEZUMA._replace(num_seeds=1)
 
 
 def tuned_tasks() -> list[Task]:
@@ -170,9 +170,9 @@ CLAIMS = {
             "Montezuma's Revenge",
             {
                 "The preset": MONTEZUMA,
-                "No bonus": without_rnd(MONTEZUMA),
-                "RND alone": MONTEZUMA.also(*DENSE_RND, "RndPpoAgent.bonus=@RndBonus()"),
-                "Raw pixels": MONTEZUMA.also("RndPpoAgent.pixels=None"),
+                "No bonus": without_rnd(CONTROL),
+                "RND alone": CONTROL.also("RndBonus.pool=2", "RndPpoAgent.bonus=@RndBonus()"),
+                "Raw pixels": CONTROL.also("RndPpoAgent.pixels=None"),
             },
             threshold=250,
             steps=750_000,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import harness
 
 from evidence.runner import Curve, steps_to_threshold
-from evidence.tasks import Job, Task
+from evidence.tasks import Task, jobs_of
 from tfa_ext.reporting.intervals import mean_interval
 
 Finished = list[tuple[Task, dict[str, list[Curve]]]]
@@ -17,7 +17,7 @@ def finished(tasks: Sequence[Task], results: harness.Results) -> Finished:
     """Each task's curves, for the arms that have run on every seed."""
     found = []
     for task in tasks:
-        names = {arm: [Job(task, arm, seed).name for seed in task.seeds] for arm in task.arms}
+        names = {arm: [j.name for j in jobs_of(task) if j.arm_name == arm] for arm in task.arms}
         arms = {
             arm: [results[name] for name in each]
             for arm, each in names.items()

@@ -11,6 +11,7 @@ class Arm(NamedTuple):
 
     gin_files: tuple[str, ...] = ()
     bindings: tuple[str, ...] = ()
+    num_seeds: int | None = None  # a control may take only the first few of its task's
 
     def also(self, *bindings: str) -> "Arm":
         return self._replace(bindings=(*self.bindings, *bindings))
@@ -47,7 +48,8 @@ class Job(NamedTuple):
 
 
 def jobs_of(task: Task) -> list[Job]:
-    return [Job(task, arm, seed) for arm in task.arms for seed in task.seeds]
+    arms = task.arms.items()
+    return [Job(task, name, seed) for name, arm in arms for seed in task.seeds[: arm.num_seeds]]
 
 
 def preset(name: str, *bindings: str) -> Arm:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tfa_ext.environments.batched import Viewer
 
 _ROOM, _X, _Y = 3, 42, 43  # addresses in the RAM of Montezuma's Revenge
+_SETTLED = 8  # steps in a room by which the screen surely shows it
 _TILE = 32  # pixels in a side of a MiniGrid cell
 _MOST_MAZES, _COLUMNS, _SIDE, _CAPTION = 6, 3, 420, 28
 _MARK, _PAPER, _INK = (255, 225, 0), (255, 255, 255), (40, 40, 40)
@@ -23,6 +24,7 @@ class _Place:
     caption: str
     background: np.ndarray
     points: set[tuple[int, int]] = dataclasses.field(default_factory=set)
+    stay: int = 0  # steps that the agent had been there when `background` was taken
 
 
 class Routes:
@@ -32,6 +34,7 @@ class Routes:
         self._has_rooms = "MontezumaRevenge" in env_id
         self._is_maze = env_id.startswith(("MiniGrid-", "BabyAI-"))
         self._viewer, self._episodes = viewer, 0
+        self._room, self._stay = -1, 0
         self._places: dict[int, _Place] = {}
 
     @property
@@ -43,12 +46,15 @@ class Routes:
         self._episodes += is_first
         if self._has_rooms and (ram := self._viewer.ram()) is not None:
             room, point = int(ram[_ROOM]), (int(ram[_X]) + 4, 320 - int(ram[_Y]))
-            place = self._mark(room, f"room {room}", point)
-            if len(place.points) == 4:  # the RAM has the new room a moment before the screen does
-                place.background = self._viewer.render()
+            self._stay = self._stay + 1 if room == self._room else 0
+            self._room, place = room, self._place(room, f"room {room}")
+            if self._stay:  # the RAM has the new room before it has the place in that room
+                place.points.add(point)
+            if place.stay < self._stay <= _SETTLED:  # and before the screen shows it
+                place.background, place.stay = self._viewer.render(), self._stay
         elif self._is_maze and self._episodes <= _MOST_MAZES and (cell := self._viewer.maze_cell()):
             point = (cell[0] * _TILE + _TILE // 2, cell[1] * _TILE + _TILE // 2)
-            self._mark(self._episodes, f"episode {self._episodes}", point)
+            self._place(self._episodes, f"episode {self._episodes}").points.add(point)
 
     def picture(self) -> bytes | None:
         """A PNG file with a panel for each room or maze."""
@@ -60,10 +66,9 @@ class Routes:
         rows = [np.hstack(panels[i : i + columns]) for i in range(0, len(panels), columns)]
         return cv2.imencode(".png", np.vstack(rows)[..., ::-1])[1].tobytes()
 
-    def _mark(self, key: int, caption: str, point: tuple[int, int]) -> _Place:
+    def _place(self, key: int, caption: str) -> _Place:
         if key not in self._places:
             self._places[key] = _Place(caption, self._viewer.render())
-        self._places[key].points.add(point)
         return self._places[key]
 
     def _panel(self, place: _Place) -> np.ndarray:

@@ -19,7 +19,9 @@ def play(env, actions):
 def test_a_maze_is_the_same_step_for_step(load, limit):
     actions = np.random.default_rng(0).choice(7, (250, 3), p=[0.15, 0.2, 0.45, *[0.05] * 4])
     ours = load(MAZE, 3, 0, backend="envpool", max_episode_steps=limit)
-    theirs = load(MAZE, 3, 0, env_kwargs={"max_steps": limit})  # it also scales the reward
+    theirs = load(
+        MAZE, 3, 0, env_kwargs={"max_steps": limit} if limit else None
+    )  # it also scales the reward
     assert ours.time_step_spec() == theirs.time_step_spec()
     assert ours.action_spec() == theirs.action_spec()
     ours, theirs = play(ours, actions), play(theirs, actions)

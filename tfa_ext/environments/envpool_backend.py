@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import gymnasium
@@ -38,6 +39,8 @@ class Task:
         return self.config["max_episode_steps"]
 
     def start(self, seeds: Sequence[int], num_threads: int, render_mode: str | None = None) -> Any:
+        if "use_combined_action" in self.config:
+            _make_doom_folder()
         options = {"num_envs": len(seeds), "env_seed": list(seeds), "num_threads": num_threads}
         return _import().make_gymnasium(self.id, render_mode=render_mode, **options, **self.config)
 
@@ -170,6 +173,16 @@ class _Single(gymnasium.Env):
         self.agent_pos = info.get("agent_pos")  # where MiniGrid itself has it
         info.pop("action_mask", None)  # the pool that trains reads none
         return observation, info
+
+
+def _make_doom_folder() -> None:
+    """Doom's engines would race to make it, and the pool would wait for ever for the loser."""
+    try:
+        Path("_vizdoom").mkdir(exist_ok=True)
+    except OSError as error:
+        raise errors.ConfigError(
+            f"ViZDoom cannot write to {Path.cwd()}: {error.strerror}. Start from another directory."
+        ) from error
 
 
 def _first(batch: Any) -> Any:

@@ -72,7 +72,7 @@ def test_trains_under_learner_with_unknown_sizes(agent_class, tmp_path):
     before = state_of(agent)
     rollouts = [random_rollout(agent, *shape) for shape in ((4, 6), (7, 9), (3, 12))]
     spec = tf.nest.map_structure(
-        lambda leaf: tf.TensorSpec([None, None, *leaf.shape], leaf.dtype), agent.collect_data_spec
+        lambda leaf: tf.TensorSpec([None, None, *leaf.shape[2:]], leaf.dtype), rollouts[0]
     )
     dataset = tf.data.Dataset.from_generator(lambda: rollouts, output_signature=spec)
     stock = learner.Learner(str(tmp_path), agent.train_step_counter, agent)

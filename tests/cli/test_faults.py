@@ -92,7 +92,7 @@ def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
         first.process.send_signal(signal.SIGUSR1)  # as Slurm warns a job
         assert first.process.wait(5) == 143
     stopped_at = first.summary["env_steps"]
-    assert f"Saved at {stopped_at:,} steps" in first.output
+    assert "Stopped: received SIGUSR1" in first.output
 
     with Command(root, *flags, ENDLESS, algorithm="acktr") as second:
         second.wait_for(f"Resuming from {stopped_at:,} steps")

@@ -193,7 +193,7 @@ def test_bad_preprocessing_is_refused_by_name(name, value):
     ("observation", "message"),
     [
         ({"goal": (np.array([0, np.inf]), 0)}, r"observation\['goal'\]\[0\] holds an infinity"),
-        ({"goal": (np.zeros(2), 7)}, r"observation\['goal'\]\[1\] is 7, outside"),
+        ({"goal": (np.zeros(2), 7)}, r"observation\['goal'\]\[1\] holds 7, outside"),
         ({"goal": (None, 0)}, "is None"),
         ({"gaol": 0}, "is missing"),
     ],

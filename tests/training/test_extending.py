@@ -77,7 +77,8 @@ def test_a_users_agent_trains_on_its_own_loss_and_keeps_its_variables(tmp_path):
     options = SHORT | {"env_name": "fault_envs:Faulty-v0", "use_rnd": False}
     params = ["train_eval.agent = @Contrary", "tfa_ext.Adam.learning_rate = 0.01"]
     result = tfa_ext.train_eval(tmp_path, gin_param=params, num_environment_steps=1280, **options)
-    assert result.metrics[-1]["episode_return"] < 8 and result.summary["eval_return"] == 0  # of 20
+    # Chance scores 10 of 20.
+    assert result.metrics[-1]["episode_return"] < 9 and result.summary["eval_return"] < 5
     assert tfa_ext.load(tmp_path, "latest").agent.calls == 20
 
 

@@ -17,12 +17,14 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.utils import common
 
 import tfa_ext
+from tfa_ext.agents import targets
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
 @pytest.mark.parametrize("name", ["rnd", "acktr", "board", "masks"])
-def test_a_stored_run_acts_and_learns_as_it_did(name, tmp_path):
+def test_a_stored_run_acts_and_learns_as_it_did(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(targets, "_LEAST_DEVIATION", 0.0)  # that release had no such floor
     root = Path(shutil.copytree(FORMAT_1 / name, tmp_path / "run"))
     agent = tfa_ext.train_eval(root, gin_file=root / "operative_config.gin").agent
     then, spec = dict(np.load(FORMAT_1 / f"{name}.npz")), agent.collect_data_spec

@@ -1,6 +1,8 @@
 """Steps an id in EnvPool, whose environments are written in C++."""
 
 import dataclasses
+import importlib
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -41,6 +43,10 @@ class Task:
     def start(self, seeds: Sequence[int], num_threads: int, render_mode: str | None = None) -> Any:
         if "use_combined_action" in self.config:
             _make_doom_folder()
+            if len(seeds) > 1:
+                # Engines are forked side by side. A fork stops OpenBLAS's threads, and two that do
+                # so at once can hang, so one engine goes first.
+                self.start(seeds[:1], 1).close()
         options = {"num_envs": len(seeds), "env_seed": list(seeds), "num_threads": num_threads}
         return _import().make_gymnasium(self.id, render_mode=render_mode, **options, **self.config)
 
@@ -192,10 +198,16 @@ def _first(batch: Any) -> Any:
 
 
 def _import() -> Any:
+    # Its import sets these, after which the user's own `plt.show()` would show nothing. Matplotlib
+    # reads them once, so it goes first.
+    unset = {"MPLBACKEND", "MPLCONFIGDIR"} - os.environ.keys()
     try:
+        importlib.import_module("matplotlib")
         import envpool  # Optional, and slow to load.
     except ImportError as error:
         raise errors.ConfigError(
             f"{_BACKEND} = 'envpool' needs EnvPool: {error}. Run: pip install envpool", _BACKEND
         ) from error
+    for name in unset:
+        os.environ.pop(name, None)
     return envpool

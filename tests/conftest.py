@@ -1,3 +1,5 @@
+import gc
+
 import gin
 import pytest
 
@@ -8,3 +10,10 @@ import tfa_ext  # noqa: F401  (selects Keras 2 before any test imports TensorFlo
 def _clean_gin():
     yield
     gin.clear_config()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _skip_old_objects():
+    """Or each collection would walk the millions that TensorFlow and earlier tests have left."""
+    gc.collect()
+    gc.freeze()

@@ -40,6 +40,7 @@ with _hold_back_stderr():
 
     gym_notices.notices.notices.clear()  # legacy Gym, which TF-Agents imports, prints these
     import tensorflow as tf
+    from tensorflow.python.autograph.impl import api as autograph
     from tensorflow.python.eager import context
     from tf_agents.specs import tensor_spec
     from tf_agents.utils import common
@@ -66,6 +67,10 @@ tensor_spec.sample_bounded_spec = _sample_bounded_spec
 
 # AutoGraph would rewrite this function, and Python would then warn about the `is ()` inside it.
 common.safe_has_state = tf.autograph.experimental.do_not_convert(common.safe_has_state)
+
+# For our methods that a user's `tf.function` traces, where rewriting them would double the wait.
+# Unlike `do_not_convert`, it leaves AutoGraph on for the user's own Keras layers.
+not_rewritten = autograph.call_with_unspecified_conversion_status
 
 
 def direct_call(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]:

@@ -10,7 +10,7 @@ from tf_agents.trajectories.time_step import TimeStep
 from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedSpec
 
-from tfa_ext import errors, specs
+from tfa_ext import compat, errors, specs
 from tfa_ext.agents import losses
 from tfa_ext.agents.actor_critic_policy import ActorCriticPolicy
 from tfa_ext.agents.targets import TargetMaker, Targets
@@ -221,6 +221,7 @@ class ActorCriticAgent(tf_agent.TFAgent):
 
     # The TFAgent interface.
 
+    @compat.not_rewritten
     def _train(self, experience: Trajectory, weights: tf.Tensor | None) -> tf_agent.LossInfo:
         experience = self._as_trajectory(experience)
         context = tf.distribute.get_replica_context()
@@ -232,6 +233,7 @@ class ActorCriticAgent(tf_agent.TFAgent):
             metrics = self._learn(experience, weights)
         return tf_agent.LossInfo(metrics["loss"], metrics)
 
+    @compat.not_rewritten
     def _loss(
         self, experience: Trajectory, weights: tf.Tensor | None, training: bool
     ) -> tf_agent.LossInfo:

@@ -27,13 +27,13 @@ CARTPOLE = harness.ours(
     "RndPpoAgent.num_minibatches=4",
 )
 STOCK = [sys.executable, str(HERE / "peers/stock_tf_agents.py")]
-RATIOS = (  # numerator, denominator, target
-    ("Atari PPO", "Atari PPO, Stable-Baselines3", 1.7),
-    ("Atari PPO", "Atari PPO, stock TF-Agents", 1.5),
-    ("Atari RND-PPO", "Atari RND-PPO, floor", 0.9),
-    ("Atari ACKTR", "Atari A2C, Stable-Baselines3", 1.0),
-    ("Atari ACKTR", "Atari A2C", 0.8),
-    ("CartPole PPO", "CartPole PPO, Stable-Baselines3", 3.0),
+RATIOS = (  # numerator, denominator
+    ("Atari PPO", "Atari PPO, Stable-Baselines3"),
+    ("Atari PPO", "Atari PPO, stock TF-Agents"),
+    ("Atari RND-PPO", "Atari RND-PPO, floor"),
+    ("Atari ACKTR", "Atari A2C, Stable-Baselines3"),
+    ("Atari ACKTR", "Atari A2C"),
+    ("CartPole PPO", "CartPole PPO, Stable-Baselines3"),
 )
 
 
@@ -96,11 +96,9 @@ def report(names: list[str], results: harness.Results) -> str:
         first, peak = ([run[key] for run in runs if key in run] for key in ("first", "peak"))
         extra = [f"{statistics.median(first):.1f}", gib(max(peak))] if peak else ["", ""]
         rows.append([name, f"{speed[name]:,.0f}", each, *extra])
-    ratios = [
-        [f"{a} against {b}", f"{speed[a] / speed[b]:.3f}×", f"{target}×"] for a, b, target in RATIOS
-    ]
+    ratios = [[f"{a} against {b}", f"{speed[a] / speed[b]:.2f}×"] for a, b in RATIOS]
     header = ["Work", "Steps/s", "Each run", "First update (s)", "Peak (GiB)"]
-    return harness.table(["Ratio", "Measured", "Aim"], ratios) + "\n" + harness.table(header, rows)
+    return harness.table(["Ratio", "Measured"], ratios) + "\n" + harness.table(header, rows)
 
 
 def main() -> None:

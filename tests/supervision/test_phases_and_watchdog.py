@@ -72,6 +72,13 @@ def test_slow_progress_is_not_a_stall_and_its_heartbeats_thin_out(stall_within, 
     assert heartbeats == [f"still in collect after {secs} s" for secs in (10, 30, 70, 130, 190)]
 
 
+def test_a_quiet_start_is_called_idle_only_once_it_is_long(stall_within, heartbeats):
+    with phases.phase("start-up"):
+        assert stall_within(71) is None
+    assert heartbeats[0] == "still in start-up after 10 s"
+    assert heartbeats[-1].endswith("(no progress for 70 s of the 120 s allowed)")
+
+
 def test_naming_an_environment_is_not_progress(stall_within):
     with phases.phase("collect"):
         assert stall_within(6, lambda: phases.waiting_for(4)) is None

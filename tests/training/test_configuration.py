@@ -98,7 +98,8 @@ def test_bad_settings_name_their_line_and_the_fix(tmp_path, line, message):
 
 def test_only_unused_bindings_are_reported(capsys):
     params = ["Kfac.damping = 0.1", "RndBonus.gamma = 0.5", "Adam.epsilon = 1e-6", "X = 3"]
-    tfa_ext.train_eval(env_name="CartPole-v1", gin_param=params, use_rnd=False, dry_run=True)
+    preset = "rnd/deep_sea.gin"  # its RndBonus settings go unused too, but they are not the user's
+    tfa_ext.train_eval(gin_file=preset, gin_param=params, use_rnd=False, dry_run=True)
     warnings = [line for line in capsys.readouterr().err.splitlines() if "never uses" in line]
     assert [line.split()[5] for line in warnings] == ["Kfac.damping", "RndBonus.gamma", "X"]
 
@@ -109,7 +110,8 @@ def test_a_preset_of_the_other_algorithm_is_refused():
 
 
 @pytest.mark.parametrize("preset", files.preset_names())
-def test_every_preset_builds_and_uses_all_it_binds(preset, capsys):
+def test_every_preset_builds_and_uses_all_it_binds(preset, capsys, monkeypatch):
+    monkeypatch.setattr(files, "is_preset", lambda _: False)  # or it would get no warning
     result = tfa_ext.train_eval(gin_file=preset, dry_run=True)
     assert result.agent.name == {"rnd": "RndPpoAgent", "acktr": "AcktrAgent"}[preset.split("/")[0]]
     assert "never uses" not in capsys.readouterr().err

@@ -162,7 +162,9 @@ class Bindings:
         return [
             f"{_name(key)} ({origin}). {successors.advice(*key[1:]) or ''}".rstrip()
             for key, origin in self._origins.items()
-            if key not in self._defaults | self._unasked and not _is_used(key)
+            if key not in self._defaults | self._unasked
+            and not files.is_preset(self._files.get(key, Path()))
+            and not _is_used(key)
         ]
 
     def operative_values(self) -> dict[str, str]:

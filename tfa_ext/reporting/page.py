@@ -115,7 +115,7 @@ def _runs_table(groups: Sequence[Group]) -> str:
             *(run.name, run.seed, summary["status"], f"{summary['env_steps']:,}"),
             format_duration(summary["wall_secs"]),
             *("" if score is None else f"{score:,.5g}" for score in scores),
-            " of ".join(map(format_bytes, memory)),
+            *map(format_bytes, memory),
         ]
 
     header = (
@@ -127,7 +127,8 @@ def _runs_table(groups: Sequence[Group]) -> str:
         "Time",
         "Last evaluation",
         "Best",
-        "Peak, of plan",
+        "Peak memory",
+        "Planned memory",
     )
     return _table(header, ([n, *cells(run)] for n, g in enumerate(groups, 1) for run in g.runs))
 

@@ -44,7 +44,7 @@ class Progress:
         if record.get("episode_return") is not None:
             parts.append(f"return {record['episode_return']:,.5g}")
         parts.append(console.format_bytes(record["rss_bytes"]))
-        if rate > 0 and not last:
+        if rate > 0 and not last and len(self._marks) > 2:
             parts.append(f"{format_duration(max(0, self._total - done) / rate)} left")
         self._draw(fraction, "  ".join(parts), last)
 

@@ -62,7 +62,9 @@ class Watchdog:
         if phase_secs < HEARTBEAT_SECS / 2:
             return f"still running, now in {self._run.phase}"
         line = f"still in {self._run.phase} after {phase_secs:.0f} s"
-        if idle_secs < HEARTBEAT_SECS / 2:
+        # Loading and compiling report no progress while they work, so a short silence is no news.
+        is_patient = self._idle.seconds > self._run.stall_timeout
+        if idle_secs < (self._idle.seconds / 4 if is_patient else HEARTBEAT_SECS / 2):
             return line
         return (
             f"{line}{self._run.culprit} (no progress for {idle_secs:.0f} s of the "

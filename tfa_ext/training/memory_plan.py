@@ -70,8 +70,8 @@ class MemoryPlan:
 
     def describe(self) -> str:
         lines = [
-            f"Memory plan: a peak of {format_bytes(self.total)}. It may be "
-            f"{format_bytes(self.limit.usable)}, of {self.limit}."
+            f"Memory plan: this run needs up to {format_bytes(self.total)}. There is room for "
+            f"{format_bytes(self.limit.usable)}, out of {self.limit}."
         ]
         for item in self._items:
             place = " on the GPU" if self._hardware.has_gpu and item.on_device else ""

@@ -1,0 +1,16 @@
+"""The progress line."""
+
+import time
+
+from tfa_ext.reporting.progress import Progress
+
+
+def test_the_time_left_leaves_out_compiling(monkeypatch, capsys):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    progress = Progress("train", 0, 7000)
+    for now[0], done in ((50.0, 100), (60.0, 1100)):
+        progress.show(done, {"rss_bytes": 1})
+    first, second = capsys.readouterr().out.splitlines()
+    assert "left" not in first
+    assert "100 steps/s" in second and second.endswith("0:59 left")

@@ -55,6 +55,8 @@ def two_pixel_updates(device, before=None):
                 with tf.device(HOST):
                     rollout, _ = collector.collect(actor)
                 agent.update(rollout)
+            features = agent.bonus.score(rollout, learn=False).target_features
+        assert features.device.endswith(HOST)  # on the device, they would cross for every chunk
         assert agent.network.weights[0].device.endswith(device)
         return before, state_of(agent)
 

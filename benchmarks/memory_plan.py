@@ -26,6 +26,16 @@ def episodes_of(length: int) -> str:
 
 
 CONFIGS = {
+    "The Montezuma preset, 32 × 64": ours("rnd/montezuma.gin", *sized(32, 64, 3)),
+    "The Montezuma preset, 32 × 256": ours("rnd/montezuma.gin", *sized(32, 256, 2)),
+    "The Montezuma preset with RND too, 32 × 64": ours(
+        "rnd/montezuma.gin",
+        "RndPpoAgent.bonus=@BonusSum()",
+        "BonusSum.parts=[@FactoredCountBonus(), @RndBonus()]",
+        "RndBonus.pool=2",
+        *sized(32, 64, 2),
+    ),
+    "PPO, fast Atari, 32 × 64": ours("rnd/fast_atari.gin", *sized(32, 64, 3)),
     "RND-PPO, CartPole, 16 × 128": ours("rnd/cartpole.gin", *sized(16, 128, 5)),
     "PPO, CartPole, 512 × 512": ours(
         "rnd/cartpole.gin", "--nouse_rnd", "--num_epochs=1", *sized(512, 512, 2)

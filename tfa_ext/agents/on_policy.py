@@ -1,7 +1,9 @@
 """The `Algorithm` of the agents that learn from each rollout once and keep none."""
 
+import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
+from tfa_ext import specs
 from tfa_ext.agents.actor_critic import ActorCriticAgent
 from tfa_ext.agents.algorithm import Chunking, MemoryItem, Mode, RolloutShape
 from tfa_ext.agents.policy import Policy
@@ -12,6 +14,7 @@ from tfa_ext.state import State, size_in_bytes
 _MIB = 2**20
 # These allowances come from measured runs. benchmarks/memory_plan.py checks them.
 _XLA_BYTES_PER_VARIABLE = 19 * _MIB  # compiling a whole update takes a few kernels for each
+_XLA_IMAGE_BYTES = 130 * _MIB  # and more where it stacks, pools and standardises frames
 _XLA_STEP_BYTES = 110 * _MIB  # compiling only the steps of first-order optimisers
 _RECURRENT_BYTES = 64 * _MIB  # compiling the loop over time and its gradient
 _BYTES_PER_ROW = 256  # advantages, returns, shuffles and their temporaries
@@ -83,6 +86,8 @@ class OnPolicy:
         agent = self.agent
         size = _RECURRENT_BYTES * bool(agent.network.state_spec)
         if self.executor.suits_xla:
+            leaves = tf.nest.flatten(agent.time_step_spec.observation)
+            size += _XLA_IMAGE_BYTES * any(map(specs.is_image, leaves))
             return size + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables)
         optimizers = (agent.optimizer, getattr(agent.bonus, "optimizer", None))
         has_steps = any(isinstance(each, FirstOrder) and each.suits_xla for each in optimizers)

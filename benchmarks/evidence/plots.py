@@ -18,13 +18,13 @@ def draw(done: Finished, path: Path) -> None:
     """One panel for each task, with its threshold dotted."""
     columns = 2 if len(done) == 4 else min(len(done), 3)
     rows = -(-len(done) // columns)
-    figure = Figure((3.4 * columns + 0.6, 2.5 * rows + 0.5), layout="constrained")
+    figure = Figure((max(3.4 * columns + 0.6, 6), 2.5 * rows + 0.5), layout="constrained")
     colours = dict(zip({arm: 0 for _, arms in done for arm in arms}, COLOURS, strict=False))
     handles = {}
     for index, (task, arms) in enumerate(done):
         axes = figure.add_subplot(rows, columns, index + 1)
         for arm, curves in arms.items():
-            draw_arm = _each_seed if task.stops_at_threshold else _mean_of_seeds
+            draw_arm = _each_seed if task.stops_at_threshold or task.replays else _mean_of_seeds
             handles[arm] = draw_arm(axes, curves, colours[arm])
         scores = [task.threshold, *(x for cs in arms.values() for c in cs for x in c["return"])]
         margin = 0.06 * np.ptp(scores) or 1

@@ -71,7 +71,8 @@ def main(arguments: list) -> None:
     os.chdir(ROOT)
     # The tests start TensorFlow dozens of times, which takes far longer without cached bytecode.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    become([PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *arguments[1:]])
+    workers = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
+    become([PYTHON, "-m", "pytest", *workers, *arguments[1:]])
 
 
 if __name__ == "__main__":

@@ -5,6 +5,28 @@ import pytest
 
 import tfa_ext  # noqa: F401  (selects Keras 2 before any test imports TensorFlow)
 
+SLOWEST_FILES = (
+    "test_faults.py",
+    "test_notebooks.py",
+    "test_data_parallel.py",
+    "test_on_a_device.py",
+    "test_docs.py",
+    "test_stock_components.py",
+    "test_updates.py",
+    "test_loading.py",
+    "test_evaluate_and_report.py",
+    "test_flags.py",
+    "test_spaces.py",
+    "test_stored_runs.py",
+    "test_xla_cache.py",
+    "test_runs.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Starts with the slowest files, so that neither worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
 
 @pytest.fixture(autouse=True)
 def _clean_gin():

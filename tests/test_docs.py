@@ -11,7 +11,8 @@ import gin
 import pytest
 
 import tfa_ext
-from tfa_ext import _api, _startup
+from tfa_ext import _api, _startup, console
+from tfa_ext.cli import evaluate, main, process, train
 from tfa_ext.configuration.successors import SUCCESSORS
 from tfa_ext.training.cluster import find_cluster
 
@@ -84,12 +85,18 @@ def test_the_gin_snippets_run(block, capsys):
 def test_the_commands_run(tmp_path, monkeypatch):
     """In the order of their pages, with training cut short. `run.py` has run the installers."""
     starts = {
-        "tfa-ext": ["-m", "tfa_ext"],
-        "python run.py": ["-m", "tfa_ext"],
-        "python examples/train_eval_rnd.py": [ROOT / "examples/train_eval_rnd.py"],
-        "python examples/train_eval_acktr.py": [ROOT / "examples/train_eval_acktr.py"],
-        "python benchmarks/learning.py": [ROOT / "benchmarks/learning.py"],
+        "tfa-ext": [],
+        "python run.py": [],
+        "python examples/train_eval_rnd.py": ["rnd"],
+        "python examples/train_eval_acktr.py": ["acktr"],
+        "python benchmarks/learning.py": None,
     }
+    # In this process, so that each need not load TensorFlow. tests/cli runs them under supervision.
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(process, "load_package", lambda: None)
+    monkeypatch.setattr(console, "send_all_to_stderr", lambda: None)
+    for module in (train, evaluate):
+        monkeypatch.setattr(module, "run_supervised", lambda target, *args: target(*args))
     (tmp_path / "mine.gin").write_text("include 'rnd/cartpole.gin'\n" + "\n".join(SHORT))
     lines = [line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
     lines = [line for line in lines if not re.match("(uv )?pip |python run.py test", line)]
@@ -102,11 +109,15 @@ def test_the_commands_run(tmp_path, monkeypatch):
             line = f"{found[2]} --dry_run"
         (start,) = [start for start in starts if line.startswith(start)]
         arguments = shlex.split(line.removeprefix(start), comments=True)
+        if starts[start] is None:
+            subprocess.run([sys.executable, ROOT / start.split()[1], *arguments], check=True)
+            continue
+        arguments = [*starts[start], *arguments]
         if arguments[0] in ("rnd", "acktr") and "--dry_run" not in arguments:
             arguments += [f"--gin_param={binding}" for binding in SHORT]
-        command = [sys.executable, *starts[start], *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+        with pytest.raises(SystemExit, match="^0$"):
+            main(arguments)
+        gin.clear_config()
     made = {path.name for path in tmp_path.rglob("*")}
     assert {"pong.mp4", "cartpole.mp4", "report.html", "own.png"} <= made
 

@@ -1,6 +1,7 @@
 """Loads TensorFlow and TF-Agents quietly, and holds what reaches into their insides."""
 
 import contextlib
+import gc
 import os
 import random
 import sys
@@ -35,7 +36,19 @@ def _hold_back_stderr() -> Iterator[None]:
             raise
 
 
-with _hold_back_stderr():
+@contextlib.contextmanager
+def _pause_collector() -> Iterator[None]:
+    """It would walk TensorFlow's million new objects again and again, to free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+with _hold_back_stderr(), _pause_collector():
     import gym_notices.notices
 
     gym_notices.notices.notices.clear()  # legacy Gym, which TF-Agents imports, prints these

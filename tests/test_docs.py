@@ -97,7 +97,7 @@ def test_the_commands_run(tmp_path, monkeypatch):
     monkeypatch.setattr(console, "send_all_to_stderr", lambda: None)
     for module in (train, evaluate):
         monkeypatch.setattr(module, "run_supervised", lambda target, *args: target(*args))
-    (tmp_path / "mine.gin").write_text("include 'rnd/cartpole.gin'\n" + "\n".join(SHORT))
+    (tmp_path / "mine.gin").write_text("include 'acktr/cartpole.gin'\n" + "\n".join(SHORT))
     lines = [line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
     lines = [line for line in lines if not re.match("(uv )?pip |python run.py test", line)]
     assert len(lines) >= 10

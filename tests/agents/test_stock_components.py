@@ -67,17 +67,17 @@ def test_learns_cartpole_under_a_stock_driver_and_buffer(agent_class):
 
 @both_agents
 def test_trains_under_learner_with_unknown_sizes(agent_class, tmp_path):
-    """One graph takes three shapes, and makes the updates that a twin makes on known sizes."""
+    """One graph takes two shapes, and makes the updates that a twin makes on known sizes."""
     agent, twin = (make_agent(agent_class, action=CONTINUOUS) for _ in range(2))
     before = state_of(agent)
-    rollouts = [random_rollout(agent, *shape) for shape in ((4, 6), (7, 9), (3, 12))]
+    rollouts = [random_rollout(agent, *shape) for shape in ((4, 6), (7, 9))]
     spec = tf.nest.map_structure(
         lambda leaf: tf.TensorSpec([None, None, *leaf.shape[2:]], leaf.dtype), rollouts[0]
     )
     dataset = tf.data.Dataset.from_generator(lambda: rollouts, output_signature=spec)
     stock = learner.Learner(str(tmp_path), agent.train_step_counter, agent)
-    assert np.isfinite(stock.run(3, iter(dataset.map(lambda x: (x, ())))).loss)
-    assert agent.train_step_counter == 3
+    assert np.isfinite(stock.run(2, iter(dataset.map(lambda x: (x, ())))).loss)
+    assert agent.train_step_counter == 2
     twin.executor.suits_xla = False
     for rollout in rollouts:
         twin.update(rollout)

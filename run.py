@@ -63,7 +63,7 @@ def become(command: list) -> None:
 
 def main(arguments: list) -> None:
     if arguments[:1] != ["test"]:
-        install("report,cuda" if has_nvidia_driver() else "report")
+        install("report,sweep,cuda" if has_nvidia_driver() else "report,sweep")
         become([PYTHON, "-m", "tfa_ext", *arguments])
     install("test")
     for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):

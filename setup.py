@@ -10,12 +10,14 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
 ENVPOOL = ['envpool>=1.2.5,<1.3; python_version >= "3.11"']
+SWEEP = ["optuna>=4.2,<6"]
 TOOLS = [
     "hypothesis",
     "imageio",
     "mujoco",
     "ipykernel",
     "minigrid",
+    "mlflow-skinny>=3",
     "mypy",
     "nbclient",
     "pytest",
@@ -66,7 +68,8 @@ setup(
         "cuda": ['tensorflow[and-cuda]>=2.22,<2.23; sys_platform == "linux"'],
         "envpool": ENVPOOL,
         "report": REPORT,
-        "test": [*REPORT, *ENVPOOL, *TOOLS],
+        "sweep": SWEEP,
+        "test": [*REPORT, *SWEEP, *ENVPOOL, *TOOLS],
     },
     entry_points={"console_scripts": ["tfa-ext = tfa_ext.cli:main"]},
 )

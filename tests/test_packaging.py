@@ -48,4 +48,4 @@ def test_run_py_installs_cuda_only_beside_a_driver(monkeypatch):
         monkeypatch.setattr(run, "DRIVER_FILES", files)
         with pytest.raises(SystemExit):
             run.main(["doctor"])
-    assert extras == ["report", "report,cuda"]
+    assert extras == ["report,sweep", "report,sweep,cuda"]

@@ -75,3 +75,67 @@ def test_advantages_that_are_only_noise_are_not_scaled_up(noise, deviation):
     experience = experience._replace(reward=tf.ones([4, 10]), policy_info=info)
     targets, _ = agent._make_targets(experience, None, None)
     assert targets.advantages.numpy()[:, :-1][real].std() == pytest.approx(deviation, rel=1e-3)
+
+
+def test_value_clipping_takes_the_worse_of_two_errors_for_each_head():
+    agent = make(RndPpoAgent, value_clipping=0.15, gamma=0.9, gae_lambda=0.7, use_rnd=False)
+    experience = random_rollout(agent, 3, 7)
+    for variable in agent.network.trainable_weights:
+        variable.assign_add(tf.random.normal(variable.shape, stddev=0.1))
+    old = experience.policy_info["values"].numpy()[..., 0]
+    returns = slow_episodic(experience, old, 0.9, 0.7) + old[:, :-1]
+    new = agent.network(experience.observation[:, :-1])[0][1].numpy()[..., 0]
+    real = experience.step_type.numpy()[:, :-1] != LAST
+    plain = ((new - returns) ** 2)[real]
+    held = ((np.clip(new, old[:, :-1] - 0.15, old[:, :-1] + 0.15) - returns) ** 2)[real]
+    assert (held > plain + 1e-3).any() and (held < plain - 1e-3).any()
+    value_loss = float(agent.loss(experience).extra["value_loss"])
+    assert value_loss == pytest.approx(np.maximum(plain, held).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("driver", ["python", "graph", "xla"])
+def test_ppo_stops_before_the_first_step_past_its_target_kl(driver):
+    def ppo(**options):
+        sgd = tf_keras.optimizers.SGD(0.1)
+        return make(RndPpoAgent, optimizer=sgd, use_rnd=False, num_minibatches=1, **options)
+
+    # The slow answer: one step at a time on the whole rollout, measuring the KL after each.
+    slow, kls, states = ppo(num_epochs=1), [], []
+    experience = random_rollout(slow, 4, 9)
+    for _ in range(4):
+        slow.update(experience)
+        kls.append(float(slow.loss(experience).extra["kl"]))
+        states.append(state_of(slow))
+    assert kls == sorted(kls)
+    agent = ppo(num_epochs=9, target_kl=(kls[1] + kls[2]) / 2)
+    agent.executor.suits_xla = driver == "xla"
+    if driver == "graph":
+        metrics = tf.function(agent.train)(experience).extra
+    else:
+        metrics = agent.update(experience)
+    assert metrics["gradient_steps"] == 3
+    np.testing.assert_allclose(state_of(agent)["network/0"], states[2]["network/0"], atol=1e-6)
+
+
+def test_a_schedule_trains_as_its_value_of_the_moment_does():
+    def a2c(coefficient, **options):
+        bonus = tfa_ext.FirstVisitBonus(coefficient=coefficient)
+        return make(optimizer=tf_keras.optimizers.SGD(0.1), bonus=bonus, **options)
+
+    schedules = {"entropy_schedule": [(0.2, 1), (0.6, 3)], "bonus_schedule": [(0, 1), (0.4, 0.25)]}
+    scheduled = a2c(2.0, entropy_coefficient=0.2, **schedules)
+    constant = a2c(0.5, entropy_coefficient=0.5)
+    metrics, _ = (each.update(random_rollout(each, 3, 7), 0.5) for each in (scheduled, constant))
+    assert metrics["entropy_coefficient"] == pytest.approx(0.5)
+    assert metrics["bonus_coefficient"] == pytest.approx(0.5)
+    assert state_of(scheduled).keys() == state_of(constant).keys()
+    for name, value in state_of(constant).items():
+        np.testing.assert_allclose(state_of(scheduled)[name], value, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "points", [0.1, "linear", [], [0, 1], [(0, 1), (1000, 0)], [(0.5, 1), (0.5, 0)], [(0, -1)]]
+)
+def test_a_schedule_that_is_none_is_refused_with_an_example(points):
+    with pytest.raises(tfa_ext.ConfigError, match=r"entropy_schedule = .* such as \[\(0, 1\)"):
+        make(entropy_schedule=points)

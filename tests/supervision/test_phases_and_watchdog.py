@@ -103,3 +103,17 @@ def test_leaving_a_slow_compile_starts_the_count_again(stall_within):
         with phases.phase("compile"):
             assert stall_within(60) is None
         assert stall_within(5) is None
+
+
+def test_a_slow_rollout_gives_its_step_and_names_workers_once(run_board, clock, heartbeats):
+    watchdog = Watchdog(run_board, heartbeats.append)
+    phases.suggest_workers()
+    with phases.phase("warm-up"):
+        for second in range(1, 72):
+            clock(1)
+            phases.poll()
+            phases.at_rollout_step(min(second, 64), 64)
+            watchdog.check()
+    first, second, third = heartbeats
+    assert "at step 10 of a rollout of 64" in first and "num_workers='auto'" in first
+    assert second.endswith("at step 30 of a rollout of 64") and "rollout" not in third

@@ -14,6 +14,7 @@ from tf_agents.typing.types import NestedSpec
 from tfa_ext import errors
 from tfa_ext.agents import losses
 from tfa_ext.agents.actor_critic import ActorCriticAgent, Samples
+from tfa_ext.agents.schedule import Points
 from tfa_ext.agents.targets import Targets
 from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.compute import minibatches
@@ -58,6 +59,9 @@ class AcktrAgent(ActorCriticAgent):
         normalize_advantages: Whether to standardise advantages over the rollout.
         reward_transform: 'none', 'sign', or 'scale' to divide by the return's running deviation.
         anneal_learning_rate: Whether `train_eval` lowers the rate linearly to zero at its budget.
+        entropy_schedule: Pairs of (share of the budget, factor on the entropy's weight), between
+            which `train_eval` interpolates.
+        bonus_schedule: The same for the bonus's `coefficient`.
         chunk_size: Samples that become floats at once. It changes memory and speed, not results.
         train_step_counter: Counts calls of `train`. None makes one.
     """
@@ -82,6 +86,8 @@ class AcktrAgent(ActorCriticAgent):
         normalize_advantages: bool = False,
         reward_transform: str = "none",
         anneal_learning_rate: bool = False,
+        entropy_schedule: Points = None,
+        bonus_schedule: Points = None,
         chunk_size: int | None = None,
         train_step_counter: tf.Variable | None = None,
     ) -> None:
@@ -108,6 +114,8 @@ class AcktrAgent(ActorCriticAgent):
             normalize_advantages=normalize_advantages,
             reward_transform=reward_transform,
             anneal_learning_rate=anneal_learning_rate,
+            entropy_schedule=entropy_schedule,
+            bonus_schedule=bonus_schedule,
             chunk_size=chunk_size,
             train_step_counter=train_step_counter,
         )
@@ -159,7 +167,7 @@ class AcktrAgent(ActorCriticAgent):
         policy_loss = losses.policy_gradient(samples.log_prob, samples.advantage)
         value_loss = losses.value_error(samples.values, samples.returns)
         loss = (
-            policy_loss + self._value_weight * value_loss - self._entropy_weight * samples.entropy
+            policy_loss + self._value_weight * value_loss - self._entropy_weight() * samples.entropy
         )
         return {
             "loss": loss,

@@ -10,9 +10,10 @@ from tf_agents.trajectories.time_step import TimeStep
 from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedSpec
 
-from tfa_ext import compat, errors, specs
+from tfa_ext import compat, console, errors, specs
 from tfa_ext.agents import losses
 from tfa_ext.agents.actor_critic_policy import ActorCriticPolicy
+from tfa_ext.agents.schedule import Points, Schedule
 from tfa_ext.agents.targets import TargetMaker, Targets
 from tfa_ext.bonuses.base import Bonus
 from tfa_ext.bonuses.runner import BonusRunner
@@ -35,7 +36,7 @@ _CHUNK_BYTES = 192 * 2**20  # gives the Nature CNN its fastest chunk, 256
 
 
 class Samples(NamedTuple):
-    """One chunk as the losses see it. Each field is `[N]`, or `[N, heads]` for the last two."""
+    """One chunk as the losses see it. Each field is `[N]`, or `[N, heads]` for the last three."""
 
     log_prob: tf.Tensor
     old_log_prob: tf.Tensor  # under the policy that collected the rollout
@@ -43,6 +44,7 @@ class Samples(NamedTuple):
     kl: tf.Tensor  # from that policy to the present one
     advantage: tf.Tensor
     values: tf.Tensor
+    old_values: tf.Tensor
     returns: tf.Tensor
 
 
@@ -79,14 +81,19 @@ class ActorCriticAgent(tf_agent.TFAgent):
         normalize_advantages: bool,
         reward_transform: str,
         anneal_learning_rate: bool,
+        entropy_schedule: Points,
+        bonus_schedule: Points,
         chunk_size: int | None,
         train_step_counter: tf.Variable | None,
     ) -> None:
         tf.Module.__init__(self, name=name)
         errors.check_float(f"{name}.gamma", gamma, 0, 1)
         errors.check_float(f"{name}.gae_lambda", gae_lambda, 0, 1)
-        self._entropy_weight = errors.check_float(
+        self._entropy_coefficient = errors.check_float(
             f"{name}.entropy_coefficient", entropy_coefficient
+        )
+        self._entropy_schedule = _schedule(
+            f"{name}.entropy_schedule", entropy_schedule, "entropy", self._entropy_coefficient
         )
         self._value_weight = errors.check_float(f"{name}.value_coefficient", value_coefficient)
         errors.check_bool(f"{name}.normalize_advantages", normalize_advantages)
@@ -139,8 +146,17 @@ class ActorCriticAgent(tf_agent.TFAgent):
                 f"{name}.bonus", bonus, time_step_spec.observation, self.executor
             )
         self.warm_up_steps = max(part.warm_up_steps if part else 0 for part in (bonus, pixels))
+        self._bonus_schedule = _schedule(
+            f"{name}.bonus_schedule", bonus_schedule, "bonus", bonus.coefficient if bonus else 0.0
+        )
         self._make_targets = TargetMaker(
-            self.executor, bonus, gamma, gae_lambda, reward_transform, normalize_advantages
+            self.executor,
+            bonus,
+            self._bonus_schedule,
+            gamma,
+            gae_lambda,
+            reward_transform,
+            normalize_advantages,
         )
         footprints = [
             measure_footprint(
@@ -181,7 +197,8 @@ class ActorCriticAgent(tf_agent.TFAgent):
         """`train`, driven from Python so that it can be interrupted. `progress` is in [0, 1]."""
         if self._anneal:
             self._annealing.assign(1.0 - progress)
-        metrics = {name: float(value) for name, value in self._learn(experience, None).items()}
+        metrics = self._follow_schedules(progress)
+        metrics |= {name: float(value) for name, value in self._learn(experience, None).items()}
         self.optimizer.raise_if_failing()
         own = self.bonus_runner.conclude() if self.bonus_runner else {}
         if taken := sorted(own.keys() & metrics.keys()):
@@ -202,6 +219,7 @@ class ActorCriticAgent(tf_agent.TFAgent):
         listed = self._listed_state()
         known = [*listed.values(), self._annealing, *self.optimizer.variables]
         known += self.bonus.variables if self.bonus else ()
+        known += [each.factor for each in (self._entropy_schedule, self._bonus_schedule) if each]
         return listed | own_state(self, known)
 
     def _listed_state(self) -> State:
@@ -253,6 +271,21 @@ class ActorCriticAgent(tf_agent.TFAgent):
         metrics = self._update(experience, weights)
         self.executor.call(self._count_update)  # outside XLA: a GPU keeps int32 on the host
         return metrics
+
+    def _follow_schedules(self, progress: float) -> dict[str, float]:
+        """Returns the scheduled coefficients as they now are."""
+        now = {}
+        if self._entropy_schedule:
+            factor = self._entropy_schedule.move_to(progress)
+            now["entropy_coefficient"] = factor * self._entropy_coefficient
+        if self._bonus_schedule and self.bonus:
+            factor = self._bonus_schedule.move_to(progress)
+            now["bonus_coefficient"] = factor * self.bonus.coefficient
+        return now
+
+    def _entropy_weight(self) -> float | tf.Tensor:
+        schedule = self._entropy_schedule
+        return self._entropy_coefficient * (schedule.factor if schedule else 1.0)
 
     def _learn_across_replicas(
         self, strategy: tf.distribute.Strategy, experience: Trajectory, weights: tf.Tensor | None
@@ -311,6 +344,7 @@ class ActorCriticAgent(tf_agent.TFAgent):
             kl=self._actions.kl(old_parameters, parameters),
             advantage=advantage,
             values=values,
+            old_values=minibatches.pick(experience.policy_info["values"], rows),
             returns=returns,
         )
         weights = minibatches.pick_weights(targets.weights, rows)
@@ -337,6 +371,15 @@ class ActorCriticAgent(tf_agent.TFAgent):
 
     def _learning_rate_scale(self) -> tf.Tensor:
         return tf.identity(self._annealing)
+
+
+def _schedule(setting: str, points: Points, part: str, coefficient: float) -> Schedule | None:
+    if points is None:
+        return None
+    schedule = Schedule(setting, points)
+    if not coefficient:
+        console.warn(f"Notice: {setting} has no effect, since the {part} has no weight to scale.")
+    return schedule
 
 
 def _check_pixels(setting: str, pixels: object, observation_spec: NestedSpec) -> None:

@@ -33,6 +33,15 @@ def value_error(values: tf.Tensor, returns: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(values - returns), -1)
 
 
+def clipped_value_error(
+    values: tf.Tensor, old_values: tf.Tensor, returns: tf.Tensor, limit: float
+) -> tf.Tensor:
+    """Each head's error is at least that of its value held within `limit` of the old one."""
+    tf.debugging.assert_shapes([(x, ("N", "heads")) for x in (values, old_values, returns)])
+    held = old_values + tf.clip_by_value(values - old_values, -limit, limit)
+    return tf.reduce_sum(tf.maximum(tf.square(values - returns), tf.square(held - returns)), -1)
+
+
 def critic_kl(old_values: tf.Tensor, values: tf.Tensor, scale: float) -> tf.Tensor:
     """The KL between Gaussians of deviation 1 / `scale` around the old and the new values."""
     tf.debugging.assert_shapes([(old_values, ("N", "heads")), (values, ("N", "heads"))])

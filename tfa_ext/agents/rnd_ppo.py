@@ -1,6 +1,7 @@
 """PPO (Schulman et al. 2017) with the RND bonus (Burda et al. 2018)."""
 
 import functools
+from typing import NamedTuple
 
 import gin
 import tensorflow as tf
@@ -12,6 +13,7 @@ from tf_agents.typing.types import NestedSpec
 from tfa_ext import console, errors
 from tfa_ext.agents import losses
 from tfa_ext.agents.actor_critic import ActorCriticAgent, Samples
+from tfa_ext.agents.schedule import Points
 from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.bonuses.rnd import RndBonus
 from tfa_ext.compute import first_order, minibatches
@@ -21,7 +23,15 @@ from tfa_ext.networks.factory import NetworkLike
 from tfa_ext.normalization.pixels import StandardizedPixels
 
 _SUMMED = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "weight")
-_Totals = tuple[Metrics, Metrics]  # the sums over all steps so far, and the last step's own metrics
+
+
+class _Tally(NamedTuple):
+    """How an update stands after some of its minibatches."""
+
+    sums: Metrics
+    last_step: Metrics
+    steps: tf.Tensor
+    has_stopped: tf.Tensor  # at the target KL
 
 
 @gin.configurable(denylist=["time_step_spec", "action_spec", "train_step_counter"])
@@ -42,6 +52,9 @@ class RndPpoAgent(ActorCriticAgent):
         num_epochs: Passes over each rollout.
         num_minibatches: Gradient steps per pass.
         clip_ratio: How far the probability ratio may leave 1.
+        target_kl: Ends an update at the first minibatch whose KL from the collecting policy is
+            above this, without its step. None runs every epoch.
+        value_clipping: How far a value may move from the collected one and still gain by it.
         gamma: The discount of the extrinsic return.
         gae_lambda: Of both returns.
         entropy_coefficient: The weight of the entropy bonus.
@@ -51,6 +64,9 @@ class RndPpoAgent(ActorCriticAgent):
         normalize_advantages: Whether to standardise advantages over the rollout.
         reward_transform: 'none', 'sign', or 'scale' to divide by the return's running deviation.
         anneal_learning_rate: Whether `train_eval` lowers the rate linearly to zero at its budget.
+        entropy_schedule: Pairs of (share of the budget, factor on the entropy's weight), between
+            which `train_eval` interpolates.
+        bonus_schedule: The same for the bonus's `coefficient`.
         chunk_size: Samples that become floats at once. It changes memory and speed, not results.
         train_step_counter: Counts calls of `train`. None makes one.
     """
@@ -70,6 +86,8 @@ class RndPpoAgent(ActorCriticAgent):
         num_epochs: int = 4,
         num_minibatches: int = 4,
         clip_ratio: float = 0.2,
+        target_kl: float | None = None,
+        value_clipping: float | None = None,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
         entropy_coefficient: float = 0.001,
@@ -79,12 +97,21 @@ class RndPpoAgent(ActorCriticAgent):
         normalize_advantages: bool = True,
         reward_transform: str = "none",
         anneal_learning_rate: bool = False,
+        entropy_schedule: Points = None,
+        bonus_schedule: Points = None,
         chunk_size: int | None = None,
         train_step_counter: tf.Variable | None = None,
     ) -> None:
         self._num_epochs = errors.check_int("RndPpoAgent.num_epochs", num_epochs)
         self._num_minibatches = errors.check_int("RndPpoAgent.num_minibatches", num_minibatches)
         self._clip_ratio = errors.check_float("RndPpoAgent.clip_ratio", clip_ratio, low_open=True)
+        self._target_kl, self._value_clipping = (
+            None if value is None else errors.check_float(setting, value, low_open=True)
+            for setting, value in (
+                ("RndPpoAgent.target_kl", target_kl),
+                ("RndPpoAgent.value_clipping", value_clipping),
+            )
+        )
         self.passes_per_update = self._num_epochs
         if not errors.check_bool("RndPpoAgent.use_rnd", use_rnd):
             if bonus is not None:
@@ -109,6 +136,8 @@ class RndPpoAgent(ActorCriticAgent):
             normalize_advantages=normalize_advantages,
             reward_transform=reward_transform,
             anneal_learning_rate=anneal_learning_rate,
+            entropy_schedule=entropy_schedule,
+            bonus_schedule=bonus_schedule,
             chunk_size=chunk_size,
             train_step_counter=train_step_counter,
         )
@@ -154,26 +183,42 @@ class RndPpoAgent(ActorCriticAgent):
         executor = self.executor
         targets, metrics = self._make_targets(experience, weights, novelty)
 
-        def epoch(_: tf.Tensor, totals: _Totals) -> _Totals:
+        until = None if self._target_kl is None else lambda tally: tally.has_stopped
+
+        def epoch(_: tf.Tensor, tally: _Tally) -> _Tally:
             batches = executor.call(self._shuffle, experience.step_type)
 
-            def minibatch(i: tf.Tensor, totals: _Totals) -> _Totals:
+            def minibatch(i: tf.Tensor, tally: _Tally) -> _Tally:
                 gradients, sums = executor.sum(self._gradient_sums, batches[i], experience, targets)
-                step = executor.call(
-                    self._apply, gradients, sums["weight"], use_xla=self.optimizer.suits_xla
-                )
-                return executor.call(add, totals[0], sums), step
+                tally = executor.call(self._count, tally, sums)
 
-            return repeat(self._num_minibatches, minibatch, totals)
+                def step() -> _Tally:
+                    use_xla = self.optimizer.suits_xla
+                    last = executor.call(self._apply, gradients, sums["weight"], use_xla=use_xla)
+                    return tally._replace(last_step=last)
+
+                return tf.cond(tally.has_stopped, lambda: tally, step) if until else step()
+
+            return repeat(self._num_minibatches, minibatch, tally, until=until)
 
         zero = tf.zeros([])
-        start = (
-            dict.fromkeys(_SUMMED, zero),
-            dict.fromkeys(("gradient_norm", "skipped_steps"), zero),
-        )
-        sums, last_step = repeat(self._num_epochs, epoch, start)
+        last_step = dict.fromkeys(("gradient_norm", "skipped_steps"), zero)
+        tally = _Tally(dict.fromkeys(_SUMMED, zero), last_step, zero, tf.constant(False))
+        tally = repeat(self._num_epochs, epoch, tally, until=until)
         self._merge_observations(experience)
-        return metrics | executor.call(losses.means, sums) | last_step
+        metrics |= executor.call(losses.means, tally.sums) | tally.last_step
+        return metrics | ({"gradient_steps": tally.steps} if until else {})
+
+    def _count(self, tally: _Tally, sums: Metrics) -> _Tally:
+        """Takes in a minibatch, and decides whether its step is made."""
+        tally = tally._replace(sums=add(tally.sums, sums))
+        if self._target_kl is None:
+            return tally
+        # The first step is always made, or rounding alone could keep a run from learning.
+        is_over = (sums["kl"] > self._target_kl * sums["weight"]) & (tally.steps > 0)
+        return tally._replace(
+            steps=tally.steps + tf.cast(~is_over, tf.float32), has_stopped=is_over
+        )
 
     def _loss_terms(self, samples: Samples) -> Metrics:
         policy_loss = self.policy_loss(samples.log_prob, samples.old_log_prob, samples.advantage)
@@ -182,9 +227,14 @@ class RndPpoAgent(ActorCriticAgent):
                 f"{type(self).__name__}.policy_loss returned shape {policy_loss.shape}. Return one "
                 "loss for each sample; the agent takes their mean."
             )
-        value_loss = losses.value_error(samples.values, samples.returns)
+        if self._value_clipping is None:
+            value_loss = losses.value_error(samples.values, samples.returns)
+        else:
+            value_loss = losses.clipped_value_error(
+                samples.values, samples.old_values, samples.returns, self._value_clipping
+            )
         loss = (
-            policy_loss + self._value_weight * value_loss - self._entropy_weight * samples.entropy
+            policy_loss + self._value_weight * value_loss - self._entropy_weight() * samples.entropy
         )
         ratio = losses.probability_ratio(samples.log_prob, samples.old_log_prob)
         return {

@@ -6,6 +6,7 @@ import tensorflow as tf
 from tf_agents.trajectories import trajectory
 
 from tfa_ext.agents import advantages
+from tfa_ext.agents.schedule import Schedule
 from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor, Metrics, dim
@@ -31,13 +32,14 @@ class TargetMaker(tf.Module):
         self,
         executor: Executor,
         bonus: Bonus | None,
+        bonus_schedule: Schedule | None,
         gamma: float,
         gae_lambda: float,
         reward_transform: str,
         standardize: bool,
     ) -> None:
         super().__init__(name="target_maker")
-        self._executor, self._bonus = executor, bonus
+        self._executor, self._bonus, self._schedule = executor, bonus, bonus_schedule
         self._gamma, self._gae_lambda = gamma, gae_lambda
         self._take_sign, self._standardize = reward_transform == "sign", standardize
         self._heads = ("extrinsic",) if bonus is None else ("extrinsic", "intrinsic")
@@ -95,8 +97,9 @@ class TargetMaker(tf.Module):
                 experience, bonus[1], values[..., 1], self._bonus.gamma, self._gae_lambda
             )
             per_head.append(intrinsic)
+            weight = self._bonus.coefficient * (self._schedule.factor if self._schedule else 1.0)
             watched["advantage"] = (
-                self._bonus.extrinsic_coefficient * extrinsic + self._bonus.coefficient * intrinsic
+                self._bonus.extrinsic_coefficient * extrinsic + weight * intrinsic
             )
         returns = tf.stack(per_head, -1) + values[:, :-1]
         for head, name in enumerate(self._heads):

@@ -25,16 +25,27 @@ NO_ROW = -1
 """Pads a list of rows. It must get zero weight."""
 
 
-def repeat(count: Size, body: Callable[[tf.Tensor, Any], Any], state: Any, start: int = 0) -> Any:
-    """Returns `state` after `state = body(i, state)` for each i from `start` to `count`."""
+def repeat(
+    count: Size,
+    body: Callable[[tf.Tensor, Any], Any],
+    state: Any,
+    start: int = 0,
+    until: Callable[[Any], tf.Tensor] | None = None,
+) -> Any:
+    """Returns `state` after `state = body(i, state)` for each i from `start` to `count`.
+
+    It ends early once `until(state)` holds, which it must not at first.
+    """
     if tf.executing_eagerly():
         for i in range(start, int(count)):
             state = body(tf.constant(i), state)
+            if until and until(state):
+                break
         return state
     if isinstance(count, int) and count <= start + 1:
         return body(tf.constant(start), state) if count > start else state
     loop = tf.while_loop(
-        lambda i, _: i < count,
+        lambda i, state: (i < count) & ~until(state) if until else i < count,
         lambda i, state: (i + 1, body(i, state)),
         (tf.constant(start), state),
         parallel_iterations=1,  # more would hold several chunks in memory at once

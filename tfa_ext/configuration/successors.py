@@ -7,7 +7,7 @@ from tfa_ext.errors import ConfigError
 
 _WIDTHS = "Set ActorCriticNetwork.hidden_sizes."
 _PAIR = "Give both networks to a NetworkPair, as the agent's network."
-_CLIPPED = "There is no KL penalty. Set RndPpoAgent.clip_ratio."
+_CLIPPED = "There is no KL penalty. RndPpoAgent.target_kl ends an update at a KL."
 _PENALTY = "Give your own network's layers a kernel_regularizer, which joins the loss."
 _ALWAYS_GAE = "GAE is always on. RndPpoAgent.gae_lambda = 1 gives plain returns."
 _SCALE = "Set RndPpoAgent.reward_transform = 'scale'."
@@ -53,7 +53,7 @@ SUCCESSORS = {
     "adaptive_kl_target": _CLIPPED,
     "adaptive_kl_tolerance": _CLIPPED,
     "gradient_clipping": "Set Adam.max_gradient_norm.",
-    "value_clipping": "Values are not clipped. Lower RndPpoAgent.value_coefficient instead.",
+    "value_clipping": "Set RndPpoAgent.value_clipping.",
     "check_numerics": "Steps that are not finite are always caught.",
     "compute_value_and_advantage_in_train": _NOT_NEEDED,
     "update_normalizers_in_train": _NOT_NEEDED,

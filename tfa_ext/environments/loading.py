@@ -93,6 +93,8 @@ def load_environment(
             definition.make, seeds, definition.preprocessing, phases.poll
         )
         place = "in-process"
+        if num_envs > 1 and limits.cpu_limit() > 1:
+            phases.suggest_workers()
     _give_notices(definition, running.layout)
     return batched.BatchedEnvironment(
         running, num_envs, _protocol(definition, running.layout, place)

@@ -1,6 +1,8 @@
 """TensorBoard events, under the names that TF-Agents' own scripts use."""
 
+import ast
 import contextlib
+import io
 import os
 import time
 from collections.abc import Mapping
@@ -8,7 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2
+from tensorboard.plugins.hparams import summary_v2
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+SETTINGS_FILE = "events.out.tfevents.settings"
+"""In the run folder itself, so that HParams shows the metrics of both `train/` and `eval/`."""
 
 _TRAIN_TAGS = {
     "episode_return": "Metrics/AverageReturn",
@@ -53,3 +59,22 @@ class EventWriter(contextlib.ExitStack):
     def _emit(self, name: str, event: event_pb2.Event) -> None:
         event.wall_time = time.time()
         self._writers[name].write(event.SerializeToString())
+
+
+def settings_events(settings: Mapping[str, str]) -> bytes:
+    """The content of `SETTINGS_FILE`, from the text of each setting."""
+    summary = summary_v2.hparams_pb({name: _plain(text) for name, text in settings.items()})
+    content = io.BytesIO()
+    for fields in ({"file_version": "brain.Event:2"}, {"summary": summary}):
+        event = event_pb2.Event(wall_time=time.time(), **fields)
+        RecordWriter(content).write(event.SerializeToString())
+    return content.getvalue()
+
+
+def _plain(text: str) -> bool | float | str:
+    """HParams can sort and filter numbers and switches. Anything else is text to it."""
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):  # such as a reference to a configurable
+        return text
+    return value if isinstance(value, bool | int | float | str) else text

@@ -38,6 +38,7 @@ class Collector:
         storage, step = self._storage, self._step
         actor.refresh()
         for t in range(self._length + 1):
+            phases.at_rollout_step(t, self._length)
             is_transition = t < self._length
             observation = step.observation
             observation = tf.nest.flatten(observation) if self._is_nested else [observation]

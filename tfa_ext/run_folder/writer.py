@@ -10,8 +10,7 @@ from typing import Any
 
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
-from tfa_ext.reporting import run_files
-from tfa_ext.reporting.events import EventWriter
+from tfa_ext.reporting import events, run_files
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import FORMAT_VERSION, Checkpoints, Counters, Snapshot
 from tfa_ext.run_folder.lock import HeldFolder
@@ -87,7 +86,10 @@ class RunWriter(contextlib.ExitStack):
                         kept.write(_line(record))
                         self._logged_steps = record["env_steps"]
             self._metrics = self._files.enter_context(metrics.open("a+b", buffering=0))
-            self._events = self._files.enter_context(EventWriter(self.root, counters.env_steps))
+            writer = events.EventWriter(self.root, counters.env_steps)
+            self._events = self._files.enter_context(writer)
+            with atomic.atomic_file(self.root / events.SETTINGS_FILE) as file:
+                file.write(events.settings_events(self._settings))
         atomic.write_text(self.root / run_files.CONFIG, config_text)
         # The first export traces. Doing it now keeps the save after Ctrl+C quick.
         self._write(lambda: self._exporter.export(self.root / "policy"))

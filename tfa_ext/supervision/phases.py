@@ -122,6 +122,17 @@ def poll(environment: int | None = None) -> None:
         check_stop()
 
 
+def at_rollout_step(step: int, length: int) -> None:
+    """Says how far a rollout is, for the heartbeat."""
+    slots = status.slots
+    slots[status.ROLLOUT_STEP], slots[status.ROLLOUT_LENGTH] = step, length * (step < length)
+
+
+def suggest_workers() -> None:
+    """Has the heartbeat of a slow rollout name `load_environment.num_workers`."""
+    status.slots[status.COULD_USE_WORKERS] = 1
+
+
 def waiting_for(index: int | None) -> None:
     """Names the environment to blame for a stall, without reporting progress."""
     status.slots[ENVIRONMENT] = NOBODY if index is None else index

@@ -29,6 +29,9 @@ SUPERVISOR_PID: Final = 13  # 0 in library use
 TRAINER_PID: Final = 14  # 0 when nothing is being watched
 RETURNED: Final = 15  # the supervised function has returned EXIT_STATUS
 EXIT_STATUS: Final = 16
+ROLLOUT_STEP: Final = 17  # steps that each environment has taken in this rollout
+ROLLOUT_LENGTH: Final = 18  # 0 outside a rollout
+COULD_USE_WORKERS: Final = 19  # several environments are stepped in turn, with cores to spare
 
 NOBODY: Final = -1
 FOR_MEMORY: Final = -1

@@ -22,6 +22,7 @@ class Watchdog:
         self._quiet = Deadline(HEARTBEAT_SECS)
         self._in_phase = Deadline(HEARTBEAT_SECS)
         self._phase_changes = 0
+        self._has_suggested_workers = False
 
     def check(self) -> str | None:
         """Prints a heartbeat if one is due. Returns the error message if the run has stalled."""
@@ -65,8 +66,21 @@ class Watchdog:
         # Loading and compiling report no progress while they work, so a short silence is no news.
         is_patient = self._idle.seconds > self._run.stall_timeout
         if idle_secs < (self._idle.seconds / 4 if is_patient else HEARTBEAT_SECS / 2):
-            return line
+            return line + self._rollout_news()
         return (
             f"{line}{self._run.culprit} (no progress for {idle_secs:.0f} s of the "
             f"{self._idle.seconds:g} s allowed)"
         )
+
+    def _rollout_news(self) -> str:
+        slots = self._run.slots
+        if not (length := slots[status.ROLLOUT_LENGTH]):
+            return ""
+        news = f", at step {slots[status.ROLLOUT_STEP]:,} of a rollout of {length:,}"
+        if slots[status.COULD_USE_WORKERS] and not self._has_suggested_workers:
+            self._has_suggested_workers = True
+            news += (
+                ". The environments take turns on one core. To step them side by side, add "
+                "--gin_param=\"load_environment.num_workers='auto'\""
+            )
+        return news

@@ -10,6 +10,7 @@ PACKAGE = Path(tfa_ext.__file__).parent
 LAYERS = [
     "cli",
     "_api",
+    "sweeps",
     "training",
     "run_folder",
     "reporting",
@@ -60,7 +61,7 @@ def test_the_run_knows_no_concrete_agent_bonus_or_optimiser():
     interfaces = ("agents.algorithm.", "agents.policy.", "bonuses.runner.", "compute.replicas.")
     concrete = ("agents", "bonuses", "compute", "kfac", "networks", "normalization")
     classes = re.compile(r"\b(RndPpoAgent|AcktrAgent|ActorCritic\w*|\w+Bonus|Kfac|FirstOrder)\b")
-    for folder in ("cli", "training", "run_folder", "reporting", "rollout"):
+    for folder in ("cli", "sweeps", "training", "run_folder", "reporting", "rollout"):
         for path in (PACKAGE / folder).glob("*.py"):
             ours = [name.removeprefix("tfa_ext.") for name in imports(path)]
             reached = [name for name in ours if name.startswith(concrete)]

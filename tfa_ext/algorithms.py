@@ -1,13 +1,14 @@
 """The algorithms that a run can use. Loads no TensorFlow, so the command line reads it at once."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 
 class Flag(NamedTuple):
     """A flag of a training command. It sets the `train_eval` setting of its name."""
 
-    kind: Literal["text", "count", "switch"]
+    kind: Literal["text", "texts", "count", "switch"]
     help: str
     stands_for: str | None = None  # the gin name that the setting is another name for
 
@@ -21,6 +22,24 @@ class Entry(NamedTuple):
     presets: str  # the folder with a default preset for each kind of environment
     flags: Mapping[str, Flag] = {}
     games: Mapping[str, str] = {}  # a preset of its own, for each id that holds the key
+    title: Callable[[Mapping[str, str]], str] | None = None  # in a report, from a run's settings
+
+
+def _ppo_title(settings: Mapping[str, str]) -> str:
+    if settings.get("RndPpoAgent.use_rnd") == "False":
+        return "PPO"
+    bonus = _class_in(settings.get("RndPpoAgent.bonus", "None"))
+    return "RND-PPO" if bonus in ("None", "RndBonus") else f"PPO + {bonus}"
+
+
+def _acktr_title(settings: Mapping[str, str]) -> str:
+    base = "ACKTR" if any(name.startswith("Kfac.") for name in settings) else "A2C"
+    bonus = _class_in(settings.get("AcktrAgent.bonus", "None"))
+    return base if bonus == "None" else f"{base} + {bonus}"
+
+
+def _class_in(binding: str) -> str:
+    return "own bonus" if binding.startswith("%") else re.sub(r"^@(.*\.)?|\(\)$", "", binding)
 
 
 _RETIRED = Flag("count", "From the 2019 script. Accepted without effect.")
@@ -42,12 +61,14 @@ TABLE = {
             "norm_init_episodes": _RETIRED,
         },
         {"MontezumaRevenge": "rnd/montezuma.gin"},
+        _ppo_title,
     ),
     "acktr": Entry(
         "train ACKTR, or A2C",
         "tfa_ext.agents.acktr:AcktrAgent",
         "tfa_ext.agents.on_policy:OnPolicy",
         "acktr",
+        title=_acktr_title,
     ),
 }
 

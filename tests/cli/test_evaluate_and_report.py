@@ -1,17 +1,14 @@
 import base64
 import json
-import shutil
 import subprocess
 import sys
 
 import imageio_ffmpeg
 import numpy as np
 import pytest
-from commands import TESTS
 
 import tfa_ext
 from tfa_ext.cli import main
-from tfa_ext.reporting import comparison
 from tfa_ext.reporting.intervals import mean_interval
 from tfa_ext.training import play
 
@@ -54,31 +51,6 @@ def test_evaluate_scores_what_the_stored_weights_score(tmp_path):
     play.replay(root, "latest", True, 5, 3, None)
     returns = json.loads((root / "evaluation.json").read_text())["returns"]
     assert run.summary["eval_return"] > 150 and min(returns) > 100  # untrained, it scores about 10
-
-
-def test_seeds_share_a_curve_and_names_stay_text(tmp_path):
-    roots = [tmp_path / name for name in ("<b>one", "two", "other")]
-    changes = (
-        ("", ""),
-        ("random_seed = 0", "random_seed = 1"),
-        ("clip_ratio = 0.2", "clip_ratio = 0.3"),
-    )
-    for root, change, scores in zip(roots, changes, ([1, 3], [3, 9], [0, 0]), strict=True):
-        shutil.copytree(TESTS / "training/format_1/rnd", root)
-        config, metrics = root / "operative_config.gin", root / "metrics.jsonl"
-        config.write_text(config.read_text().replace(*change))
-        records = zip(map(json.loads, metrics.read_text().splitlines()), scores, strict=True)
-        metrics.write_text(
-            "".join(json.dumps(r | {"episode_return": s}) + "\n" for r, s in records)
-        )
-    groups = comparison.load_groups(roots)
-    assert comparison.differing_settings(groups) == ["RndPpoAgent.clip_ratio"]
-    steps, values = groups[0].aligned("episode_return")
-    assert (steps.tolist(), values.tolist()) == ([128, 192], [[1, 3], [3, 9]])
-    with pytest.raises(SystemExit, match="0"):
-        main(["report", *map(str, roots), f"--output={tmp_path / 'page.html'}"])
-    page = (tmp_path / "page.html").read_text()
-    assert "&lt;b&gt;one" in page and "<b>" not in page and "<script" not in page
 
 
 @pytest.mark.parametrize("command", [["report", "nowhere"], ["evaluate", "--root_dir=nowhere"]])

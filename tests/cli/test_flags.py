@@ -6,6 +6,7 @@ import sys
 import pytest
 from commands import TESTS, Command
 
+from tfa_ext.algorithms import TABLE
 from tfa_ext.cli.flags import TrainingFlags
 from tfa_ext.errors import ConfigError
 
@@ -17,9 +18,8 @@ def python(code):
 
 
 def test_only_given_flags_override_in_any_spelling():
-    flags = TrainingFlags(
-        "rnd", ["--env", "X-v0", "--num-timesteps=1e6", "--nouse_rnd", "--gin_param=a-b.c=1"]
-    )
+    typed = ["--env", "X-v0", "--num-timesteps=1e6", "--nouse_rnd", "--gin_param=a-b.c=1"]
+    flags = TrainingFlags("rnd", TABLE["rnd"].flags, typed)
     assert flags.overrides == {"env_name": "X-v0", "num_environment_steps": 10**6, "use_rnd": False}
     assert flags.gin_params == ["a-b.c=1"]
 
@@ -36,7 +36,7 @@ def test_only_given_flags_override_in_any_spelling():
 )
 def test_bad_flags(algorithm, argument, message):
     with pytest.raises(ConfigError, match=message):
-        TrainingFlags(algorithm, [argument])
+        TrainingFlags(algorithm, TABLE[algorithm].flags, [argument])
 
 
 def test_the_2019_command_trains_without_noise(tmp_path):
@@ -61,7 +61,7 @@ def test_importing_is_light_and_gin_names_resolve_anyway():
     result = python(
         "import signal, sys\n"
         "handler = signal.getsignal(signal.SIGINT)\n"
-        "import gin, tfa_ext.cli.train\n"
+        "import gin, tfa_ext.cli.train, tfa_ext.cli.sweep, tfa_ext.sweeps.trials\n"
         "assert 'tensorflow' not in sys.modules\n"
         "gin.parse_config('RndPpoAgent.num_epochs = 3')\n"
         "assert signal.getsignal(signal.SIGINT) is handler\n"

@@ -12,7 +12,8 @@ from tfa_ext.errors import ConfigError, Error
 _COMMANDS = {
     **{name: entry.help for name, entry in algorithms.TABLE.items()},
     "evaluate": "replay a run's policy, and record a video",
-    "report": "write an HTML page about one or more runs",
+    "sweep": "train over several settings, environments and seeds",
+    "report": "compare runs, as HTML, CSV or PDF",
     "doctor": "check the installation and the machine",
 }
 _USAGE = "\n".join(

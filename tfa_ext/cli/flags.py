@@ -1,12 +1,12 @@
 """The flags of the training commands, in Abseil's syntax like every TF-Agents script."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
-from tfa_ext.algorithms import TABLE, Flag
+from tfa_ext.algorithms import Flag
 from tfa_ext.errors import ConfigError
 
 
@@ -49,15 +49,23 @@ _ALIASES = {
 
 
 class TrainingFlags:
-    """A parsed command line. `overrides` holds only the settings that were given."""
+    """A parsed command line. `overrides` holds only the settings that were given.
 
-    def __init__(self, algorithm: str, arguments: Sequence[str]) -> None:
-        self._algorithm = algorithm
-        self._settings = _SETTINGS | dict(TABLE[algorithm].flags)
+    Args:
+        command: What comes before the flags, for the usage.
+        own: The flags that the command has beyond those of every training command.
+        arguments: What the user typed.
+    """
+
+    def __init__(self, command: str, own: Mapping[str, Flag], arguments: Sequence[str]) -> None:
+        self._command = command
+        self._settings = _SETTINGS | dict(own)
         values = flags.FlagValues()
         for name, (kind, text, _) in self._settings.items():
             if kind == "switch":
                 flags.DEFINE_bool(name, None, text, values)
+            elif kind == "texts":
+                flags.DEFINE_multi_string(name, None, text, values)
             else:
                 parser = _Count() if kind == "count" else flags.ArgumentParser()
                 flags.DEFINE(parser, name, None, text, values)
@@ -78,7 +86,7 @@ class TrainingFlags:
         texts = {name: flag.help for name, flag in self._settings.items()} | _REPEATABLE | _SWITCHES
         return "\n".join(
             [
-                f"usage: tfa-ext {self._algorithm} --root_dir=DIR [flags]",
+                f"usage: tfa-ext {self._command} --root_dir=DIR [flags]",
                 *(f"  --{name:<32}{text}" for name, text in texts.items()),
             ]
         )

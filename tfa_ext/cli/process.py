@@ -20,7 +20,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 def load_package() -> None:
     """Imports everything, and lets `module:Id` and gin's `import` find the working directory."""
     _tune_allocator()
-    for pool in ("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"):  # these count the host's cores
+    for pool in limits.THREAD_VARIABLES:
         os.environ.setdefault(pool, str(limits.cpu_limit()))
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

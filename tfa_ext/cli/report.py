@@ -1,26 +1,94 @@
 """`tfa-ext report`."""
 
 import argparse
+import math
 from pathlib import Path
 
-from tfa_ext import console
-from tfa_ext.errors import ConfigError
-from tfa_ext.reporting import comparison, page
+from tfa_ext import console, errors
+from tfa_ext.reporting import charts, comparison, page, paper, run_files, stored_runs, tables
+from tfa_ext.reporting.scores import Scores, score_groups
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "tfa-ext report",
-        description="Writes one HTML page. Runs that differ only in their seed are drawn as one.",
+        description="Compares runs. Those that differ only in seed and environment are one group.",
     )
-    parser.add_argument("runs", nargs="+", type=Path, metavar="DIR", help="run folders")
-    parser.add_argument("--output", type=Path, default=Path("report.html"))
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="DIR", help="run folders, or folders that hold them")
+    add("--output", type=Path, default=Path("report.html"), help="an .html, .csv or .pdf file")
+    add(
+        "--metric",
+        choices=(run_files.EVAL_RETURN, run_files.TRAINING_RETURN),
+        help="the score; by default the first, unless a run has evaluation turned off",
+    )
+    add(
+        "--threshold",
+        action="append",
+        default=[],
+        metavar="[ENV=]RETURN",
+        help="repeatable; by default the one that Gymnasium registers",
+    )
+    add(
+        "--scale",
+        action="append",
+        default=[],
+        metavar="[ENV=]LOW,HIGH",
+        help="repeatable; the returns that count as 0 and 1 across environments",
+    )
     options = parser.parse_args(arguments)
-    text = page.render(comparison.load_groups([root.expanduser() for root in options.runs]))
     output = options.output.expanduser()
+    if (kind := output.suffix.lower()) not in (".html", ".htm", ".csv", ".pdf"):
+        raise errors.refuse("--output", str(output), "an .html, .csv or .pdf file")
+    thresholds = _by_environment("--threshold", options.threshold, 1, "CartPole-v1=475")
+    scales = _by_environment("--scale", options.scale, 2, "CartPole-v1=20,500, the lower first")
+
+    runs = stored_runs.read_runs([root.expanduser() for root in options.runs])
+    scores = score_groups(
+        comparison.group_runs(runs),
+        options.metric,
+        {name: value for name, (value,) in thresholds.items()},
+        {name: (low, high) for name, (low, high) in scales.items()},
+    )
+    for panel in scores.panels:
+        for run in (run for run in runs if run.environment == panel.name):
+            if not run_files.points(run.metrics, panel.metric):
+                console.warn(f"Notice: {run.name} has logged no {panel.metric}, so has no score.")
+    content = _render(scores, kind)
     try:
-        output.write_text(text, encoding="utf-8")
+        output.write_bytes(content)
     except OSError as error:
-        raise ConfigError(f"Cannot write {output}: {error.strerror}. Set --output.") from error
+        message = f"Cannot write {output}: {error.strerror}. Set --output."
+        raise errors.ConfigError(message) from error
     console.say(f"Wrote {output}.")
     return 0
+
+
+def _render(scores: Scores, kind: str) -> bytes:
+    if kind == ".csv":
+        return tables.as_csv(scores)
+    if len(scores.groups) > charts.NUM_LOOKS:
+        console.warn(
+            f"Notice: only {charts.NUM_LOOKS} of the {len(scores.groups)} groups can have lines "
+            "that look different. Name fewer folders for a clearer figure."
+        )
+    with charts.style():
+        return paper.render(scores) if kind == ".pdf" else page.render(scores)
+
+
+def _by_environment(
+    flag: str, texts: list[str], count: int, example: str
+) -> dict[str, list[float]]:
+    """Reads `count` rising numbers from each text. Those for every environment come under ''."""
+    found = {}
+    for text in texts:
+        name, _, rest = text.rpartition("=")
+        refusal = errors.refuse(flag, text, f"something like {example}")
+        try:
+            found[name] = numbers = [float(each) for each in rest.split(",")]
+        except ValueError as error:
+            raise refusal from error
+        is_rising = sorted(set(numbers)) == numbers
+        if len(numbers) != count or not is_rising or not all(map(math.isfinite, numbers)):
+            raise refusal
+    return found

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tfa_ext
-from tfa_ext import console
+from tfa_ext import algorithms, console
 from tfa_ext.cli import process
 from tfa_ext.cli.flags import TrainingFlags
 from tfa_ext.configuration import files
@@ -14,7 +14,7 @@ from tfa_ext.supervision.process.supervisor import run_supervised
 
 def main(algorithm: str, arguments: Sequence[str]) -> int:
     """Checks what can be checked at once, then trains in a supervised process."""
-    flags = TrainingFlags(algorithm, arguments)
+    flags = TrainingFlags(algorithm, algorithms.TABLE[algorithm].flags, arguments)
     if flags.wants_help:
         console.say(flags.usage())
         return 0

@@ -121,6 +121,13 @@ class Bindings:
         """The names that the user has bound."""
         return {_name(key) for key in self._origins.keys() - self._defaults - self._unasked}
 
+    def usual_name(self, name: str) -> str:
+        """How `operative_values` names a setting or a macro, without any scope of a setting."""
+        if "." not in name:
+            return name
+        key = ("", *_key(name)[1:])
+        return _name(self._aliases.get(key, key))
+
     def bind(self, name: str, value: Any, origin: str) -> None:
         """Binds any Python object."""
         with _blaming(origin):

@@ -1,84 +1,199 @@
-"""The report's charts, as SVG."""
+"""The report's charts, as Matplotlib figures. Make and save them inside `style()`."""
 
-import io
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tfa_ext.reporting import tables
+from tfa_ext.reporting.aggregates import Estimate
 from tfa_ext.reporting.comparison import Group
 from tfa_ext.reporting.extras import import_extra
 from tfa_ext.reporting.intervals import mean_interval
+from tfa_ext.reporting.scores import FEW_SEEDS, Scores
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", ":")
-_PHASES = ("collect", "train", "invert", "all-reduce", "evaluate", "save", "compile")
+_DASHES = ("solid", "dashed", "dotted")
+NUM_LOOKS = len(COLOURS) * len(_DASHES)
+_PHASES = {
+    "collect": "#332288",
+    "train": "#88CCEE",
+    "invert": "#44AA99",
+    "all-reduce": "#117733",
+    "evaluate": "#DDCC77",
+    "save": "#CC6677",
+    "compile": "#BBBBBB",
+}
+_STEPS = "Agent steps"
+_WIDTH = 7.0  # inches: the text of a two-column paper
+_STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eee",
+    "legend.frameon": False,
+    "text.parse_math": False,  # a $ in a name stays a $
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+}
 
 
-def curves(groups: Sequence[Group], key: str, log: bool = False) -> str | None:
-    """Each group's mean over seeds, in its 95% interval. None if no run logged `key`."""
-    figure, axes = _figure("Agent steps, warm-up included")
-    unit = 2**30 if key == "rss_bytes" else 1
-    for index, group in enumerate(groups):
-        if (found := group.aligned(key)) is None:
-            continue
-        steps, (mean, half_width) = found[0], mean_interval(found[1] / unit)
-        colour, dash = COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
-        axes.plot(steps, mean, dash, color=colour, marker="." if len(steps) < 15 else "")
-        # An interval that reaches below zero has no place on a logarithmic axis: show the range.
-        band = (found[1].min(0), found[1].max(0)) if log else (mean - half_width, mean + half_width)
-        axes.fill_between(steps, *band, color=colour, alpha=0.15, linewidth=0)
-        if key == "rss_bytes":
-            plan = max(run.summary["planned_peak_bytes"] for run in group.runs)
-            axes.axhline(plan / unit, color=colour, linestyle=":")
-    if not axes.lines:
+def style() -> contextlib.AbstractContextManager[None]:
+    return import_extra("matplotlib", "matplotlib").rc_context(_STYLE)
+
+
+def look(index: int) -> tuple[str, str]:
+    """The colour and the line style of a group."""
+    return COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
+
+
+def new_figure(width: float, height: float) -> Any:
+    module = import_extra("matplotlib.figure", "matplotlib")
+    return module.Figure((width, height), layout="constrained")
+
+
+def learning_curves(scores: Scores) -> Any:
+    """A panel for each environment, above one legend."""
+    count, labels = len(scores.panels), [group.label for group in scores.groups]
+    columns = 2 if count == 4 else min(count, 3)
+    rows = math.ceil(count / columns)
+    legend_columns = max(1, min(len(labels), 100 // (max(map(len, labels)) + 8)))
+    legend_height = 0.2 * math.ceil(len(labels) / legend_columns)
+    figure = new_figure(_WIDTH, (3.2, 2.6, 2.0)[columns - 1] * rows + legend_height + 0.1)
+    for index, panel in enumerate(scores.panels):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        _draw(axes, scores.groups, panel.name, panel.metric)
+        axes.set(title=panel.name, ylabel=tables.METRIC_NAMES[panel.metric])
+        if panel.threshold is not None:
+            limits = axes.get_ylim()  # a threshold far out of reach must not flatten the curves
+            axes.axhline(panel.threshold, color="#777", linestyle="dotted", linewidth=0.8)
+            axes.set_ylim(limits)
+    line = import_extra("matplotlib.lines", "matplotlib").Line2D
+    looks = map(look, range(len(labels)))
+    handles = [line([], [], color=colour, linestyle=dash) for colour, dash in looks]
+    figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns)
+    return figure
+
+
+def curves_note(scores: Scores) -> str:
+    counts = {len(result.runs) for panel in scores.panels for result in panel.results}
+    sentences = {
+        "A thick line is the mean over a group's seeds.": max(counts, default=1) > 1,
+        "A thin line is one seed.": any(1 < count <= FEW_SEEDS for count in counts),
+        "A band is the mean's 95% interval, or on a logarithmic axis the seeds' range.": any(
+            count > FEW_SEEDS for count in counts
+        ),
+        "Steps include any warm-up.": True,
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+def standings(scores: Scores) -> Any:
+    """The interquartile means, and beside them the leader's probability of improvement."""
+    entries = scores.standings
+    figure = new_figure(_WIDTH, 0.3 * len(entries) + 0.8)
+    means, *chances = figure.subplots(1, min(len(entries), 2), sharey=True, squeeze=False)[0]
+    labels = [group.label for group in scores.groups]
+    for row, entry in enumerate(entries):
+        colour = look(labels.index(entry.group.label))[0]
+        _interval(means, row, entry.interquartile_mean, colour)
+        if entry.chance_of_leader is not None:
+            _interval(chances[0], row, entry.chance_of_leader, colour)
+    means.set_yticks(range(len(entries)), [entry.group.label for entry in entries])
+    means.set(ylim=(len(entries) - 0.5, -0.5), xlabel="Interquartile mean\nof scaled scores")
+    for axes in (means, *chances):
+        axes.tick_params(axis="y", length=0)
+    for axes in chances:
+        axes.axvline(0.5, color="#777", linestyle="dotted", linewidth=0.8)
+        axes.set(xlim=(-0.03, 1.03), xlabel="Probability that\nthe first is better")
+    return figure
+
+
+def curves(groups: Sequence[Group], environment: str, key: str, log: bool) -> Any:
+    """Any one metric. None if no run on the environment logged it."""
+    if not any(len(run.series(key)) for group in groups for run in group.on(environment)):
         return None
-    if log:
-        axes.set_yscale("log", nonpositive="mask")
+    figure, unit = new_figure(4.2, 2.7), 2**30 if key == "rss_bytes" else 1
+    axes = figure.subplots()
+    _draw(axes, groups, environment, key, log, unit)
+    if key == "rss_bytes":
+        for index, group in enumerate(groups):
+            if plans := [run.summary["planned_peak_bytes"] for run in group.on(environment)]:
+                axes.axhline(max(plans) / unit, color=look(index)[0], linestyle="dotted")
     if key in ("rss_bytes", "steps_per_sec"):
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-    axes.xaxis.set_major_formatter(
-        import_extra("matplotlib.ticker", "matplotlib").EngFormatter(sep="")
-    )
-    return _svg(figure)
+        axes.set_ylim(0, max(max(line.get_ydata()) for line in axes.lines) * 1.08)
+    return figure
 
 
-def time_by_phase(groups: Sequence[Group]) -> str:
-    figure, axes = _figure("Seconds, mean over seeds")
-    labels, left = [str(number + 1) for number in range(len(groups))], np.zeros(len(groups))
-    for phase, colour in zip(
-        _PHASES,
-        ("#332288", "#88CCEE", "#44AA99", "#117733", "#DDCC77", "#CC6677", "#BBBBBB"),
-        strict=True,
-    ):
+def time_by_phase(groups: Sequence[Group], environment: str) -> Any:
+    present = [(number, runs) for number, g in enumerate(groups, 1) if (runs := g.on(environment))]
+    figure, left = new_figure(4.2, 2.7), np.zeros(len(present))
+    axes = figure.subplots()
+    for phase, colour in _PHASES.items():
         secs = [
-            np.mean([sum(m.get(f"secs_{phase}", 0) for m in run.metrics) for run in group.runs])
-            for group in groups
+            np.mean([sum(m.get(f"secs_{phase}", 0) for m in run.metrics) for run in runs])
+            for _, runs in present
         ]
         if any(secs):
-            axes.barh(labels, secs, 0.6, left, label=phase, color=colour)
+            axes.barh([str(n) for n, _ in present], secs, 0.6, left, label=phase, color=colour)
             left += secs
     axes.invert_yaxis()
-    axes.set_ylabel("Group")
+    axes.set(xlabel="Seconds, mean over seeds", ylabel="Group")
     if left.any():
-        figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    return _svg(figure)
+        figure.legend(loc="outside upper center", ncols=3)
+    return figure
 
 
-def _figure(x_label: str) -> tuple[Any, Any]:
-    figure = import_extra("matplotlib.figure", "matplotlib").Figure((4.6, 3), layout="constrained")
-    axes = figure.subplots()
-    axes.set_xlabel(x_label)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_axisbelow(True)
-    axes.grid(color="#eee")
-    return figure, axes
+def _draw(
+    axes: Any, groups: Sequence[Group], environment: str, key: str, log: bool = False, unit: int = 1
+) -> None:
+    """The axes span what was measured, however wide an interval is."""
+    bands = []
+    for index, group in enumerate(groups):
+        seeds = [rows / (1, unit) for run in group.on(environment) if len(rows := run.series(key))]
+        if not seeds:
+            continue
+        colour, dash = look(index)
+        line = {"color": colour, "linestyle": dash}
+        for rows in seeds:
+            axes.update_datalim(rows)
+            if 1 < len(seeds) <= FEW_SEEDS:
+                axes.plot(*rows.T, **line, linewidth=0.6, alpha=0.45, marker=_marker(rows))
+        steps, values = aligned(seeds)
+        mean, half_width = mean_interval(values)
+        axes.plot(steps, mean, **line, linewidth=1.7, marker=_marker(steps), zorder=3)
+        if len(seeds) > FEW_SEEDS:
+            ends = (values.min(0), values.max(0)) if log else (mean - half_width, mean + half_width)
+            bands.append((steps, ends, colour))
+    if log and any((line.get_ydata() > 0).any() for line in axes.lines):
+        axes.set_yscale("log", nonpositive="mask")
+    axes.autoscale_view()
+    axes.set(xlim=(0, None), ylim=axes.get_ylim(), xlabel=_STEPS)
+    for steps, ends, colour in bands:
+        axes.fill_between(steps, *ends, color=colour, alpha=0.15, linewidth=0)
+    ticker = import_extra("matplotlib.ticker", "matplotlib")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
 
 
-def _svg(figure: Any) -> str:
-    text = io.StringIO()
-    figure.savefig(
-        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
-    return text.getvalue()[text.getvalue().index("<svg") :]
+def aligned(seeds: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Steps `[S]` that all the seeds' rows cover, and each seed's values there `[seeds, S]`."""
+    start, end = max(rows[0, 0] for rows in seeds), min(rows[-1, 0] for rows in seeds)
+    steps = np.unique(np.clip(seeds[0][:, 0], min(start, end), end))
+    return steps, np.array([np.interp(steps, *rows.T) for rows in seeds])
+
+
+def _marker(points: np.ndarray) -> str:
+    return "." if len(points) == 1 else ""
+
+
+def _interval(axes: Any, row: int, estimate: Estimate, colour: str) -> None:
+    if estimate.low is not None:
+        ends = (estimate.low, estimate.high)
+        axes.plot(ends, (row, row), color=colour, linewidth=7, alpha=0.45, solid_capstyle="butt")
+    axes.plot(estimate.value, row, "o", color=colour, markersize=5)

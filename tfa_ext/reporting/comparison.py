@@ -1,110 +1,105 @@
-"""Reads run folders, and groups those that differ only in their seed."""
+"""Groups the runs that differ only in their seed and environment, and names each group."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-import numpy as np
+from tfa_ext import algorithms, console
+from tfa_ext.reporting.stored_runs import StoredRun
 
-from tfa_ext import console
-from tfa_ext.errors import ConfigError
-from tfa_ext.reporting import run_files
-
-_PER_RUN = ("train_eval.root_dir", "train_eval.random_seed")
-_MOST_POINTS = 200
-_SUMMARY_KEYS = {
-    *("env_name", "status", "env_steps", "wall_secs", "eval_return", "best_eval_return"),
-    *("peak_rss_bytes", "planned_peak_bytes"),
-}
-
-
-@dataclasses.dataclass
-class StoredRun:
-    name: str
-    seed: str
-    summary: dict[str, Any]
-    metrics: list[dict[str, Any]]
-    evaluation: dict[str, Any]
-    routes: bytes | None  # a PNG file
-
-    def series(self, key: str) -> np.ndarray:
-        """Rows of (steps including the warm-up, value), averaged down to a drawable number."""
-        rows = np.array(
-            [
-                (m["env_steps"] + m.get("warm_up_steps", 0), m[key])
-                for m in self.metrics
-                if isinstance(m.get(key), int | float)
-            ]
-        )
-        if len(rows) <= _MOST_POINTS:
-            return rows
-        return np.array([part.mean(0) for part in np.array_split(rows, _MOST_POINTS)])
+# These say where and on what a run trained, or change its results only by rounding.
+_NOT_COMPARED = (
+    *(".root_dir", ".random_seed", ".env_name", ".env_kwargs", ".memory_limit_gb", ".chunk_size"),
+    *(".num_threads", ".num_workers", ".num_devices", ".stall_timeout_secs"),
+    *(".checkpoint_interval_secs", ".keep_checkpoints", ".log_interval_steps"),
+)
+_MOST_NAMED = 3
+_LONGEST_VALUE = 40
 
 
 @dataclasses.dataclass
 class Group:
     label: str
-    settings: dict[str, str]
     runs: list[StoredRun]
 
-    def aligned(self, key: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """Steps `[S]` that all seeds cover, and each seed's values there `[seeds, S]`."""
-        series = [rows for run in self.runs if len(rows := run.series(key))]
-        if not series:
-            return None
-        start, end = max(rows[0, 0] for rows in series), min(rows[-1, 0] for rows in series)
-        steps = np.unique(np.clip(series[0][:, 0], min(start, end), end))
-        return steps, np.array([np.interp(steps, *rows.T) for rows in series])
+    def on(self, environment: str) -> list[StoredRun]:
+        return [run for run in self.runs if run.environment == environment]
 
 
-def load_groups(roots: Sequence[Path]) -> list[Group]:
-    """Leaves out, with a warning, each folder that cannot be read, unless none can."""
-    groups: list[Group] = []
-    problems = []
-    for root in dict.fromkeys(path.resolve() for path in roots):
-        try:
-            run, settings = _read_run(root)
-        except ConfigError as error:
-            problems.append(str(error))
-            continue
-        shared = {name: value for name, value in settings.items() if name not in _PER_RUN}
-        group = next((each for each in groups if each.settings == shared), None)
-        if group is None:
-            groups.append(group := Group(str(len(groups) + 1), shared, []))
-        group.runs.append(run)
-    if not groups:
-        raise ConfigError("\n".join(problems))
-    for problem in problems:
-        console.warn(f"Warning: a folder is left out. {problem}")
-    for group in groups:
-        more = f" and {len(group.runs) - 1} more" if len(group.runs) > 1 else ""
-        group.label += f": {group.runs[0].name}{more}"
+def environments(groups: Sequence[Group]) -> list[str]:
+    return sorted({run.environment for group in groups for run in group.runs})
+
+
+def compared_settings(run: StoredRun) -> dict[str, str]:
+    return {name: text for name, text in run.settings.items() if not name.endswith(_NOT_COMPARED)}
+
+
+def group_runs(runs: Sequence[StoredRun]) -> list[Group]:
+    """Only what differs on one environment parts groups, since each has its own defaults."""
+    by_title = collections.defaultdict(list)
+    for run in runs:
+        by_title[_title(run)].append(run)
+    groups = []
+    for title, alike in by_title.items():
+        names = _differing(alike)
+        members = collections.defaultdict(list)
+        for run in alike:
+            members[tuple(run.settings.get(name) for name in names)].append(run)
+        for values in sorted(members, key=lambda values: list(map(_order, values))):
+            groups.append(Group(_label(title, names, values), members[values]))
+    counts = collections.Counter(group.label for group in groups)
+    for number, group in enumerate(groups, 1):
+        if counts[group.label] > 1:  # what tells them apart was cut from the label
+            group.label += f" (group {number})"
+        _warn_of_repeats(group)
     return groups
 
 
-def _read_run(root: Path) -> tuple[StoredRun, dict[str, str]]:
-    summary = run_files.read_json(root / run_files.SUMMARY)
-    if missing := _SUMMARY_KEYS - summary.keys():
-        raise ConfigError(
-            f"{root / run_files.SUMMARY} lacks {min(missing)}. Give the root_dir of a run."
-        )
-    settings = run_files.read_settings(root)
-    played, routes = root / run_files.EVALUATION, root / run_files.ROUTES
+def _title(run: StoredRun) -> str:
+    entry = algorithms.TABLE.get(run.summary["algorithm"])
+    return entry.title(run.settings) if entry and entry.title else run.summary["algorithm"]
+
+
+def _differing(runs: Sequence[StoredRun]) -> list[str]:
+    """Those with the most values come first. A setting that a run did not use is no difference."""
+    values = collections.defaultdict(set)
+    for run in runs:
+        for name, text in compared_settings(run).items():
+            values[name, run.environment].add(text)
+    ranked = sorted(values, key=lambda key: (-len(values[key]), key))
+    return list(dict.fromkeys(key[0] for key in ranked if len(values[key]) > 1))
+
+
+def _order(text: str | None) -> tuple[float, str]:
     try:
-        run = StoredRun(
-            root.name,
-            settings.get("train_eval.random_seed", ""),
-            summary,
-            list(run_files.read_metrics(root)),
-            run_files.read_json(played) if played.exists() else {},
-            routes.read_bytes() if routes.exists() else None,
-        )
-    except OSError as error:
-        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return run, settings
+        return float(text or ""), ""
+    except ValueError:
+        return -float("inf"), text or ""
 
 
-def differing_settings(groups: Sequence[Group]) -> list[str]:
-    names = sorted({name for group in groups for name in group.settings})
-    return [name for name in names if len({group.settings.get(name) for group in groups}) > 1]
+def _label(title: str, names: Sequence[str], values: Sequence[str | None]) -> str:
+    ends = [name.rpartition(".")[2] for name in names]
+    parts = [
+        f"{end if ends.count(end) == 1 else name} = {_shorten(value)}"
+        for name, end, value in zip(names, ends, values, strict=True)
+        if value is not None
+    ]
+    if len(parts) > _MOST_NAMED:
+        more = len(parts) - _MOST_NAMED + 1
+        parts[_MOST_NAMED - 1 :] = [f"and {more} other settings"]
+    return ", ".join([title, *parts])
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else f"...{text[-_LONGEST_VALUE:]}"
+
+
+def _warn_of_repeats(group: Group) -> None:
+    first: dict[tuple[str, str], StoredRun] = {}
+    for run in group.runs:
+        twin = first.setdefault((run.environment, run.seed), run)
+        if twin is not run:
+            console.warn(
+                f"Warning: {twin.name} and {run.name} have the same settings and seed, yet count "
+                "as two seeds. Leave one out."
+            )

@@ -1,4 +1,4 @@
-"""The libraries that only video and the report page need."""
+"""Imports the libraries that only video, reports and sweeps need."""
 
 import importlib
 from typing import Any

@@ -2,14 +2,17 @@
 
 import base64
 import html
+import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tfa_ext.console import format_bytes
-from tfa_ext.reporting import charts, comparison
-from tfa_ext.reporting.comparison import Group, StoredRun
+from tfa_ext.reporting import charts, comparison, tables
+from tfa_ext.reporting.comparison import Group
 from tfa_ext.reporting.progress import format_duration
 from tfa_ext.reporting.run_files import RECENT_EPISODES
+from tfa_ext.reporting.scores import Scores
+from tfa_ext.reporting.stored_runs import StoredRun
 
 _SECTIONS = {  # heading: (metric, caption, whether its axis is logarithmic)
     "Learning": (
@@ -47,36 +50,59 @@ figure { margin: 0 } figcaption { font-weight: 600 } svg, img { width: 100%; hei
 .scroll { overflow-x: auto } table { border-collapse: collapse }
 th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #ddd }
 .key { position: sticky; top: 0; background: #fff; padding: .4rem 0 }
-.key span { border-left: 1rem solid; padding: 0 1.2rem 0 .4rem; display: inline-block }
+.key span { display: inline-block; margin-right: 1.4rem }
+.key i { display: inline-block; width: 1.8rem; border-top: 3px; margin: 0 .4rem .25rem 0 }
+.headline { max-width: 58rem; margin: 1rem 0 } .note { color: #555; max-width: 58rem }
+summary { font-size: 1.5em; font-weight: bold; margin: .83em 0; cursor: pointer }
 """
 
 
-def render(groups: Sequence[Group]) -> str:
-    title = html.escape(", ".join(dict.fromkeys(g.runs[0].summary["env_name"] for g in groups)))
-    key = "".join(
-        f'<span style="border-color: {charts.COLOURS[index % len(charts.COLOURS)]}">'
-        f"{html.escape(group.label)}</span>"
-        for index, group in enumerate(groups)
-    )
-    parts = [f'<h1>{title}</h1><div class="key">{key}</div>', _runs_table(groups)]
-    if any(len(group.runs) > 1 for group in groups):
-        parts.append(
-            "<p>A line is the mean over a group's seeds. Its band is that mean's 95% interval, "
-            "or on a logarithmic axis the range.</p>"
-        )
-    for heading, wanted in (_SECTIONS | {"Other metrics": _other_metrics(groups)}).items():
-        drawn = {caption: charts.curves(groups, metric, log) for metric, caption, log in wanted}
-        if heading == "Speed and memory":
-            drawn["Time by phase"] = charts.time_by_phase(groups)
-        figures = [_figure(caption, svg) for caption, svg in drawn.items() if svg]
-        if figures:
-            parts.append(f'<h2>{heading}</h2><div class="charts">{"".join(figures)}</div>')
-    parts += [_rooms(groups), _routes(groups), _settings(groups)]
+def render(scores: Scores) -> bytes:
+    groups, names = scores.groups, [panel.name for panel in scores.panels]
+    title = html.escape(", ".join(names))
+    parts = [
+        f"<h1>{title}</h1>",
+        _headline(charts.learning_curves(scores)),
+        _note(charts.curves_note(scores)),
+        "<h2>Scores</h2>",
+        _table(*tables.by_environment(scores)),
+    ]
+    if len(names) > 1:
+        parts.append("<h2>Across environments</h2>")
+        parts += [_headline(charts.standings(scores))] if scores.standings else []
+        parts.append(_table(*tables.across_environments(scores)))
+    parts += [_rooms(groups), _routes(groups)]
+    parts += [
+        _section(f"{name} in detail", _key(groups) + _details(groups, name), len(names) == 1)
+        for name in names
+    ]
+    parts += [_section("Runs", _runs_table(groups), len(names) == 1), _settings(groups)]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{title}</title><style>{_STYLE}</style>{''.join(parts)}</html>\n"
+    ).encode()
+
+
+def _key(groups: Sequence[Group]) -> str:
+    entry = '<span><i style="border-top-color: {}; border-top-style: {}"></i>{}: {}</span>'
+    entries = (
+        entry.format(*charts.look(index), index + 1, html.escape(group.label))
+        for index, group in enumerate(groups)
     )
+    return f'<div class="key">{"".join(entries)}</div>'
+
+
+def _details(groups: Sequence[Group], environment: str) -> str:
+    parts = []
+    for heading, wanted in (_SECTIONS | {"Other metrics": _other_metrics(groups)}).items():
+        drawn = {text: charts.curves(groups, environment, key, log) for key, text, log in wanted}
+        if heading == "Speed and memory":
+            drawn["Time by phase"] = charts.time_by_phase(groups, environment)
+        figures = [_figure(caption, _svg(figure)) for caption, figure in drawn.items() if figure]
+        if figures:
+            parts.append(f'<h3>{heading}</h3><div class="charts">{"".join(figures)}</div>')
+    return "".join(parts)
 
 
 def _other_metrics(groups: Sequence[Group]) -> list[tuple[str, str, bool]]:
@@ -85,6 +111,26 @@ def _other_metrics(groups: Sequence[Group]) -> list[tuple[str, str, bool]]:
     logged = {name for group in groups for run in group.runs for m in run.metrics for name in m}
     names = sorted(logged - placed - _BOOKKEEPING)
     return [(name, name, False) for name in names if not name.startswith("secs_")]
+
+
+def _svg(figure: Any) -> str:
+    text = io.StringIO()
+    metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", metadata=metadata)
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _headline(figure: Any) -> str:
+    return f'<figure class="headline">{_svg(figure)}</figure>'
+
+
+def _section(heading: str, markup: str, is_open: bool) -> str:
+    summary = f"<summary>{html.escape(heading)}</summary>"
+    return f"<details{' open' * is_open}>{summary}{markup}</details>"
+
+
+def _note(text: str) -> str:
+    return f'<p class="note">{html.escape(text)}</p>' if text else ""
 
 
 def _figure(caption: str, markup: str) -> str:
@@ -148,15 +194,32 @@ def _rooms(groups: Sequence[Group]) -> str:
 
 
 def _settings(groups: Sequence[Group]) -> str:
-    names = comparison.differing_settings(groups) if len(groups) > 1 else sorted(groups[0].settings)
-    rows = ([name, *(group.settings.get(name, "not used") for group in groups)] for name in names)
-    heading = "Settings that differ" if len(groups) > 1 else "Settings"
-    return f"<h2>{heading}</h2>{_table(['Setting', *(group.label for group in groups)], rows)}"
+    columns = [_values_by_setting(group) for group in groups]
+    names = sorted({name for column in columns for name in column})
+    rows = [[name, *(column.get(name, "not used") for column in columns)] for name in names]
+    if len(groups) > 1:
+        rows = [row for row in rows if len(set(row[1:])) > 1]
+    table = _table(["Setting", *(group.label for group in groups)], rows)
+    return _section("Settings that differ" if len(groups) > 1 else "Settings", table, False)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def _values_by_setting(group: Group) -> dict[str, str]:
+    """A setting that depends on the environment gives each one's value."""
+    found: dict[str, dict[str, str]] = {}
+    for run in group.runs:
+        for name, text in comparison.compared_settings(run).items():
+            found.setdefault(name, {})[run.environment] = text
+    return {
+        name: min(texts.values())
+        if len(set(texts.values())) == 1
+        else "; ".join(f"{text} on {environment}" for environment, text in texts.items())
+        for name, texts in found.items()
+    }
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], note: str = "") -> str:
     def line(cells: Sequence[Any], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(str(c))}</{tag}>" for c in cells) + "</tr>"
 
     body = "".join(line(row, "td") for row in rows)
-    return f'<div class="scroll"><table>{line(header, "th")}{body}</table></div>'
+    return f'<div class="scroll"><table>{line(header, "th")}{body}</table></div>{_note(note)}'

@@ -1,7 +1,7 @@
 """The names of a run folder's plain files, and how to read them. Needs no TensorFlow."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ METRICS = "metrics.jsonl"
 CONFIG = "operative_config.gin"
 EVALUATION = "evaluation.json"
 ROUTES = "routes.png"
+EVAL_RETURN, TRAINING_RETURN = "eval_return", "episode_return"
 RECENT_EPISODES = 100  # in a record's `episode_return` and `episode_length`
 
 
@@ -35,6 +36,21 @@ def read_metrics(root: Path) -> Iterator[dict[str, Any]]:
                 yield record
 
 
+def points(records: Iterable[dict[str, Any]], key: str) -> list[tuple[int, float]]:
+    """Pairs of (steps including the warm-up, value), for the records that have `key`."""
+    return [
+        (record["env_steps"] + record.get("warm_up_steps", 0), record[key])
+        for record in records
+        if isinstance(record.get(key), int | float)
+    ]
+
+
+def settled(records: Iterable[dict[str, Any]], key: str) -> list[dict[str, Any]]:
+    """Leaves out training returns over too few episodes: the first to end are the lucky ones."""
+    least = RECENT_EPISODES if key == TRAINING_RETURN else 0
+    return [record for record in records if record.get("episodes", 0) >= least]
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
@@ -43,8 +59,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_settings(root: Path) -> dict[str, str]:
-    """The text of each binding in the saved configuration."""
-    return saved.settings(files.read_text(root / CONFIG))
+    """The text of each binding in the saved configuration, and of those that its format implies."""
+    text = files.read_text(root / CONFIG)
+    return saved.switches(text) | saved.settings(text)
 
 
 def check_is_run(root: Path) -> None:

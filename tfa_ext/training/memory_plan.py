@@ -53,7 +53,7 @@ class MemoryPlan:
         self._items = self._itemize(*shape, self.chunking)
         if size is None:
             raise ConfigError(
-                f"The run does not fit in memory.\n{self.describe()}\n{self._advice(*shape)}",
+                f"{limits.DOES_NOT_FIT}\n{self.describe()}\n{self._advice(*shape)}",
                 "train_eval.num_parallel_environments",
                 "train_eval.rollout_length",
                 "train_eval.memory_limit_gb",

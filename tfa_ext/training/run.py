@@ -78,18 +78,34 @@ class Run:
         """Where the run is now, which is elsewhere if its folder was moved."""
         return self._writer.root if self._writer else self.settings.root_dir
 
+    @property
+    def planned_peak_bytes(self) -> int:
+        return self._plan.total
+
+    def settings_in_force(self) -> dict[str, str]:
+        """The text of each, as a checkpoint records it."""
+        values = self._bindings.operative_values()
+        values["train_eval.env_name"] = repr(self._info.env_id)
+        for argument in ("env_kwargs", "wrappers", "max_episode_steps", "backend"):
+            name = f"load_environment.{argument}"
+            values[name] = self._bindings.text(name)
+        return values
+
     def rehearse(self) -> None:
         """The end of a dry run: checks `init_from`, and shows the protocol and unused bindings."""
         root = self.settings.root_dir
         if not (root and Checkpoints(root / "checkpoints").exist()):
-            self._start_from_other_run(self._values())
+            self._start_from_other_run(self.settings_in_force())
         with contextlib.ExitStack() as stack:
             self._describe(self._load(stack, min(2, self._num_envs), 0, 0))
 
     def start(self, watching: Watching, stack: contextlib.ExitStack) -> None:
         """Restores any earlier state, and opens the environments and the folder on `stack`."""
         settings, self._watching = self.settings, watching
-        checkpoints, values = Checkpoints(settings.root_dir / "checkpoints"), self._values()
+        checkpoints, values = (
+            Checkpoints(settings.root_dir / "checkpoints"),
+            self.settings_in_force(),
+        )
         folder = (
             stack.enter_context(lock_folder(settings.root_dir)) if self._workers.is_chief else None
         )
@@ -152,15 +168,6 @@ class Run:
             f"chunks of {self._plan.chunking.size}"
         )
         console.say(self._plan.describe())
-
-    def _values(self) -> dict[str, str]:
-        """The settings that a checkpoint records."""
-        values = self._bindings.operative_values()
-        values["train_eval.env_name"] = repr(self._info.env_id)
-        for argument in ("env_kwargs", "wrappers", "max_episode_steps", "backend"):
-            name = f"load_environment.{argument}"
-            values[name] = self._bindings.text(name)
-        return values
 
     def _start_from_other_run(self, values: dict[str, str]) -> None:
         if (root := self.settings.init_from) is None:

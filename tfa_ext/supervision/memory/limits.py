@@ -13,6 +13,8 @@ from tfa_ext.supervision.memory.cgroups import Cgroups
 from tfa_ext.supervision.process import tree
 
 LIMIT_SETTING = "train_eval.memory_limit_gb"
+DOES_NOT_FIT = "The run does not fit in memory."
+THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")  # else the host's cores
 MARGIN_FRACTION = 0.05
 MIN_MARGIN_BYTES = 128 * 2**20
 

@@ -1,0 +1,189 @@
+"""What a report says of several runs."""
+
+import csv
+import itertools
+import re
+
+import numpy as np
+import pytest
+from commands import TESTS
+from stand_in_run import write_run
+
+from tfa_ext.cli import main
+from tfa_ext.reporting import aggregates, charts, comparison, stored_runs
+from tfa_ext.reporting.scores import score_groups
+
+CURVES = {  # by learning rate and environment, one for each seed
+    ("0.01", "CartPole-v1"): [[20, 480, 500], [20, 100, 490], [20, 30, 260]],
+    ("0.01", "Acrobot-v1"): [[-500, -90, -100], [-400, -300, -200], [-450, -400, -300]],
+    ("0.002", "CartPole-v1"): [[20, 40, 140], [25, 30, 260], [30, 30, 20]],
+    ("0.002", "Acrobot-v1"): [[-500, -500, -400], [-500, -450, -300], [-500, -500, -500]],
+}
+
+
+def write(root, environment, seed, scores, others=(), **options):
+    settings = {"train_eval.env_name": repr(environment), "train_eval.random_seed": str(seed)}
+    write_run(root, settings | dict(others), scores, **options)
+
+
+def report(*arguments, status=0):
+    with pytest.raises(SystemExit, match=f"^{status}$"):
+        main(["report", *map(str, arguments)])
+
+
+def table(root, *flags):
+    report(root, f"--output={root / 'table.csv'}", *flags)
+    with open(root / "table.csv", newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def groups(*roots):
+    return comparison.group_runs(stored_runs.read_runs(roots))
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    for (rate, environment), seeds in CURVES.items():
+        for seed, scores in enumerate(seeds):
+            others = {
+                "Adam.learning_rate": rate,
+                "RndPpoAgent.gamma": str(len(environment) / 20),  # as presets differ
+                "train_eval.num_threads": str(seed + 1),
+            }
+            write(tmp_path / rate / environment / f"s{seed}", environment, seed, scores, others)
+    return tmp_path
+
+
+def test_the_table_has_scores_steps_and_aggregates(sweep):
+    rows = {(row["environment"], row["group"].split(" = ")[1]): row for row in table(sweep)}
+    assert {row["group"] for row in rows.values()} == {
+        *("RND-PPO, learning_rate = 0.002", "RND-PPO, learning_rate = 0.01")
+    }
+    pole, arm = rows["CartPole-v1", "0.01"], rows["Acrobot-v1", "0.01"]
+    assert float(pole["score"]) == pytest.approx(1250 / 3) and float(arm["score"]) == -200
+    reached = ("threshold", "steps_to_threshold", "seeds_at_threshold")
+    assert [pole[key] for key in reached] == ["475.0", "300", "2"]
+    assert [arm[key] for key in reached] == ["-100.0", "", "1"]
+    # Scaled from 20 to 500 and from -500 to -100, the six are 1, 47/48, 1/2 and 1, 3/4, 1/2.
+    leader, other = rows["all", "0.01"], rows["all", "0.002"]
+    assert float(leader["score"]) == pytest.approx((1 + 47 / 48 + 0.75 + 0.5) / 4)
+    assert float(leader["score_low"]) < float(leader["score"]) < float(leader["score_high"])
+    assert float(other["leader_improves"]) == pytest.approx(8.5 / 9)
+
+
+def test_thresholds_and_scales_can_be_given(sweep):
+    flags = ("--threshold=-350", "--threshold=CartPole-v1=90", "--scale=-500,500")
+    *rows, leader, _ = table(sweep, *flags)
+    assert [row["steps_to_threshold"] for row in rows] == ["", "200", "300", "200"]
+    assert float(leader["score"]) == pytest.approx((0.3 + 0.4 + 0.76 + 0.99) / 4)
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--output=table.xlsx", ".html, .csv or .pdf"),
+        ("--threshold=Pong=3", "They are on: Acrobot-v1, CartPole-v1"),
+        ("--threshold=nan", "CartPole-v1=475"),
+        ("--scale=5,1", "the lower first"),
+    ],
+)
+def test_a_bad_flag_is_refused(sweep, monkeypatch, capsys, flag, words):
+    monkeypatch.chdir(sweep)
+    report(sweep, flag, status=2)
+    assert words in capsys.readouterr().err and not list(sweep.glob("*.[a-z]*"))
+
+
+def test_an_unfinished_group_is_marked_and_not_ranked(sweep):
+    others = {"Adam.learning_rate": "0.5"}
+    for name in ("CartPole-v1", "Acrobot-v1"):
+        write(sweep / "pruned" / name, name, 0, [9000], others, status="interrupted")
+    rows = [row for row in table(sweep) if row["group"].endswith("0.5")]
+    assert [(row["environment"], row["unfinished"]) for row in rows] == [
+        *(("Acrobot-v1", "1"), ("CartPole-v1", "1"))
+    ]
+
+
+def test_training_returns_count_towards_a_threshold_only_from_100_episodes(tmp_path):
+    write(tmp_path / "a", "CartPole-v1", 0, [500, 400, 480], key="episode_return")
+    (row,) = table(tmp_path)
+    assert (row["metric"], row["steps_to_threshold"]) == ("episode_return", "300")
+
+
+def test_each_environment_has_axes_that_fit_its_seeds(sweep):
+    for seed in range(5):
+        others = {"Adam.learning_rate": "1"}
+        write(sweep / f"many{seed}", "CartPole-v1", seed, [20, 500 if seed else 20, 500], others)
+    with charts.style():
+        arm, pole = charts.learning_curves(score_groups(groups(sweep), None, {}, {})).axes
+    np.testing.assert_allclose([arm.get_ylim(), pole.get_ylim()], [(-520.5, -69.5), (-4, 524)])
+    drawn = [list(line.get_ydata()) for line in pole.lines]
+    assert all(seed in drawn for seed in CURVES["0.01", "CartPole-v1"]) and [20, 404, 500] in drawn
+    assert (len(arm.collections), len(pole.collections)) == (0, 1)  # only five seeds get a band
+
+
+def test_groups_are_named_by_what_differs(tmp_path):
+    for index, others in enumerate(
+        [
+            {"RndPpoAgent.use_rnd": "False"},
+            {"RndPpoAgent.bonus": "@tfa_ext.FirstVisitBonus()"},
+            {"RndPpoAgent.gamma": "0.9", "RndBonus.gamma": "0.9"},
+            {"RndPpoAgent.gamma": "0.8", "RndBonus.gamma": "0.7"},
+            {"train_eval.algorithm": "'acktr'", "RMSprop.epsilon": "1"},
+            {"train_eval.algorithm": "'acktr'", "Kfac.damping": "1"},
+        ]
+    ):
+        write(tmp_path / str(index), "A-v0", 0, [1], others)
+    assert [group.label for group in groups(tmp_path)] == [
+        *("PPO", "PPO + FirstVisitBonus"),
+        "RND-PPO, RndBonus.gamma = 0.7, RndPpoAgent.gamma = 0.8",
+        "RND-PPO, RndBonus.gamma = 0.9, RndPpoAgent.gamma = 0.9",
+        *("A2C", "ACKTR"),
+    ]
+    stored = groups(TESTS / "training/format_1/rnd", TESTS / "training/format_1/acktr")
+    assert [group.label for group in stored] == ["RND-PPO", "ACKTR + RndBonus"]
+
+
+def test_sizes_of_a_task_are_two_environments_and_a_repeated_seed_is_named(tmp_path, capsys):
+    for name, size in (("a", 10), ("b", 20), ("c", 20)):
+        write(tmp_path / name, "Sea", 0, [1], {"load_environment.env_kwargs": f"{{'n': {size}}}"})
+    assert comparison.environments(groups(tmp_path)) == ["Sea {'n': 10}", "Sea {'n': 20}"]
+    assert "b and c have the same settings and seed" in capsys.readouterr().err
+
+
+def test_users_text_stays_text_in_every_format(tmp_path):
+    for name, environment, value in (("<b>one", "=1+1", "'<b>$\\x{$'"), ("two", "@A", "2")):
+        write(tmp_path / name, environment, 0, [-1, -2], {"Mine.value": value})
+        write(tmp_path / f"{name}-plain", environment, 0, [1, 2], {"Mine.value": "1"})
+    rows = table(tmp_path)
+    assert {row["environment"] for row in rows} == {"'=1+1", "'@A", "all"}
+    assert "-2.0" in [row["score"] for row in rows]
+    report(tmp_path, f"--output={tmp_path / 'page.html'}")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;one" in page and "<b>" not in page and "<script" not in page
+    report(tmp_path, f"--output={tmp_path / 'paper.PDF'}")
+    paper = (tmp_path / "paper.PDF").read_bytes()
+    assert len(re.findall(rb"/Type /Page\b", paper)) == 4 and b"/Type3" not in paper
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_statistics_match_slow_answers(seed):
+    rng = np.random.default_rng(seed)
+    ours, theirs = ([rng.integers(6, size=n) / 3 for n in rng.integers(1, 8, 3)] for _ in range(2))
+    pooled = sorted(np.concatenate(ours))
+    for _ in range(len(pooled) // 4):
+        pooled = pooled[1:-1]
+    assert aggregates.interquartile_mean(ours) == pytest.approx(sum(pooled) / len(pooled))
+    wins = [
+        np.mean([(a > b) + (a == b) / 2 for a, b in itertools.product(x, y)])
+        for x, y in zip(ours, theirs, strict=True)
+    ]
+    assert aggregates.probability_of_improvement(ours, theirs) == pytest.approx(np.mean(wins))
+
+
+def test_the_bootstrap_matches_every_resampling_within_each_environment():
+    scores = [np.array([0.0, 0.1, 0.45, 0.7]), np.array([2.0, 2.3, 3.1])]
+    draws = itertools.product(*(itertools.product(each, repeat=len(each)) for each in scores))
+    means = [np.mean(sorted(one + other)[1:-1]) for one, other in draws]
+    _, *ends = aggregates.bootstrap(aggregates.interquartile_mean, scores)
+    np.testing.assert_allclose(ends, np.percentile(means, [2.5, 97.5]), atol=0.03)
+    assert aggregates.bootstrap(aggregates.interquartile_mean, [scores[0], np.ones(1)]).low is None

@@ -15,6 +15,8 @@ from evidence import clock, plots, runner, tables
 from evidence.claims import CLAIMS
 from evidence.tasks import Arm, Task, jobs_of
 
+from tfa_ext.configuration.bindings import run_bindings
+
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -35,22 +37,30 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def compare_own(options: argparse.Namespace, trainer: runner.Runner) -> None:
-    bindings = (f"train_eval.algorithm={options.algorithm!r}",) if options.algorithm else ()
-    arms = {file: Arm((file,), bindings) for file in options.gin_file}
+def algorithm_of(file: str) -> str:
+    """The one that a gin file sets, which may take loading TensorFlow."""
+    with run_bindings({}) as bindings:
+        bindings.read_file(file)
+        return bindings.get("train_eval.algorithm", "rnd")
+
+
+def compare_own(options: argparse.Namespace) -> None:
+    arms = {
+        file: Arm((file,), algorithm=options.algorithm or algorithm_of(file))
+        for file in options.gin_file
+    }
     task = Task("Yours", arms, options.threshold, episodes=None, seeds=tuple(options.seeds))
     results, picture = harness.Results("own", options.runs), options.runs / "own.png"
-    trainer.run(jobs_of(task), results)
+    runner.train(jobs_of(task), results, options.runs, options)
     done = tables.finished([task], results)
     plots.draw(done, picture)
     print(f"{tables.table(done)}\nThe curves are in {picture} and {results.path}.")
 
 
-def check_claim(claim: str, only: str, trainer: runner.Runner) -> None:
+def check_claim(claim: str, options: argparse.Namespace) -> None:
     results = harness.Results(f"learning/{claim}")
-    trainer.run(
-        [job for task in CLAIMS[claim] for job in jobs_of(task) if only in job.name], results
-    )
+    jobs = [job for task in CLAIMS[claim] for job in jobs_of(task) if options.only in job.name]
+    runner.train(jobs, results, options.runs / claim, options)
     done = tables.finished(CLAIMS[claim], results)
     text = tables.table(done)
     if done and claim != "presets":
@@ -63,7 +73,7 @@ def check_claim(claim: str, only: str, trainer: runner.Runner) -> None:
 def main() -> None:
     options = parse()
     if options.gin_file:
-        compare_own(options, runner.Runner(options.runs, options.peers, options.jobs))
+        compare_own(options)
         return
     for claim in options.claims:
         if claim == "clock":
@@ -71,8 +81,7 @@ def main() -> None:
             text = clock.table(done, options.peers, harness.Results("learning/clock"))
             harness.publish("results.md", claim, text)
         else:
-            trainer = runner.Runner(options.runs / claim, options.peers, options.jobs)
-            check_claim(claim, options.only, trainer)
+            check_claim(claim, options)
 
 
 if __name__ == "__main__":

@@ -92,6 +92,7 @@ PONG = Task(
         "A2C": Arm(  # the rollout of OpenAI Baselines' A2C
             ("acktr/atari.gin", "acktr/a2c.gin"),
             ("train_eval.num_parallel_environments=16", "train_eval.rollout_length=5"),
+            algorithm="acktr",
         ),
     },
     threshold=15,

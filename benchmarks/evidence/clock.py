@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def table(done: tables.Finished, peers: Path, results: harness.Results) -> str:
 
 def _time(job: Job, peers: Path) -> float:
     if job.arm.gin_files:
-        command = harness.ours(*job.arm.gin_files, *runner.bindings(job))
+        command = [sys.executable, "-m", "tfa_ext", *runner.arguments(job)]
     else:
         command = runner.peer_command(job, peers)
     started = time.monotonic()

@@ -1,12 +1,10 @@
-"""Trains jobs side by side, one thread each, and keeps their learning curves."""
+"""Has the sweep's pool train the jobs, one thread each, and keeps their learning curves."""
 
 import argparse
-import multiprocessing
-import os
 import re
 import subprocess
 import sys
-import threading
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,10 +12,10 @@ from typing import Any
 
 import harness
 
-import tfa_ext
 from evidence.tasks import Job, Task
 from tfa_ext.reporting import run_files
 from tfa_ext.supervision.memory import limits
+from tfa_ext.sweeps import pool
 
 Curve = dict[str, Any]
 _MAX_POINTS = 100
@@ -54,59 +52,54 @@ def steps_to_threshold(curve: Curve, threshold: float) -> int | None:
     return next((steps for steps, score in points if score >= threshold), None)
 
 
-class Runner:
-    """A finished job is read from its results, and an unfinished one resumes from `runs`."""
+def train(
+    jobs: Iterable[Job], results: harness.Results, runs: Path, options: argparse.Namespace
+) -> None:
+    """A finished job is read from `results`, and an unfinished one resumes from `runs`."""
+    folders = {
+        runs.absolute() / re.sub(r"[^\w.]+", "-", job.name).lower(): job
+        for job in jobs
+        if job.name not in results
+    }
 
-    def __init__(self, runs: Path, peers: Path, side_by_side: int) -> None:
-        self._runs, self._peers, self._side_by_side = runs, peers, side_by_side
-        self._lock = threading.Lock()
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["evidence.preload"])
-        # The fork server does not inherit the script's place on the import path.
-        paths = [str(harness.HERE), *filter(None, [os.environ.get("PYTHONPATH")])]
-        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    def keep(folder: Path) -> None:
+        job = folders[folder]
+        curve = _read_curve(job.task, folder) | (_replay(job, folder) if job.task.replays else {})
+        results[job.name] = curve
+        reached = steps_to_threshold(curve, job.task.threshold)
+        print(f"{job.name}: ends at {curve['return'][-1]}, threshold at {reached}", flush=True)
 
-    def run(self, jobs: Iterable[Job], results: harness.Results) -> None:
-        def run_one(job: Job) -> None:
-            curve = self._train(job)
-            with self._lock:
-                results[job.name] = curve
-                reached = steps_to_threshold(curve, job.task.threshold)
-                print(
-                    f"{job.name}: ends at {curve['return'][-1]}, threshold at {reached}", flush=True
-                )
+    with pool.Pool(options.jobs, limits.memory_limit().usable, threads=1) as ours:
+        for folder, job in folders.items():
+            if job.arm.gin_files:
+                ours.add(pool.Job(folder, arguments(job)))
+        while ours.is_busy:
+            for ended in ours.tick():
+                if ended.failure:
+                    sys.exit(f"{folders[ended.folder].name} failed: {ended.failure}")
+                keep(ended.folder)
+            for each in ours.running:
+                task = folders[each.folder].task
+                if any(_is_over(task, record) for record in run_files.read_metrics(each.folder)):
+                    ours.stop(each)
+            time.sleep(1)
 
-        with ThreadPoolExecutor(self._side_by_side) as pool:
-            list(pool.map(run_one, [job for job in jobs if job.name not in results]))
+    def train_peer(folder: Path) -> None:
+        (folder / run_files.METRICS).unlink(missing_ok=True)  # the peer cannot resume
+        subprocess.run([*commands[folder], f"--root_dir={folder}"], check=True)
+        keep(folder)
 
-    def _train(self, job: Job) -> Curve:
-        folder = self._runs / re.sub(r"[^\w.]+", "-", job.name).lower()
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        if job.arm.gin_files:
-            child = self._context.Process(target=_train_ours, args=(job, folder))
-            child.start()
-            child.join()
-            if child.exitcode:
-                raise RuntimeError(f"{job.name} failed:\n{harness.end_of_log(folder)}")
-        else:
-            with self._lock:
-                command = peer_command(job, self._peers)
-            (folder / run_files.METRICS).unlink(missing_ok=True)  # the peer cannot resume
-            subprocess.run([*command, f"--root_dir={folder}"], check=True)
-        return _read_curve(job.task, folder) | (_replay(job, folder) if job.task.replays else {})
+    commands = {
+        f: peer_command(j, options.peers) for f, j in folders.items() if not j.arm.gin_files
+    }
+    with ThreadPoolExecutor(options.jobs) as peers:
+        list(peers.map(train_peer, commands))
 
 
-def _train_ours(job: Job, folder: Path) -> None:
-    with open(f"{folder}.log", "a") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
-    tfa_ext.train_eval(
-        folder,
-        gin_file=job.arm.gin_files,
-        gin_param=bindings(job),
-        callbacks=[lambda record, _: _is_over(job.task, record)],
-    )
+def arguments(job: Job) -> list[str]:
+    """Of the `tfa-ext` command that trains the job."""
+    files = [f"--gin_file={name}" for name in job.arm.gin_files]
+    return [job.arm.algorithm, *files, *(f"--gin_param={text}" for text in bindings(job))]
 
 
 def _replay(job: Job, folder: Path) -> Curve:

@@ -12,6 +12,7 @@ class Arm(NamedTuple):
     gin_files: tuple[str, ...] = ()
     bindings: tuple[str, ...] = ()
     num_seeds: int | None = None  # a control may take only the first few of its task's
+    algorithm: str = "rnd"
 
     def also(self, *bindings: str) -> "Arm":
         return self._replace(bindings=(*self.bindings, *bindings))
@@ -53,4 +54,4 @@ def jobs_of(task: Task) -> list[Job]:
 
 
 def preset(name: str, *bindings: str) -> Arm:
-    return Arm((f"{name}.gin",), bindings)
+    return Arm((f"{name}.gin",), bindings, algorithm=name.partition("/")[0])

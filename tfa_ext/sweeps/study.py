@@ -101,7 +101,7 @@ class Study:
         self._study.tell(trial, state=TrialState.FAIL)
 
     def outcomes(self) -> list[Outcome]:
-        """Of every trial that any machine has begun. The finished come first, from the best down."""
+        """Of every machine's trials. The finished come first, from the best down."""
         found = [
             Outcome(
                 each.number,

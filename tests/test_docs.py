@@ -3,17 +3,18 @@
 import inspect
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import gin
 import pytest
+import stand_in_run
 
 import tfa_ext
 from tfa_ext import _api, _startup, console
-from tfa_ext.cli import evaluate, main, process, train
+from tfa_ext.cli import evaluate, main, process, sweep_checks, train
 from tfa_ext.configuration.successors import SUCCESSORS
+from tfa_ext.reporting import run_files
+from tfa_ext.sweeps import pool
 from tfa_ext.training.cluster import find_cluster
 
 ROOT = Path(__file__).parents[1]
@@ -72,8 +73,15 @@ def test_the_python_snippets_run(tmp_path, monkeypatch):
     """In the order of their pages, since one loads the policy that another trains."""
     monkeypatch.chdir(tmp_path)
     assert len(blocks("python")) >= 8
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     for block in blocks("python"):
         exec(block, {"__name__": "snippet"})
+
+    import mlflow
+
+    tracked = mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, "loss")
+    logged = run_files.points(run_files.read_metrics(tmp_path / "runs/tracked"), "loss")
+    assert len(logged) > 1 and sorted((each.step, each.value) for each in tracked) == logged
 
 
 @pytest.mark.parametrize("block", blocks("gin"))
@@ -89,15 +97,15 @@ def test_the_commands_run(tmp_path, monkeypatch):
         "python run.py": [],
         "python examples/train_eval_rnd.py": ["rnd"],
         "python examples/train_eval_acktr.py": ["acktr"],
-        "python benchmarks/learning.py": None,
     }
     # In this process, so that each need not load TensorFlow. tests/cli runs them under supervision.
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(process, "load_package", lambda: None)
     monkeypatch.setattr(console, "send_all_to_stderr", lambda: None)
-    for module in (train, evaluate):
+    for module in (train, evaluate, sweep_checks):
         monkeypatch.setattr(module, "run_supervised", lambda target, *args: target(*args))
-    (tmp_path / "mine.gin").write_text("include 'acktr/cartpole.gin'\n" + "\n".join(SHORT))
+    monkeypatch.setattr(pool, "_BOOT", stand_in_run.BOOT)
+    monkeypatch.setattr(pool, "_TICK_SECS", 0.02)
     lines = [line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
     lines = [line for line in lines if not re.match("(uv )?pip |python run.py test", line)]
     assert len(lines) >= 10
@@ -109,9 +117,6 @@ def test_the_commands_run(tmp_path, monkeypatch):
             line = f"{found[2]} --dry_run"
         (start,) = [start for start in starts if line.startswith(start)]
         arguments = shlex.split(line.removeprefix(start), comments=True)
-        if starts[start] is None:
-            subprocess.run([sys.executable, ROOT / start.split()[1], *arguments], check=True)
-            continue
         arguments = [*starts[start], *arguments]
         if arguments[0] in ("rnd", "acktr") and "--dry_run" not in arguments:
             arguments += [f"--gin_param={binding}" for binding in SHORT]
@@ -119,7 +124,7 @@ def test_the_commands_run(tmp_path, monkeypatch):
             main(arguments)
         gin.clear_config()
     made = {path.name for path in tmp_path.rglob("*")}
-    assert {"pong.mp4", "cartpole.mp4", "report.html", "own.png"} <= made
+    assert {"pong.mp4", "cartpole.mp4", "report.html", "scores.csv", "figure.pdf"} <= made
 
 
 def test_links_lead_somewhere():

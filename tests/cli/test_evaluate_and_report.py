@@ -6,9 +6,13 @@ import sys
 import imageio_ffmpeg
 import numpy as np
 import pytest
+from google.protobuf.json_format import MessageToDict
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from tensorboard.plugins.hparams import metadata
 
 import tfa_ext
 from tfa_ext.cli import main
+from tfa_ext.reporting import events
 from tfa_ext.reporting.intervals import mean_interval
 from tfa_ext.training import play
 
@@ -32,6 +36,7 @@ def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
         max_eval_episode_steps=30,
         gin_param=["RndBonus.warm_up_steps = 16", "Preprocessing.size = (42, 42)"],
     )
+    assert b"Preprocessing.size" in (root / events.SETTINGS_FILE).read_bytes()
     flags = [f"--root_dir={root}", "--num_eval_episodes=2", f"--video={tmp_path / 'a.mp4'}"]
     output = subprocess.check_output(
         [sys.executable, "-m", "tfa_ext", "evaluate", *flags], text=True
@@ -41,8 +46,23 @@ def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
     with pytest.raises(SystemExit, match="0"):
         main(["report", str(root), f"--output={tmp_path / 'page.html'}"])
     page = (tmp_path / "page.html").read_text()
-    assert "<td>run</td><td>1</td><td>1</td>" in page
+    assert "<td>run</td><td>1</td><td>1</td>" in page and "mathdefault" not in page
     assert base64.b64encode((root / "routes.png").read_bytes()).decode() in page
+
+
+def test_settings_reach_tensorboards_hparams_with_their_types(tmp_path):
+    settings = {
+        "A.rate": "0.001",
+        "A.on": "True",
+        "A.name": "'x'",
+        "A.bonus": "@B()",
+        "A.n": "(1,)",
+    }
+    (tmp_path / "events").write_bytes(events.settings_events(settings))
+    _, event = EventFileLoader(str(tmp_path / "events")).Load()
+    content = event.summary.value[0].metadata.plugin_data.content
+    found = MessageToDict(metadata.parse_session_start_info_plugin_data(content))["hparams"]
+    assert found == {"A.rate": 0.001, "A.on": True, "A.name": "x", "A.bonus": "@B()", "A.n": "(1,)"}
 
 
 def test_evaluate_scores_what_the_stored_weights_score(tmp_path):

@@ -3,12 +3,13 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import optuna
 import pytest
 import stand_in_run
-from commands import QUICK, Command, wait_until
+from commands import QUICK, TESTS, Command, wait_until
 
 import tfa_ext
 from tfa_ext.cli import main, process, sweep_checks
@@ -56,7 +57,7 @@ def script(tmp_path):
 
 
 def ranking(output):
-    return [line.split() for line in re.search(r"Rank .*\n((?:.+\n)+)", output)[1].splitlines()]
+    return [line.split() for line in re.search(r"Rank .*\n((?: .+\n)+)", output)[1].splitlines()]
 
 
 def starts(root):
@@ -166,7 +167,10 @@ def test_a_search_stays_in_its_ranges_repeats_no_trial_and_can_be_extended(sweep
 
 def test_each_algorithm_takes_only_the_settings_and_flags_that_it_uses(sweep):
     flags = (RATES, "--vary=Kfac.damping=[0.1, 0.2]", "--nouse_rnd", "--seeds=1")
-    rows = ranking(sweep(*flags, algorithms="rnd,acktr", rehearses=True))
+    seed = "--gin_param=train_eval.random_seed = 5"
+    output = sweep(*flags, seed, algorithms="rnd,acktr", rehearses=True)
+    assert "train_eval.random_seed has no effect in a sweep" in output
+    rows = ranking(output)
     assert [row[3:5] for row in rows] == [
         *[["rnd,", "Adam.learning_rate"]] * 3,
         *[["acktr,", "Kfac.damping"]] * 2,
@@ -210,3 +214,14 @@ def test_no_environment_wins_by_its_units():
     small, large = (objective.combine({"a": a, "b": b}) for a, b in ((100, 2e4), (200, 1e4)))
     assert small == pytest.approx(large, rel=0.01) == pytest.approx(2e6**0.5, rel=0.01)
     assert objective.combine({"a": -86.5}) == pytest.approx(-86.5)
+
+
+def test_the_learning_benchmark_compares_gin_files_through_the_pool(tmp_path):
+    (tmp_path / "mine.gin").write_text(
+        "train_eval.algorithm = 'acktr'\ntrain_eval.env_name = 'CartPole-v1'\n"
+        "train_eval.num_environment_steps = 1\nAcktrAgent.optimizer = @RMSprop()\n"
+    )
+    script = TESTS.parent / "benchmarks/learning.py"
+    command = [sys.executable, script, "--gin_file=mine.gin", "--seeds=4"]
+    assert "| Yours | mine.gin |" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert (tmp_path / "runs/learning/own.png").exists()

@@ -22,7 +22,7 @@ from tfa_ext.supervision.memory import limits
 from tfa_ext.supervision.phases import StopRequested
 from tfa_ext.sweeps import space
 from tfa_ext.sweeps.plan import Plan
-from tfa_ext.sweeps.pool import Pool
+from tfa_ext.sweeps.pool import THREAD_SETTINGS, Pool
 
 _FLAGS = {
     "root_dir": Flag("text", "The sweep's folder. Repeat a command to resume its sweep."),
@@ -40,6 +40,7 @@ _FLAGS = {
     "storage": Flag("text", "A database URL, to share the study. Default: a file in the folder."),
     "study": Flag("text", "The study's name in that database. Default: sweep."),
 }
+_REPLACED = {"train_eval.random_seed": "--seeds", **dict.fromkeys(THREAD_SETTINGS, "--jobs")}
 _BEST = "best.gin"
 _DEFAULT_TRIALS = 20
 _MOST_TRIALS = 1000
@@ -75,6 +76,9 @@ def main(arguments: Sequence[str]) -> int:
     findings = sweep_checks.rehearse(plan, aloud=bool(given["dry_run"]))
     if isinstance(findings, int):
         return findings
+    for name, flag in _REPLACED.items():
+        if name in findings.bound:
+            console.warn(f"Notice: {name} has no effect in a sweep, where {flag} decides it.")
     share = _share_machine(findings, num_trials, jobs)
     if given["dry_run"]:
         return 0

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import pickle
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Findings(NamedTuple):
     plan: Plan  # with its environment filled in, and each algorithm's share of the settings
     peak_bytes: int  # the largest memory plan, before any setting is varied
     memory_limit_gb: float | None
+    bound: Collection[str] = ()  # the names that the user has set
 
 
 def rehearse(plan: Plan, aloud: bool) -> Findings | int:
@@ -49,6 +51,7 @@ def _findings(plan: Plan) -> Findings:
 
     with run_bindings(algorithms.ALIASES) as bindings:
         given = build.read_sources(bindings, sources(next(iter(plan.varied)), dry_run=True))
+        bound = bindings.given()
         for name, values in plan.space.items():
             for text in values.examples:
                 bindings.read_text(f"{name} = {text}", "--vary")
@@ -76,4 +79,4 @@ def _findings(plan: Plan) -> Findings:
         idle := [name for name in plan.space if known_as[name] not in by_any]
     ):
         raise ConfigError(f"These runs never use {idle[0]}, so varying it would change nothing.")
-    return Findings(dataclasses.replace(plan, varied=varied), peak, given.memory_limit_gb)
+    return Findings(dataclasses.replace(plan, varied=varied), peak, given.memory_limit_gb, bound)

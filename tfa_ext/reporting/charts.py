@@ -88,6 +88,9 @@ def curves_note(scores: Scores) -> str:
         "A band is the mean's 95% interval, or on a logarithmic axis the seeds' range.": any(
             count > FEW_SEEDS for count in counts
         ),
+        "A level dotted line is the threshold.": any(
+            p.threshold is not None for p in scores.panels
+        ),
         "Steps include any warm-up.": True,
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
@@ -153,7 +156,7 @@ def _draw(
     axes: Any, groups: Sequence[Group], environment: str, key: str, log: bool = False, unit: int = 1
 ) -> None:
     """The axes span what was measured, however wide an interval is."""
-    bands = []
+    ticker, bands = import_extra("matplotlib.ticker", "matplotlib"), []
     for index, group in enumerate(groups):
         seeds = [rows / (1, unit) for run in group.on(environment) if len(rows := run.series(key))]
         if not seeds:
@@ -172,11 +175,13 @@ def _draw(
             bands.append((steps, ends, colour))
     if log and any((line.get_ydata() > 0).any() for line in axes.lines):
         axes.set_yscale("log", nonpositive="mask")
+        # The default labels are in TeX, which the style leaves unread.
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(ticker.LogFormatter())
     axes.autoscale_view()
     axes.set(xlim=(0, None), ylim=axes.get_ylim(), xlabel=_STEPS)
     for steps, ends, colour in bands:
         axes.fill_between(steps, *ends, color=colour, alpha=0.15, linewidth=0)
-    ticker = import_extra("matplotlib.ticker", "matplotlib")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
 

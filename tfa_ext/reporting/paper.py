@@ -17,7 +17,7 @@ _LINE, _GAP, _MARGIN, _LETTER = 0.19, 0.2, 0.1, 0.06  # inches
 def render(scores: Scores) -> bytes:
     pages = [charts.learning_curves(scores)]
     by_environment = tables.by_environment(scores)
-    note = f"{by_environment.note} In the curves: {charts.curves_note(scores)}"
+    note = f"{by_environment.note} {charts.curves_note(scores)}"
     pages.append(_table_page(by_environment._replace(note=note)))
     if scores.standings:
         pages.append(charts.standings(scores))

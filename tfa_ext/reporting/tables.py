@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tfa_ext.reporting.aggregates import Estimate
@@ -49,13 +50,17 @@ def by_environment(scores: Scores) -> Table:
         note += " Brackets hold its 95% interval."
     if has_threshold:
         header += ["Threshold", "Steps to it"]
-        note += " Steps to the threshold are the median, beside how many seeds got there."
+        note += " The last column has the median steps, and how many seeds got there."
     return Table(header, rows, note)
 
 
 def across_environments(scores: Scores) -> Table:
     rows = [
-        [each.group.label, _estimate(each.interquartile_mean), _estimate(each.chance_of_leader)]
+        [
+            each.group.label,
+            _estimate(each.interquartile_mean, "{:.3f}".format),
+            _estimate(each.chance_of_leader, "{:.2f}".format),
+        ]
         for each in scores.standings
     ]
     scales = "; ".join(
@@ -83,10 +88,17 @@ def as_csv(scores: Scores) -> bytes:
     rows: list[dict[str, Any]] = []
     for panel in scores.panels:
         for result in panel.results:
-            row = {"environment": panel.name, "group": result.group.label, "metric": panel.metric}
-            row_of_counts = {"seeds": len(result.finals), "unfinished": result.num_unfinished}
-            rows.append({**row, **row_of_counts, "steps": result.steps})
-            rows[-1] |= _spread("score", result.score)
+            rows.append(
+                {
+                    "environment": panel.name,
+                    "group": result.group.label,
+                    "metric": panel.metric,
+                    "seeds": len(result.finals),
+                    "unfinished": result.num_unfinished,
+                    "steps": result.steps,
+                    **_spread("score", result.score),
+                }
+            )
             if panel.threshold is not None:
                 rows[-1] |= {
                     "threshold": panel.threshold,
@@ -111,12 +123,12 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value + 0.0:.3g}"
 
 
-def _estimate(estimate: Estimate | None) -> str:
+def _estimate(estimate: Estimate | None, show: Callable[[float], str] = number) -> str:
     if estimate is None:
         return ""
     if estimate.low is None or estimate.high is None:
-        return number(estimate.value)
-    return f"{number(estimate.value)} [{number(estimate.low)}, {number(estimate.high)}]"
+        return show(estimate.value)
+    return f"{show(estimate.value)} [{show(estimate.low)}, {show(estimate.high)}]"
 
 
 def _steps_to_threshold(result: Result) -> str:

@@ -17,6 +17,7 @@ from tfa_ext.supervision.memory import limits
 from tfa_ext.supervision.phases import StopRequested
 from tfa_ext.supervision.process import children
 
+THREAD_SETTINGS = ("train_eval.num_threads", "load_environment.num_threads")
 _TICK_SECS = 0.2
 _BOOT = (
     "from tfa_ext.supervision.process import children; "
@@ -108,8 +109,7 @@ class Pool(contextlib.ExitStack):
         gibibytes = self._memory_bytes * job.shares / self._size / 2**30
         share = {
             limits.LIMIT_SETTING: round(gibibytes, 2),
-            "train_eval.num_threads": self._threads,
-            "load_environment.num_threads": self._threads,
+            **dict.fromkeys(THREAD_SETTINGS, self._threads),
         }
         job.log.parent.mkdir(parents=True, exist_ok=True)
         with job.log.open("ab") as log:
@@ -133,9 +133,10 @@ class Pool(contextlib.ExitStack):
         output = job.log.read_bytes()[start:].decode(errors="replace")
         for line in re.findall(r"^(?:Warning|Notice): .*", output, re.M):
             gist = re.sub(r"\(.*\)", "", line)  # without the place, which names the trial
-            if gist not in self._relayed and limits.LIMIT_SETTING not in line:
+            is_of_the_share = line.startswith(f"Notice: {limits.LIMIT_SETTING} was")
+            if gist not in self._relayed and not is_of_the_share:
                 self._relayed.add(gist)
-                console.warn(line)
+                console.warn(f"{line} [first in {job.log}]")
         if not process.returncode or job.was_stopped:
             return True
         if limits.DOES_NOT_FIT in output and job.shares < self._size:

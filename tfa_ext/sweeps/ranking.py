@@ -20,5 +20,6 @@ def table(outcomes: Sequence[Outcome], environments: Sequence[str]) -> str:
         rows.append([*cells, plans.describe(each.values)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
     lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
+    lines += ["The score averages the environments on a signed logarithmic scale."] * bool(apart)
     lines += [f"Trial {each.number} failed on {each.cause}" for each in outcomes if each.cause]
     return "\n".join(lines)

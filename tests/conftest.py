@@ -8,6 +8,7 @@ import tfa_ext  # noqa: F401  (selects Keras 2 before any test imports TensorFlo
 SLOWEST_FILES = (
     "test_faults.py",
     "test_notebooks.py",
+    "test_sweep.py",
     "test_data_parallel.py",
     "test_on_a_device.py",
     "test_docs.py",
@@ -39,3 +40,18 @@ def _skip_old_objects():
     """Or each collection would walk the millions that TensorFlow and earlier tests have left."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def _without_xla():
+    """For files whose runs are tiny, and about something else: compiling is most of their time.
+
+    Updates then go piece by piece, as a convolutional network's do.
+    """
+    from tfa_ext.compute.executor import Executor
+
+    call = Executor.call
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tfa_ext.compute.executor._FUSED_WORK", 0)
+        patch.setattr(Executor, "call", lambda self, *args, use_xla=False: call(self, *args))
+        yield

@@ -17,6 +17,7 @@ from tfa_ext.reporting import run_files
 from tfa_ext.sweeps import pool
 from tfa_ext.training.cluster import find_cluster
 
+pytestmark = pytest.mark.usefixtures("_without_xla")
 ROOT = Path(__file__).parents[1]
 PAGES = {
     p.name: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]

@@ -14,6 +14,7 @@ from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute.executor import Executor
 from tfa_ext.compute.replicas import Replicas
 
+pytestmark = pytest.mark.usefixtures("_without_xla")
 FRAMES = BoundedArraySpec((37, 42, 2), np.uint8, 0, 255, name="observation_stack2")
 
 

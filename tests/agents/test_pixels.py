@@ -11,6 +11,7 @@ from tf_agents.specs import BoundedTensorSpec
 import tfa_ext
 from tfa_ext.networks import encoder
 
+pytestmark = pytest.mark.usefixtures("_without_xla")
 DENSE = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=())
 
 

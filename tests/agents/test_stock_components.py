@@ -33,6 +33,7 @@ from tf_agents.utils import common
 import tfa_ext
 from tfa_ext import AcktrAgent, RndPpoAgent
 
+pytestmark = pytest.mark.usefixtures("_without_xla")
 both_agents = pytest.mark.parametrize("agent_class", [RndPpoAgent, AcktrAgent])
 
 

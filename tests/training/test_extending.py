@@ -14,6 +14,7 @@ from tfa_ext import algorithms
 from tfa_ext.cli import main
 from tfa_ext.training import play
 
+pytestmark = pytest.mark.usefixtures("_without_xla")
 SHORT = {
     "env_name": "toy_algorithm:Corridor-v0",
     "num_parallel_environments": 4,

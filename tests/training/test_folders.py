@@ -18,6 +18,7 @@ from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import Checkpoints
 from tfa_ext.training import play
 
+pytestmark = pytest.mark.usefixtures("_without_xla")
 TINY = {
     "env_name": "CartPole-v1",
     "use_rnd": False,

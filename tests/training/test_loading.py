@@ -16,6 +16,7 @@ from tfa_ext.environments import source
 from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.training import play
 
+pytestmark = pytest.mark.usefixtures("_without_xla")
 STEPS = 60
 RUNS = {
     "pong": {"gin_file": "rnd/fast_atari.gin", "gin_param": "StandardizedPixels.warm_up_steps=64"},

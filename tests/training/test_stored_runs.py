@@ -19,6 +19,7 @@ from tf_agents.utils import common
 import tfa_ext
 from tfa_ext.agents import targets
 
+pytestmark = pytest.mark.usefixtures("_without_xla")
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 

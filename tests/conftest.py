@@ -1,9 +1,14 @@
 import gc
+import os
 
 import gin
 import pytest
 
 import tfa_ext  # noqa: F401  (selects Keras 2 before any test imports TensorFlow)
+
+# Tests compile much and run little. Their child processes inherit this too.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+gc.set_threshold(50_000)  # tracing makes objects by the million, and frees few
 
 SLOWEST_FILES = (
     "test_faults.py",

@@ -31,7 +31,7 @@ SHORT = [
     "train_eval.num_parallel_environments = 2",
     "train_eval.rollout_length = 8",
     "train_eval.max_eval_episode_steps = 10",
-    "RndBonus.warm_up_steps = 16",
+    "train_eval.num_eval_episodes = 1",
 ]
 
 

@@ -69,7 +69,8 @@ def test_learns_cartpole_under_a_stock_driver_and_buffer(agent_class):
 @both_agents
 def test_trains_under_learner_with_unknown_sizes(agent_class, tmp_path):
     """One graph takes two shapes, and makes the updates that a twin makes on known sizes."""
-    agent, twin = (make_agent(agent_class, action=CONTINUOUS) for _ in range(2))
+    small = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), shared=True)
+    agent, twin = (make_agent(agent_class, action=CONTINUOUS, network=small) for _ in range(2))
     before = state_of(agent)
     rollouts = [random_rollout(agent, *shape) for shape in ((4, 6), (7, 9))]
     spec = tf.nest.map_structure(

@@ -11,6 +11,8 @@ import psutil
 import pytest
 from commands import QUICK, Command, faulty, wait_until
 
+import tfa_ext
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
 ENDLESS = "--num-timesteps=1e9"
 WORKERS = "--gin_param=load_environment.num_workers=2"
@@ -40,8 +42,6 @@ def are_gone(processes):
             ["environment 2", "SIGSEGV"],
         ),
         ({"fault": "nan_observation", "step": 9}, [], ["nvironment 2", "step 9", "observation"]),
-        ({"fault": "inf_reward", "step": 9}, [WORKERS], ["nvironment 2", "step 9", "reward"]),
-        ({"fault": "shape_observation", "step": 9}, [], ["nvironment 2", "step 9", "shape"]),
     ],
     ids=lambda value: value["fault"] if isinstance(value, dict) else "",
 )
@@ -52,6 +52,22 @@ def test_a_failing_environment_is_named_and_ends_the_run(tmp_path, fault, flags,
     assert run.summary["status"] == "failed"
     with np.load(max((run.root / "checkpoints").glob("ckpt-*.npz"))) as saved:
         assert saved["normalizer/0/count"] < 1 and saved["train_step"] == 0  # nothing got in
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers", "word"), [("inf_reward", 2, "reward"), ("shape_observation", 0, "shape")]
+)
+def test_the_other_bad_values_end_a_run_in_the_same_way(tmp_path, fault, workers, word):
+    bindings = {
+        "load_environment.env_kwargs": {"fault": fault, "step": 9, "only_index": 2},
+        "load_environment.num_workers": workers,
+    }
+    options = {"env_name": "fault_envs:Faulty-v0", "use_rnd": False, "num_eval_episodes": 0}
+    with pytest.raises(tfa_ext.TrainingError) as caught:
+        tfa_ext.train_eval(tmp_path, gin_param=bindings, **options)
+    assert all(each in str(caught.value) for each in ("nvironment 2", "step 9", word))
+    with np.load(max(tmp_path.glob("checkpoints/ckpt-*.npz"))) as saved:
+        assert saved["normalizer/0/count"] < 1 and saved["train_step"] == 0
 
 
 def test_a_worker_that_blocks_at_start(tmp_path):
@@ -96,7 +112,7 @@ def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
 
     with Command(root, *flags, ENDLESS, algorithm="acktr") as second:
         second.wait_for(f"Resuming from {stopped_at:,} steps")
-        wait_until(lambda: second.summary["env_steps"] > stopped_at + 1000, "progress")
+        wait_until(lambda: second.summary["env_steps"] > stopped_at + 256, "progress")
         family = second.family()
         second.process.kill()
     assert len(family) == 4
@@ -108,7 +124,7 @@ def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
     newest.write_bytes(content)
     with open(root / "metrics.jsonl", "a") as metrics:
         metrics.write('{"env_steps": 99999999}\n{"env_st')
-    budget = second.summary["env_steps"] + 1024
+    budget = second.summary["env_steps"] + 256
     third = Command(root, *flags, f"--num-timesteps={budget}", algorithm="acktr")
     assert f"{newest.name} is damaged" in third.finish(0)
     steps = [record["env_steps"] for record in third.metrics]

@@ -109,6 +109,7 @@ def test_a_slow_rollout_gives_its_step_and_names_workers_once(run_board, clock, 
     watchdog = Watchdog(run_board, heartbeats.append)
     phases.suggest_workers()
     with phases.phase("warm-up"):
+        watchdog.check()
         for second in range(1, 72):
             clock(1)
             phases.poll()

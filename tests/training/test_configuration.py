@@ -16,7 +16,6 @@ from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.supervision.memory import usage
 from tfa_ext.training import build
 
-pytestmark = pytest.mark.usefixtures("_without_xla")
 TEXT = "# Größe\ninclude 'parts/base.gin'\ntrain_eval.rollout_length = %LENGTH\n"
 
 

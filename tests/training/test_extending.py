@@ -77,6 +77,7 @@ class Contrary(tfa_ext.RndPpoAgent):
 def test_a_users_agent_trains_on_its_own_loss_and_keeps_its_variables(tmp_path):
     options = SHORT | {"env_name": "fault_envs:Faulty-v0", "use_rnd": False}
     params = ["train_eval.agent = @Contrary", "tfa_ext.Adam.learning_rate = 0.01"]
+    params += ["RndPpoAgent.num_minibatches = 2"]
     result = tfa_ext.train_eval(tmp_path, gin_param=params, num_environment_steps=1280, **options)
     # Chance scores 10 of 20.
     assert result.metrics[-1]["episode_return"] < 9 and result.summary["eval_return"] < 5

@@ -10,7 +10,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
 ENVPOOL = ['envpool>=1.2.5,<1.3; python_version >= "3.11"']
-SWEEP = ["optuna>=4.2,<6"]
+SWEEP = ["optuna>=5,<6"]
 TOOLS = [
     "hypothesis",
     "imageio",

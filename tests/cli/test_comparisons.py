@@ -103,6 +103,14 @@ def test_an_unfinished_group_is_marked_and_not_ranked(sweep):
     ]
 
 
+@pytest.mark.parametrize("kind", ["html", "pdf", "csv"])
+def test_runs_that_have_only_just_begun_are_named(tmp_path, capsys, kind):
+    for name in ("A-v0", "B-v0"):
+        write(tmp_path / name, name, 0, [], status="running")
+    report(tmp_path, f"--output={tmp_path / 'report'}.{kind}")
+    assert capsys.readouterr().err.count("has no score") == 2
+
+
 def test_training_returns_count_towards_a_threshold_only_from_100_episodes(tmp_path):
     write(tmp_path / "a", "CartPole-v1", 0, [500, 400, 480], key="episode_return")
     (row,) = table(tmp_path)

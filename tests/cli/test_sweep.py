@@ -113,6 +113,16 @@ def test_a_sweep_that_is_ended_resumes_and_repeats_no_finished_run(
     assert output.count("a line of every run") == 1
 
 
+def test_pruning_goes_on_where_it_was_killed(tmp_path, script):
+    root = tmp_path / "sweep"
+    flags = ("--vary=Adam.learning_rate=[3e-3, 1e-3]", "--env=A", "--prune", "--jobs=1")
+    with Command(root, *flags, script=script, env={"STAND_IN_GATE": str(root / "never")}):
+        wait_until((root / "trial-000/A/seed-2/summary.json").exists, "the gate")
+    output = Command(root, *flags, script=script).finish(0)
+    assert [row[:2] for row in ranking(output)] == [["1", "0"], ["1", "pruned"]]
+    assert "Warning" not in output
+
+
 def test_two_machines_share_a_grid(tmp_path, script):
     storage = f"sqlite:///{tmp_path / 'shared.db'}"
     flags = (RATES, "--env=CartPole-v1", "--jobs=1", "--seeds=2", f"--storage={storage}")

@@ -62,8 +62,6 @@ class Study:
         )
         self._check_identity(name)
         self._home = self._folder_id(root, name)
-        for values in () if num_trials else plan.grid():
-            self._study.enqueue_trial(values, {"is_of_grid": True}, skip_if_exists=True)
         self._resumed = [
             optuna.Trial(self._study, each._trial_id)  # Optuna has no public way back into one
             for each in self._trials(TrialState.RUNNING)
@@ -71,18 +69,18 @@ class Study:
         ]
 
     def next_trial(self) -> tuple[optuna.Trial, Values] | None:
-        while self._resumed or self._has_more():
+        while self._resumed or self._make_next_ready():
             trial = self._resumed.pop(0) if self._resumed else self._study.ask()
             trial.set_user_attr("home", self._home)
             values = self._plan.suggest(trial)
             if "values" in trial.user_attrs:
                 return trial, values
             twin = next((each for each in self.outcomes() if each.values == values), None)
-            if twin is None and (self._num_trials or "is_of_grid" in trial.user_attrs):
+            if twin is None and (self._num_trials or "cell" in trial.user_attrs):
                 trial.set_user_attr("values", values)
                 return trial, values
-            # The same settings and seeds would only repeat a trial. In a grid, this one comes of
-            # another machine having taken the last first.
+            # The same settings and seeds would only repeat a trial. In a grid, that comes of
+            # two machines reaching for the same one.
             if twin is not None and twin.state == "finished":
                 self._study.tell(trial, twin.score)
             else:
@@ -119,10 +117,18 @@ class Study:
     def _trials(self, *states: TrialState) -> list[optuna.trial.FrozenTrial]:
         return self._study.get_trials(deepcopy=False, states=states or None)
 
-    def _has_more(self) -> bool:
-        if self._num_trials is None:
-            return bool(self._trials(TrialState.WAITING))
-        return len(self._trials()) < self._num_trials
+    def _make_next_ready(self) -> bool:
+        """Returns whether there is a next trial. A grid's are queued one at a time."""
+        if self._num_trials is not None:
+            return len(self._trials()) < self._num_trials
+        if self._trials(TrialState.WAITING):
+            return True
+        taken = {each.user_attrs.get("cell") for each in self._trials()}
+        for cell, values in enumerate(self._plan.grid()):
+            if cell not in taken:
+                self._study.enqueue_trial(values, {"cell": cell})
+                return True
+        return False
 
     def _check_identity(self, name: str) -> None:
         now: dict[str, Any] = json.loads(json.dumps(self._plan.identity()))

@@ -34,7 +34,8 @@ class _Trial:
             for name, seed in plan.runs
         }
         self.scores: dict[Job, float] = {}
-        self._halves = 0  # of runs, that the pruner has been told of
+        stored = handle.study.get_trials(deepcopy=False)[handle.number]
+        self._halves = stored.last_step or 0  # of runs, that the pruner has been told of
 
     def by_environment(self, scores: dict[Job, float]) -> dict[str, float]:
         return objective.by_environment((self.jobs[job][0], x) for job, x in scores.items())
@@ -45,6 +46,8 @@ class _Trial:
         while self._halves < 2 * len(jobs) - 1:
             index, is_whole = divmod(self._halves, 2)
             job = jobs[index]
+            if not all(each in self.scores for each in jobs[:index]):
+                break
             score = self.scores.get(job) if is_whole else objective.run_score(job.folder, 0.5)
             if score is None and job not in self.scores:
                 break

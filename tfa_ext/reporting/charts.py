@@ -88,7 +88,7 @@ def curves_note(scores: Scores) -> str:
         "A band is the mean's 95% interval, or on a logarithmic axis the seeds' range.": any(
             count > FEW_SEEDS for count in counts
         ),
-        "A level dotted line is the threshold.": any(
+        "Any level dotted line is the threshold.": any(
             p.threshold is not None for p in scores.panels
         ),
         "Steps include any warm-up.": True,

@@ -102,7 +102,7 @@ PONG = Task(
     stops_after=2_200_000,
 )
 MONTEZUMA = preset("rnd/montezuma")
-CONTROL = MONTEZUMA._replace(num_seeds=1)
+CONTROL = MONTEZUMA._replace(num_seeds=3)
 
 
 def tuned_tasks() -> list[Task]:
@@ -172,7 +172,9 @@ CLAIMS = {
             {
                 "The preset": MONTEZUMA,
                 "No bonus": without_rnd(CONTROL),
-                "RND alone": CONTROL.also("RndBonus.pool=2", "RndPpoAgent.bonus=@RndBonus()"),
+                "RND alone": CONTROL._replace(num_seeds=1).also(
+                    "RndBonus.pool=2", "RndPpoAgent.bonus=@RndBonus()"
+                ),
                 "Raw pixels": CONTROL.also("RndPpoAgent.pixels=None"),
             },
             threshold=250,

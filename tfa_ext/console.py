@@ -42,6 +42,11 @@ def format_bytes(count: float) -> str:
     return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
+def format_count(count: int, noun: str) -> str:
+    """Returns a count such as `1 thread` or `2 threads`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _ordinary_stream() -> TextIO:
     return sys.stderr if _all_to_stderr else sys.stdout
 

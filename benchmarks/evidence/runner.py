@@ -80,7 +80,9 @@ def train(
                 keep(ended.folder)
             for each in ours.running:
                 task = folders[each.folder].task
-                if any(_is_over(task, record) for record in run_files.read_metrics(each.folder)):
+                can_end_early = task.stops_after or task.stops_at_threshold
+                records = run_files.read_metrics(each.folder) if can_end_early else ()
+                if any(_is_over(task, record) for record in records):
                     ours.stop(each)
             time.sleep(1)
 
@@ -110,10 +112,8 @@ def _replay(job: Job, folder: Path) -> Curve:
 
 
 def _score(task: Task, record: dict[str, Any]) -> float | None:
-    if task.episodes != 0:
-        return record.get("eval_return")
-    # The first episodes to end are the lucky ones.
-    return record["episode_return"] if record["episodes"] >= run_files.RECENT_EPISODES else None
+    key = run_files.TRAINING_RETURN if task.episodes == 0 else run_files.EVAL_RETURN
+    return record.get(key) if run_files.settled([record], key) else None
 
 
 def _is_over(task: Task, record: dict[str, Any]) -> bool:

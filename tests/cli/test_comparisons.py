@@ -149,6 +149,7 @@ def test_groups_are_named_by_what_differs(tmp_path):
     ]
     stored = groups(TESTS / "training/format_1/rnd", TESTS / "training/format_1/acktr")
     assert [group.label for group in stored] == ["RND-PPO", "ACKTR + RndBonus"]
+    assert stored[0].runs[0].series("loss")[:, 0].tolist() == [128, 192]  # the warm-up counts
 
 
 def test_sizes_of_a_task_are_two_environments_and_a_repeated_seed_is_named(tmp_path, capsys):

@@ -12,6 +12,7 @@ import pytest
 from commands import QUICK, Command, faulty, wait_until
 
 import tfa_ext
+from tfa_ext.reporting import run_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
 ENDLESS = "--num-timesteps=1e9"
@@ -66,6 +67,7 @@ def test_the_other_bad_values_end_a_run_in_the_same_way(tmp_path, fault, workers
     with pytest.raises(tfa_ext.TrainingError) as caught:
         tfa_ext.train_eval(tmp_path, gin_param=bindings, **options)
     assert all(each in str(caught.value) for each in ("nvironment 2", "step 9", word))
+    assert run_files.read_json(tmp_path / "summary.json")["status"] == "failed"
     with np.load(max(tmp_path.glob("checkpoints/ckpt-*.npz"))) as saved:
         assert saved["normalizer/0/count"] < 1 and saved["train_step"] == 0
 

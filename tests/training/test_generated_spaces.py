@@ -17,7 +17,6 @@ from tfa_ext.rollout.actor import Actor
 from tfa_ext.rollout.collector import Collector
 from tfa_ext.run_folder.policy_export import PolicyExporter
 
-pytestmark = pytest.mark.usefixtures("_without_xla")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Gymnasium's, of odd bounds
 FLOAT_BOUNDS = [
     *[(-1, 1), (2, 7), (-900, -100), (3, 3), (1e4, 1e4 + 1e-2)],

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,11 @@ from tfa_ext.algorithms import Flag
 from tfa_ext.cli import sweep_checks
 from tfa_ext.cli.flags import TrainingFlags
 from tfa_ext.configuration import files
+from tfa_ext.console import format_count
 from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.extras import import_extra
+from tfa_ext.supervision import status
 from tfa_ext.supervision.memory import limits
 from tfa_ext.supervision.phases import StopRequested
 from tfa_ext.sweeps import space
@@ -103,7 +104,7 @@ def _sweep(
                 trials.Sweep(plan, root, held, pool, bool(given["prune"])).run()
         except StopRequested as stop:
             console.warn(f"Stopped: {stop}. The same command resumes the sweep.")
-            return 128 + (signal.SIGINT if stop.signal_number == signal.SIGINT else signal.SIGTERM)
+            return 128 + status.counts_as(stop.signal_number)
         outcomes = held.outcomes()
     console.say(f"\n{ranking.table(outcomes, plan.environments)}\n")
     if not outcomes or outcomes[0].score is None:
@@ -185,14 +186,11 @@ def _share_machine(
     size = min(jobs or min(cores, fitting), trials * len(plan.runs))
     threads = max(1, cores // size)
     console.say(
-        f"{_count(trials, 'trial')} of {_count(len(plan.runs), 'run')} each, {size} at a time. A "
-        f"run has {_count(threads, 'thread')} and {console.format_bytes(memory.usable / size)}."
+        f"{format_count(trials, 'trial')} of {format_count(len(plan.runs), 'run')} each, "
+        f"{size} at a time. A run has {format_count(threads, 'thread')} and "
+        f"{console.format_bytes(memory.usable / size)}."
     )
     return size, memory.usable, threads
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 @contextlib.contextmanager

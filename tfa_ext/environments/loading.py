@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import gin
 
 from tfa_ext import errors
+from tfa_ext.console import format_count
 from tfa_ext.environments import definition as definition_lib
 from tfa_ext.environments import envpool_backend, footprint, in_process, notices, source
 from tfa_ext.environments.atari.protocol import AtariProtocol
@@ -82,12 +83,15 @@ def load_environment(
         from tfa_ext.environments.atari import vector
 
         running = vector.AtariVector(definition.atari, seeds, definition.preprocessing, num_threads)
-        place = f"native vector path, {_count(num_threads, 'thread')}"
+        place = f"native vector path, {format_count(num_threads, 'thread')}"
     elif isinstance(task := definition.origin, envpool_backend.Task):
         running = envpool_backend.EnvPoolSource(task, seeds, definition.preprocessing, num_threads)
-        place = f"EnvPool, {_count(num_threads, 'thread')}"
+        place = f"EnvPool, {format_count(num_threads, 'thread')}"
     elif num_workers:
-        running, place = pool.Pool(definition, seeds, num_workers), _count(num_workers, "worker")
+        running, place = (
+            pool.Pool(definition, seeds, num_workers),
+            format_count(num_workers, "worker"),
+        )
     else:
         running = in_process.InProcess(
             definition.make, seeds, definition.preprocessing, phases.poll
@@ -260,7 +264,3 @@ def _protocol(definition: definition_lib.Definition, layout: layout_lib.Layout, 
     ):
         parts.insert(0, f"episodes capped at {cap:,} steps")
     return f"{definition.name}: {'; '.join(parts)}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' if number > 1 else ''}"

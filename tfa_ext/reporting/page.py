@@ -3,7 +3,7 @@
 import base64
 import html
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tfa_ext.console import format_bytes
@@ -72,8 +72,9 @@ def render(scores: Scores) -> bytes:
         parts += [_headline(charts.standings(scores))] if scores.standings else []
         parts.append(_table(*tables.across_environments(scores)))
     parts += [_rooms(groups), _routes(groups)]
+    key, sections = _key(groups), _SECTIONS | {"Other metrics": _other_metrics(groups)}
     parts += [
-        _section(f"{name} in detail", _key(groups) + _details(groups, name), len(names) == 1)
+        _section(f"{name} in detail", key + _details(groups, name, sections), len(names) == 1)
         for name in names
     ]
     parts += [_section("Runs", _runs_table(groups), len(names) == 1), _settings(groups)]
@@ -93,9 +94,13 @@ def _key(groups: Sequence[Group]) -> str:
     return f'<div class="key">{"".join(entries)}</div>'
 
 
-def _details(groups: Sequence[Group], environment: str) -> str:
+def _details(
+    groups: Sequence[Group],
+    environment: str,
+    sections: Mapping[str, Iterable[tuple[str, str, bool]]],
+) -> str:
     parts = []
-    for heading, wanted in (_SECTIONS | {"Other metrics": _other_metrics(groups)}).items():
+    for heading, wanted in sections.items():
         drawn = {text: charts.curves(groups, environment, key, log) for key, text, log in wanted}
         if heading == "Speed and memory":
             drawn["Time by phase"] = charts.time_by_phase(groups, environment)

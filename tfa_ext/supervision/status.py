@@ -83,9 +83,8 @@ class Board:
             self.slots[STOP] = cause
 
     def request_stop_for_signal(self, number: int) -> None:
-        """Requests a stop on behalf of a signal. Any but SIGINT counts as SIGTERM."""
-        cause = number if number == signal.SIGINT else signal.SIGTERM
-        self.request_stop(cause, f"received {signal.Signals(number).name}")
+        """Requests a stop on behalf of a signal."""
+        self.request_stop(counts_as(number), f"received {signal.Signals(number).name}")
 
     def name_process(self, pid: int) -> str:
         """Returns a process's role in the run, and its id."""
@@ -131,6 +130,11 @@ def use(board: Board) -> None:
     """Makes `board` the one that this process writes."""
     global current, slots
     current, slots = board, board.slots
+
+
+def counts_as(signal_number: int | None) -> int:
+    """In an exit status, any stop signal but SIGINT counts as SIGTERM."""
+    return signal.SIGINT if signal_number == signal.SIGINT else signal.SIGTERM
 
 
 def holder(folder: Path) -> str | None:

@@ -157,7 +157,7 @@ class Run:
         settings, chosen = self.settings, self._hardware
         threads, replicas = chosen.num_threads, chosen.strategy.num_replicas_in_sync
         console.say(
-            f"Device: {chosen.device}, {threads} thread{'s' * (threads > 1)}, "
+            f"Device: {chosen.device}, {console.format_count(threads, 'thread')}, "
             f"{settings.precision}{' with TF32 products' * chosen.has_tf32}"
             + (f", {replicas} replicas" if replicas > 1 else "")
         )

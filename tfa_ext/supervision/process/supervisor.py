@@ -122,7 +122,7 @@ class _Supervisor:
 
     def _overdue(self, run: status.Board) -> _Abort | None:
         """Decides whether to stop waiting for a trainer that has been asked to stop."""
-        exit_status = 128 + (signal.SIGINT if self._signal == signal.SIGINT else signal.SIGTERM)
+        exit_status = 128 + status.counts_as(self._signal)
         name = signal.Signals(self._signal).name
         if self._end_now:
             return _Abort(exit_status, f"Ended at once by a second Ctrl+C. {_LAST_CHECKPOINT}")

@@ -87,6 +87,7 @@ def train(
             time.sleep(1)
 
     def train_peer(folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / run_files.METRICS).unlink(missing_ok=True)  # the peer cannot resume
         subprocess.run([*commands[folder], f"--root_dir={folder}"], check=True)
         keep(folder)

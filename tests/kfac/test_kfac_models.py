@@ -72,9 +72,8 @@ class NeedsTwoArguments(Subclassed):
     ("shape", "make_layer", "reason"),
     [
         ((4,), layers.BatchNormalization, "BatchNormalization has no Kronecker factors"),
-        ((4,), lambda: layers.Embedding(3, 2), "Embedding has no"),
         ((4, 2), lambda: layers.GRU(3), "GRUCell has no"),
-        ((4, 2), lambda: layers.Conv1D(3, 2), "Conv1D has no"),
+        ((4, 2), lambda: layers.SeparableConv1D(3, 2), "SeparableConv1D has no"),
         ((4, 4, 2), lambda: layers.Conv2DTranspose(3, 2), "overrides the computation of Conv2D"),
         ((4,), lambda: Doubled(3), "Doubled overrides the computation of Dense"),
         ((4,), Compiled, "nested graph"),

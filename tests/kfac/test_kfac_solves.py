@@ -231,3 +231,27 @@ def test_decomposition_rebuilds_singular_and_extreme_matrices(width, rank, expon
     np.testing.assert_allclose(
         vectors * values @ vectors.T, matrix, atol=1e-4 * np.abs(matrix).max() + 1e-35
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "before", "after"),
+    [
+        ({"strides": 2}, 0, 0),
+        ({"padding": "same"}, 1, 1),
+        ({"padding": "causal", "dilation_rate": 2}, 4, 0),
+    ],
+)
+def test_conv1d(options, before, after):
+    model = tf_keras.Sequential([layers.Input((7, 2)), layers.Conv1D(4, 3, **options)])
+    x = np.random.default_rng(0).normal(0.5, 1, (11, 7, 2)).astype("float32")
+    padded = np.pad(x, [(0, 0), (before, after), (0, 0)])
+    stride, gap = options.get("strides", 1), options.get("dilation_rate", 1)
+    starts = range(0, padded.shape[1] - 2 * gap, stride)
+    rows = np.stack([padded[:, t : t + 2 * gap + 1 : gap].reshape(11, -1) for t in starts], 1)
+    check_step(model, x, rows, exact, exact)
+
+
+def test_embedding():
+    model = tf_keras.Sequential([layers.Input((5,)), layers.Embedding(7, 3)])
+    tokens = np.random.default_rng(0).choice(6, (11, 5), p=np.arange(1, 7) / 21)  # 6 never occurs
+    check_step(model, tokens, np.eye(7)[tokens], exact, exact)

@@ -1,7 +1,7 @@
-"""What format 1's release stored must mean the same today.
+"""What earlier releases stored must mean the same today.
 
-Checkpoints name variables by position, so two of equal shape could swap unseen. Beside each stored
-run is an `.npz` from that release: a rollout, the greedy actions on it, and the state after one
+Checkpoints name variables by position, so two of equal shape could swap unseen. Beside each run of
+format 1 is an `.npz` from its release: a rollout, the greedy actions on it, and the state after one
 update on it.
 """
 
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import stored_layers
 import tensorflow as tf
 from rollouts import assert_same_update, make_agent, state_of
 from tf_agents.trajectories import time_step as ts
@@ -21,11 +22,14 @@ from tfa_ext.agents import targets
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_2 = Path(__file__).parent / "format_2"
 
 
 @pytest.mark.parametrize("name", ["rnd", "acktr", "board", "masks"])
 def test_a_stored_run_acts_and_learns_as_it_did(name, tmp_path, monkeypatch):
     monkeypatch.setattr(targets, "_LEAST_DEVIATION", 0.0)  # that release had no such floor
+    monkeypatch.setattr(tfa_ext.Kfac, "correct_step", lambda *_: None)  # nor these two
+    monkeypatch.setattr(tfa_ext.Kfac, "resize_step", lambda _, stats, *__: stats)
     root = Path(shutil.copytree(FORMAT_1 / name, tmp_path / "run"))
     agent = tfa_ext.train_eval(root, gin_file=root / "operative_config.gin").agent
     then, spec = dict(np.load(FORMAT_1 / f"{name}.npz")), agent.collect_data_spec
@@ -56,3 +60,24 @@ def test_a_stock_checkpointers_file_restores_every_variable(name, tmp_path):
     )
     common.Checkpointer(str(folder), agent=agent).initialize_or_restore().assert_consumed()
     np.testing.assert_equal(state_of(agent), dict(np.load(folder / "expected.npz")))
+
+
+def test_a_run_whose_conv1d_had_diagonal_factors_resumes(tmp_path, capsys):
+    root = Path(shutil.copytree(FORMAT_2 / "conv1d", tmp_path / "run"))
+    stored = np.load(root / "checkpoints/ckpt-000001.npz")
+    for name, value in state_of(tfa_ext.load(root, "latest").agent).items():
+        is_new = "replanned" in name or name == "eval_random"  # `load` seeds the latter
+        assert is_new or (value == stored[name]).all(), name
+    assert "estimates its factors anew" in capsys.readouterr().err
+    result = tfa_ext.train_eval(root, algorithm="acktr", num_environment_steps=160)
+    assert result.summary["iterations"] == 5 and result.metrics[-1]["skipped_steps"] == 0
+
+
+def test_a_kfac_checkpoint_from_before_embeddings_had_factors_restores():
+    model = stored_layers.text_model()
+    kfac, path = tfa_ext.Kfac(model), str(FORMAT_2 / "kfac_checkpoint/ckpt")
+    tf.train.Checkpoint(model=model, kfac=kfac).read(path).expect_partial()
+    name = "model/layer_with_weights-0/embeddings/.ATTRIBUTES/VARIABLE_VALUE"
+    np.testing.assert_array_equal(model.weights[0], tf.train.load_variable(path, name))
+    state = kfac.state_variables()
+    assert (state["step"], state["replanned/factor_updates"]) == (3, 0)

@@ -1,7 +1,7 @@
 """ACKTR (Wu et al. 2017): A2C's loss, optimised by K-FAC in a trust region."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import gin
 import tensorflow as tf
@@ -19,7 +19,7 @@ from tfa_ext.agents.targets import Targets
 from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, dim
-from tfa_ext.compute.first_order import FirstOrder
+from tfa_ext.compute.first_order import FirstOrder, gradients_of
 from tfa_ext.compute.random_stream import substream
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.networks.factory import NetworkLike
@@ -27,10 +27,15 @@ from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.state import State
 from tfa_ext.supervision import phases
 
-_KL_SAMPLES = 64  # rows on which each update's KL is measured
-
 OptimizerLike: TypeAlias = Kfac | Callable[[Network], Kfac] | tf_keras.optimizers.Optimizer | None
 _Noise = tuple[tf.Tensor, tf.Tensor]  # each row's noise on the values, and its seed for patches
+
+
+class _Rows(NamedTuple):
+    """Some of a rollout. A recurrent network runs on all sequences, and `weights` pick the rows."""
+
+    rows: tf.Tensor
+    weights: tf.Tensor  # [B, T + 1]
 
 
 @gin.configurable(denylist=["time_step_spec", "action_spec", "train_step_counter"])
@@ -40,8 +45,9 @@ class AcktrAgent(ActorCriticAgent):
     Args:
         time_step_spec: Of the environment.
         action_spec: One bounded integer spec, or one float spec.
-        network: A feed-forward network with the outputs of `ActorCriticNetwork`, or a callable
-            that makes one from `(observation_spec, action_spec, num_values)`.
+        use_rnns: Whether the default network has a GRU.
+        network: A network with the outputs of `ActorCriticNetwork`, or a callable that makes one
+            from `(observation_spec, action_spec, num_values)`.
         optimizer: None is `Kfac(network)`. Also a `Kfac` built on `network`, a callable that makes
             one from the network, or a Keras 2 optimiser, which makes this agent A2C.
         bonus: Any `Bonus`, or None for no exploration bonus.
@@ -51,9 +57,10 @@ class AcktrAgent(ActorCriticAgent):
         value_coefficient: The weight of each head's mean squared error.
         value_fisher_scale: The critic's share of the trust region: its error counts as a Gaussian
             with standard deviation 1 / `value_fisher_scale`.
-        fisher_samples: About how many rows of each rollout enter the factors. None takes all.
-        target_kl: With K-FAC, lowers the learning rate while the policy's measured KL is over twice
-            this, and restores it while under half. None leaves steps to the predicted KL alone.
+        fisher_samples: About how many rows of each rollout enter the factors. Each measurement of
+            the KL takes half as many. None takes all, and a third for each measurement.
+        target_kl: With K-FAC, the measured KL of the policy plus the critic's that a step is sized
+            to. None is half of `Kfac.kl_clip`.
         normalize_observations: Whether to standardise the policy's inputs, other than images.
         pixels: A `StandardizedPixels`. None divides images by 255.
         normalize_advantages: Whether to standardise advantages over the rollout.
@@ -71,6 +78,7 @@ class AcktrAgent(ActorCriticAgent):
         time_step_spec: TimeStep,
         action_spec: NestedSpec,
         *,
+        use_rnns: bool = False,
         network: NetworkLike = None,
         optimizer: OptimizerLike = None,
         bonus: Bonus | None = None,
@@ -97,12 +105,13 @@ class AcktrAgent(ActorCriticAgent):
         if fisher_samples is not None:
             fisher_samples = errors.check_int("AcktrAgent.fisher_samples", fisher_samples)
         if target_kl is not None:
-            errors.check_float("AcktrAgent.target_kl", target_kl, low_open=True)
+            target_kl = errors.check_float("AcktrAgent.target_kl", target_kl, low_open=True)
         self.fisher_samples, self._target_kl = fisher_samples, target_kl
         super().__init__(
             "AcktrAgent",
             time_step_spec,
             action_spec,
+            use_rnns=use_rnns,
             network=network,
             bonus=bonus,
             gamma=gamma,
@@ -119,13 +128,8 @@ class AcktrAgent(ActorCriticAgent):
             chunk_size=chunk_size,
             train_step_counter=train_step_counter,
         )
-        if self.network.state_spec:
-            raise errors.ConfigError(
-                "ACKTR has no recurrent blocks. Use a feed-forward network, or RND-PPO.",
-                "AcktrAgent.network",
-                "ActorCriticNetwork.recurrent",
-            )
         self.optimizer = _make_optimizer(optimizer, self.network)
+        # Nothing reads it. It stays because every checkpoint of this agent has one.
         self._kl_brake = tf.Variable(1.0, trainable=False, name="kl_brake")
 
     def _update(self, experience: Trajectory, weights: tf.Tensor | None) -> Metrics:
@@ -135,15 +139,13 @@ class AcktrAgent(ActorCriticAgent):
             self._gradients, experience, weights, novelty
         )
         if isinstance(self.optimizer, Kfac):
-            fisher_rows, kl_rows, noise = executor.call(self._draw, experience.step_type)
-            sums = executor.sum(self._factor_sums, fisher_rows, experience, targets, noise)
+            for_factors, for_kl, noise = executor.call(self._draw, experience.step_type, targets)
+            sums = executor.sum(self._factor_sums, *for_factors, experience, noise)
             executor.call(self.optimizer.update_factors, sums)
             with phases.phase("invert"):
                 executor.call(self.optimizer.refresh_inverses)
-            metrics |= executor.call(self._apply, gradients, weight)
-            metrics |= executor.fused(self._measure_kl, experience, kl_rows, targets)
-            if self._target_kl is not None:
-                executor.call(self._adapt_rate, metrics["kl"], self._target_kl)
+            stats = executor.call(self._apply, gradients, weight)
+            metrics |= executor.fused(self._fit_step, experience, for_kl, stats)
         else:
             use_xla = self.optimizer.suits_xla
             metrics |= executor.call(self._apply, gradients, weight, use_xla=use_xla)
@@ -157,7 +159,7 @@ class AcktrAgent(ActorCriticAgent):
         self, experience: Trajectory, weights: tf.Tensor | None, novelty: Novelty | None
     ) -> tuple[Targets, list[tf.Tensor], tf.Tensor, Metrics]:
         targets, metrics = self._make_targets(experience, weights, novelty)
-        rows = self.executor.call(minibatches.flat_rows, experience.step_type)
+        rows = self.executor.call(self._every_row, experience.step_type)
         gradients, sums = self.executor.sum(self._gradient_sums, rows, experience, targets)
         metrics |= self.executor.call(losses.means, sums)
         del metrics["kl"]  # zero before the step; with K-FAC it is measured after
@@ -180,28 +182,31 @@ class AcktrAgent(ActorCriticAgent):
     def _listed_state(self) -> State:
         return super()._listed_state() | {"kl_brake": self._kl_brake}
 
-    def _learning_rate_scale(self) -> tf.Tensor:
-        return super()._learning_rate_scale() * (self._kl_brake if self._target_kl else 1.0)
-
-    def _draw(self, step_type: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, _Noise]:
-        """Rows for the factors, rows for the KL, and each row's value noise and patch seed."""
+    def _draw(self, step_type: tf.Tensor, targets: Targets) -> tuple[_Rows, list[_Rows], _Noise]:
+        """Rows for the factors, three separate sets for the KL, and each row's random numbers."""
         replicas, seed = self.executor.replicas, self._random.next_seed()
         shape = [dim(step_type, 0) * replicas.num_workers, dim(step_type, 1)]
-        total = shape[0] * (shape[1] - 1)
+        share = (self.fisher_samples or shape[0] * (shape[1] - 1)) / (shape[0] * (shape[1] - 1))
 
-        def sample(stream: int, count: int) -> tf.Tensor:
+        def sample(stream: int, count: int, share: float) -> list[_Rows]:
             own = substream(seed, stream)
-            return minibatches.shuffled_samples(step_type, own, replicas, 1, count / total)[0]
+            drawn = tf.unstack(minibatches.shuffled_samples(step_type, own, replicas, count, share))
+            if not self.network.state_spec:
+                return [_Rows(rows, targets.weights) for rows in drawn]
+            sequences = minibatches.all_rows(step_type)
+            return [_Rows(sequences, minibatches.only(targets.weights, rows)) for rows in drawn]
 
-        fisher_rows, kl_rows = sample(0, self.fisher_samples or total), sample(1, _KL_SAMPLES)
         noise = (
             tf.random.stateless_normal([*shape, self._num_values], substream(seed, 2)),
             tf.random.stateless_uniform(shape, substream(seed, 3), 0, 2**31 - 1, tf.int32),
         )
-        return fisher_rows, kl_rows, tf.nest.map_structure(replicas.own_share, noise)
+        noise = tf.nest.map_structure(replicas.own_share, noise)
+        # A step's derivatives come from all later ones, so a GRU's factors need every step.
+        for_factors = sample(0, 1, 1.0 if self.network.state_spec else share)[0]
+        return for_factors, sample(1, 3, 1.5 * share), noise
 
     def _factor_sums(
-        self, rows: tf.Tensor, experience: Trajectory, targets: Targets, noise: _Noise
+        self, rows: tf.Tensor, weights: tf.Tensor, experience: Trajectory, noise: _Noise
     ) -> dict[str, tf.Tensor]:
         action, (value_noise, seeds) = minibatches.pick((experience.action, noise), rows)
 
@@ -212,21 +217,46 @@ class AcktrAgent(ActorCriticAgent):
             critic = self._value_fisher_scale * tf.reduce_sum(value_noise * values, -1)
             return self._actions.log_prob(parameters, action) + critic
 
-        weights = minibatches.pick_weights(targets.weights, rows)
+        weights = minibatches.pick_weights(weights, rows)
+        return self._kfac.factor_sums(sampled_log_likelihood, weights, seeds)
+
+    @property
+    def _kfac(self) -> Kfac:
         assert isinstance(self.optimizer, Kfac)
-        return self.optimizer.factor_sums(sampled_log_likelihood, weights, seeds)
+        return self.optimizer
 
-    def _measure_kl(self, experience: Trajectory, rows: tf.Tensor, targets: Targets) -> Metrics:
-        return self.executor.call(
-            losses.means, self.executor.sum(self._kl_sums, rows, experience, targets)
-        )
+    def _fit_step(self, experience: Trajectory, sets: list[_Rows], stats: Metrics) -> Metrics:
+        """One set of rows corrects the step, another sizes it, and the third is only logged."""
+        executor = self.executor
 
-    def _adapt_rate(self, kl: tf.Tensor, target: float) -> None:
-        """The rule of Wu et al. for continuous control, where K-FAC predicts the KL worst."""
-        factor = tf.where(kl > 2 * target, 1 / 1.5, tf.where(kl < target / 2, 1.5, 1.0))
-        self._kl_brake.assign(tf.clip_by_value(self._kl_brake * factor, 1e-4, 1.0))
+        def measure(rows: _Rows) -> Metrics:
+            return executor.sum(self._kl_sums, *rows, experience)
 
-    def _kl_sums(self, rows: tf.Tensor, experience: Trajectory, targets: Targets) -> Metrics:
+        # The correction takes the KL for a quadratic, which it is not far beyond the target.
+        stats = executor.call(self._resize, stats, measure(sets[0]))
+        gradients, sums = executor.sum(self._kl_gradient_sums, *sets[0], experience)
+        executor.call(self._correct, stats, gradients, sums["weight"])
+        stats = executor.call(self._resize, stats, measure(sets[1]))
+        return stats | executor.call(losses.means, measure(sets[2]))
+
+    def _correct(self, stats: Metrics, gradient_sums: list[tf.Tensor], weight: tf.Tensor) -> None:
+        gradients = [gradient * tf.math.reciprocal_no_nan(weight) for gradient in gradient_sums]
+        self._kfac.correct_step(stats, zip(gradients, self.network.trainable_weights, strict=True))
+
+    def _resize(self, stats: Metrics, sums: Metrics) -> Metrics:
+        target = self._target_kl or self._kfac.target_kl
+        kl = (sums["kl"] + sums["value_kl"]) / sums["weight"]
+        return self._kfac.resize_step(stats, tf.where(sums["weight"] > 0, kl, target), target)
+
+    def _kl_gradient_sums(
+        self, rows: tf.Tensor, weights: tf.Tensor, experience: Trajectory
+    ) -> tuple[list[tf.Tensor], Metrics]:
+        with tf.GradientTape() as tape:
+            sums = self._kl_sums(rows, weights, experience)
+            total = sums["kl"] + sums["value_kl"]
+        return gradients_of(tape, total, self.network.trainable_weights), sums
+
+    def _kl_sums(self, rows: tf.Tensor, weights: tf.Tensor, experience: Trajectory) -> Metrics:
         """How far the step moved the policy, and the critic. The trust region bounds their sum."""
         parameters, values = self._forward(rows, experience, training=False)
         old = minibatches.pick(experience.policy_info, rows)
@@ -234,7 +264,7 @@ class AcktrAgent(ActorCriticAgent):
             "kl": self._actions.kl(old["parameters"], parameters),
             "value_kl": losses.critic_kl(old["values"], values, self._value_fisher_scale),
         }
-        return losses.weighted_sums(terms, minibatches.pick_weights(targets.weights, rows))
+        return losses.weighted_sums(terms, minibatches.pick_weights(weights, rows))
 
 
 def _make_optimizer(optimizer: OptimizerLike, network: Network) -> Kfac | FirstOrder:

@@ -1,4 +1,4 @@
-"""The blocks of the Fisher matrix: one per Dense or Conv2D layer, one per other variable.
+"""The blocks of the Fisher matrix: one per layer with Kronecker factors, one per other variable.
 
 Blocks hold no state. They read the optimiser's variables, whose names start with their `key`.
 """
@@ -25,17 +25,17 @@ class Samples(NamedTuple):
     count: tf.Tensor  # how many count, float32
     seeds: tf.Tensor  # [N]
 
-    def select(self, tensor: tf.Tensor, width: int) -> tf.Tensor:
-        """Returns the float32 rows [M, width] that belong to the samples that count."""
+    def select(self, tensor: tf.Tensor, width: int, dtype: tf.DType = tf.float32) -> tf.Tensor:
+        """Returns the rows [M, width] that belong to the samples that count."""
         if self.kept is not None:
             per_sample = tf.size(tensor) // tf.maximum(self.size, 1)
             tensor = tf.gather(tf.reshape(tensor, [self.size, per_sample]), self.kept)
-        return tf.cast(tf.reshape(tensor, [-1, width]), tf.float32)
+        return tf.cast(tf.reshape(tensor, [-1, width]), dtype)
 
 
 @dataclass(eq=False)
 class LayerBlock:
-    """F ≈ A ⊗ G for the kernel and bias of a Dense or Conv2D layer.
+    """F ≈ A ⊗ G for the kernel and bias of a dense or convolutional layer.
 
     A is the second moment of an input row (or patch) with a 1 appended for the bias, averaged over
     a sample's positions and calls. G is that of the pre-activation's derivative, summed over them.
@@ -92,9 +92,13 @@ class LayerBlock:
         elif self.layer.use_bias:
             rows = tf.pad(rows, [[0, 0], [0, 1]], constant_values=1.0)
         sums.update({name: total * share for name, total in self._input_moments(rows).items()})
+        return sums | self._output_sums(derivatives, samples)
+
+    def _output_sums(
+        self, derivatives: Sequence[tf.Tensor], samples: Samples
+    ) -> dict[str, tf.Tensor]:
         outputs = _concat([samples.select(delta, self.output.width) for delta in derivatives], 0)
-        sums[f"{self.key}/output"] = self.output.moments(outputs)[0]
-        return sums
+        return {f"{self.key}/output": self.output.moments(outputs)[0]}
 
     def matrix(self, state: State, name: str) -> tf.Tensor:
         """Returns what is decomposed for the factor `name`."""
@@ -186,14 +190,86 @@ class LayerBlock:
         return moments
 
     def _input_rows(self, call: Call, samples: Samples) -> tf.Tensor:
-        if isinstance(self.layer, tf_keras.layers.Dense):
+        if self.layer.kernel.shape.rank == 2:
             return samples.select(call.inputs, self._input_width)
         # A sample may hold several images, as under TimeDistributed.
-        images = tf.reduce_prod(tf.shape(call.inputs)[:-3]) // tf.maximum(samples.size, 1)
+        outer = tf.shape(call.inputs)[: -1 - self.layer.rank]
+        images = tf.reduce_prod(outer) // tf.maximum(samples.size, 1)
         kept = tf.range(samples.size) if samples.kept is None else samples.kept
         rows = tf.reshape(kept[:, None] * images + tf.range(images), [-1])
         seeds = tf.reshape(tf.gather(samples.seeds, kept)[:, None] + tf.range(images), [-1])
         return sample_patches(self.layer, *call, rows, seeds, self.patches_per_sample)
+
+
+class EmbeddingBlock(LayerBlock):
+    """The inputs are one-hot, so A is exactly the diagonal of each token's frequency."""
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [self.layer.embeddings]
+
+    @property
+    def factor_shapes(self) -> dict[str, Shape]:
+        return {**self.matrix_shapes, f"{self.key}/tokens": (self.layer.input_dim,)}
+
+    def __str__(self) -> str:
+        return f"input diagonal {self.layer.input_dim}, output {self.output}"
+
+    def sums(
+        self, calls: Sequence[Call], derivatives: Sequence[tf.Tensor], samples: Samples
+    ) -> dict[str, tf.Tensor]:
+        picked = [samples.select(call.inputs, 1, tf.int32) for call in calls]
+        tokens = _concat(picked, 0)[:, 0]
+        share = samples.count / tf.maximum(tf.cast(tf.size(tokens), tf.float32), 1.0)
+        shares = tf.fill(tf.shape(tokens), share)
+        counts = tf.math.unsorted_segment_sum(shares, tokens, self.layer.input_dim)
+        return {f"{self.key}/tokens": counts} | self._output_sums(derivatives, samples)
+
+    def precondition(
+        self, state: State, gradients: Sequence[tf.Tensor], damping: float
+    ) -> list[tf.Tensor]:
+        (values,), vectors = _eigen(state, [f"{self.key}/output"])
+        spectrum = state[f"{self.key}/tokens"][:, None] * tf.reshape(values, [1, -1])
+        rotated = self._rotate_columns(vectors, gradients[0]) / (spectrum + damping)
+        return [self._unrotate_columns(vectors, rotated)]
+
+
+@dataclass(eq=False)
+class GruBlock:
+    """A `LayerBlock` for each of a GRU's two matrices, with its row of the bias.
+
+    Steps of time count as independent, as a convolution's positions do.
+    """
+
+    key: str
+    layer: tf_keras.layers.GRUCell
+    parts: Sequence[LayerBlock]
+
+    @property
+    def name(self) -> str:
+        return self.layer.name
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [self.layer.kernel, self.layer.recurrent_kernel, self.layer.bias]
+
+    @property
+    def matrix_shapes(self) -> dict[str, Shape]:
+        return {name: s for part in self.parts for name, s in part.matrix_shapes.items()}
+
+    @property
+    def factor_shapes(self) -> dict[str, Shape]:
+        return {name: s for part in self.parts for name, s in part.factor_shapes.items()}
+
+    def __str__(self) -> str:
+        return "; recurrent ".join(map(str, self.parts))
+
+    def precondition(
+        self, state: State, gradients: Sequence[tf.Tensor], damping: float
+    ) -> list[tf.Tensor]:
+        triples = zip(self.parts, gradients[:2], tf.unstack(gradients[2]), strict=True)
+        solved = [part.precondition(state, own, damping) for part, *own in triples]
+        return [*(kernel for kernel, _ in solved), tf.stack([bias for _, bias in solved])]
 
 
 @dataclass(eq=False)
@@ -240,7 +316,7 @@ class DiagonalBlock:
         return [gradients[0] / (state[self.factor_name] + damping)]
 
 
-Block = LayerBlock | DiagonalBlock
+Block = LayerBlock | GruBlock | DiagonalBlock
 
 
 def _eigen(state: State, names: Sequence[str]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:

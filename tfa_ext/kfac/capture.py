@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 import tf_keras
 
+from tfa_ext.networks.gru import Gru, Projection
+
 Layer: TypeAlias = tf_keras.layers.Layer
 
 
@@ -68,14 +70,28 @@ def record_calls(layers: Sequence[Layer]) -> Iterator[dict[int, list[Call]]]:
                     del _hook_users[id(layer)], layer.__dict__["call"]
 
 
-def _hook(layer: Layer) -> Callable[[tf.Tensor], tf.Tensor]:
+def _hook(layer: Layer) -> Callable[..., tf.Tensor | None]:
+    @tf.autograph.experimental.do_not_convert
+    def note(inputs: tf.Tensor, preactivations: tf.Tensor) -> None:
+        graph, calls = _thread.graph, _thread.calls
+        is_dense = isinstance(inputs, tf.Tensor) and isinstance(preactivations, tf.Tensor)
+        if is_dense and id(layer) in calls and graph is tf.compat.v1.get_default_graph():
+            calls[id(layer)].append(Call(inputs, preactivations))
+
     @tf.autograph.experimental.do_not_convert
     def call(inputs: tf.Tensor) -> tf.Tensor:
         preactivations = type(layer).call(_WithoutActivation(layer), inputs)
-        graph, calls = _thread.graph, _thread.calls
-        is_dense = isinstance(inputs, tf.Tensor)
-        if is_dense and id(layer) in calls and graph is tf.compat.v1.get_default_graph():
-            calls[id(layer)].append(Call(inputs, preactivations))
-        return preactivations if layer.activation is None else layer.activation(preactivations)
+        note(inputs, preactivations)
+        activation = getattr(layer, "activation", None)
+        return preactivations if activation is None else activation(preactivations)
 
-    return call
+    return note if isinstance(layer, Projection) else call
+
+
+def kernel_of(layer: Layer) -> tf.Variable:
+    return layer.embeddings if isinstance(layer, tf_keras.layers.Embedding) else layer.kernel
+
+
+def sites_of(layer: Layer) -> list[Layer]:
+    """What is recorded for a layer: itself, or a GRU's two products."""
+    return [layer.of_inputs, layer.of_state] if isinstance(layer, Gru) else [layer]

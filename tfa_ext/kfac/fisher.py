@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfa_ext.errors import ConfigError
 from tfa_ext.kfac.blocks import DiagonalBlock, Samples
-from tfa_ext.kfac.capture import Call
+from tfa_ext.kfac.capture import Call, kernel_of
 from tfa_ext.kfac.plan import Plan
 
 
@@ -50,7 +50,7 @@ def sum_factors(
     sources = {}
     for block in plan.layer_blocks:
         seen = calls[id(block.layer)]
-        sources[block.key] = [call.preactivations for call in seen] or [block.layer.kernel]
+        sources[block.key] = [call.preactivations for call in seen] or [kernel_of(block.layer)]
     fallbacks = [block for block in plan.diagonal_blocks if block.fallback_reason]
     sources.update({block.key: [block.variable] for block in fallbacks})
     derivatives = tape.gradient(log_likelihood, sources, output_gradients=mask) if sources else {}

@@ -1,5 +1,6 @@
 """The K-FAC optimiser."""
 
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ import tensorflow as tf
 
 from tfa_ext import console
 from tfa_ext.errors import ConfigError, TrainingError, check_choice, check_float, check_int
-from tfa_ext.kfac import inverses
+from tfa_ext.kfac import inverses, trust_region
 from tfa_ext.kfac.capture import record_calls
 from tfa_ext.kfac.fisher import sum_factors
 from tfa_ext.kfac.plan import Limits, make_plan, state_shapes
+from tfa_ext.kfac.trust_region import dot
+from tfa_ext.state import REPLANNED
 from tfa_ext.supervision.memory.usage import require_memory
 
 _COLD_GRADIENT_NORM = 0.5
@@ -21,6 +24,7 @@ _COUNTERS = (
     *("step", "factor_updates", "refreshes", "skipped_steps", "skipped_factor_updates"),
     *("step_streak", "step_culprit", "factor_streak", "factor_culprit"),
 )
+_OF_ANY_PLAN = ("step", "learning_rate_scale", "skipped_steps", "skipped_factor_updates")
 
 # AutoGraph has nothing to do in the optimiser's own code, and would make tracing slow.
 _plain_python = tf.autograph.experimental.do_not_convert
@@ -33,7 +37,8 @@ class Kfac(tf.Module):
     `minimize` makes one update. It composes `factor_sums`, `update_factors`, `refresh_inverses`,
     `apply_gradients` and `raise_if_failing`, which a caller that works in chunks or on several
     devices runs in that order. Under `tf.distribute`, `factor_sums` runs in each replica and the
-    others run in cross-replica context on reduced tensors.
+    others run in cross-replica context on reduced tensors. `correct_step` and `resize_step` then
+    fit the step to the KL that it really caused. A Kfac is also an optimiser for `Model.compile`.
 
     Args:
       model: A built Keras 2 model or layer, a TF-Agents network, or a list of these and of
@@ -95,7 +100,23 @@ class Kfac(tf.Module):
         for block in self._plan.diagonal_blocks:
             if block.fallback_reason:
                 console.warn(f"K-FAC trains {block.name} with a {block}.")
-        self._state = self._create_state()
+        # The keys of this attribute are those of users' `tf.train.Checkpoint` files.
+        self._state = {self._stored_name(k): v for k, v in self._create_state().items()}
+        self._settings = types.SimpleNamespace(
+            learning_rate=learning_rate,
+            damping=self._damping,
+            kl_clip=self._kl_clip,
+            momentum=self._momentum,
+            factor_decay=self._factor_decay,
+            inverse_period=self._inverse_period,
+            **vars(limits),
+            input_spec=input_spec,
+        )
+
+    @property
+    def target_kl(self) -> float:
+        """The KL that a step should not exceed: half of `kl_clip`."""
+        return self._kl_clip / 2
 
     @property
     def learning_rate_scale(self) -> tf.Variable:
@@ -167,7 +188,7 @@ class Kfac(tf.Module):
     def update_factors(self, sums: Mapping[str, tf.Tensor]) -> None:
         """Adds merged `factor_sums` to the running averages, unless empty or not finite."""
         self._refuse_replicas()
-        state, count = self._state, sums["count"]
+        state, count = self._held, sums["count"]
         totals = dict(sums)
         for diagonal in self._plan.diagonal_blocks:
             if diagonal.fallback_reason:
@@ -202,7 +223,7 @@ class Kfac(tf.Module):
         """Runs the decompositions that are due. Call it once per update."""
         self._refuse_replicas()
         jobs = inverses.list_jobs(self._plan.layer_blocks)
-        inverses.refresh(jobs, self._inverse_period, self._state)
+        inverses.refresh(jobs, self._inverse_period, self._held)
 
     @_plain_python
     def apply_gradients(
@@ -216,7 +237,7 @@ class Kfac(tf.Module):
           `is_preconditioned`, and the totals `skipped_steps` and `skipped_factor_updates`.
         """
         self._refuse_replicas()
-        state, blocks = self._state, self._plan.blocks
+        state, blocks = self._held, self._plan.blocks
         gradients = self._gradients_by_block(grads_and_vars)
         step = tf.convert_to_tensor(state["step"])
         rate = self._learning_rate(step) if callable(self._learning_rate) else self._learning_rate
@@ -230,7 +251,7 @@ class Kfac(tf.Module):
 
         directions = tf.cond(is_warm, precondition, lambda: gradients)
         # A direction that is not finite makes its inner product so too.
-        products = tf.stack([_dot(*pair) for pair in zip(directions, gradients, strict=True)])
+        products = tf.stack([dot(*pair) for pair in zip(directions, gradients, strict=True)])
         product = tf.reduce_sum(tf.abs(products))
         length = tf.sqrt(product)
         limit = tf.where(is_warm, self._kl_clip**0.5 / tf.abs(rate), _COLD_GRADIENT_NORM)
@@ -260,6 +281,73 @@ class Kfac(tf.Module):
         return {name: tf.cast(value, tf.float32) for name, value in stats.items()}
 
     @_plain_python
+    def correct_step(
+        self, stats: Mapping[str, tf.Tensor], kl_gradients: Iterable[tuple[tf.Tensor, tf.Variable]]
+    ) -> None:
+        """Redoes the last step with the curvature that K-FAC missed, if that was nearly all of it.
+
+        Args:
+          stats: What `apply_gradients`, `minimize` or `resize_step` last returned for that step.
+          kl_gradients: For every variable, the gradient of the mean KL from the model before the
+            step to the model as it is now.
+        """
+        self._refuse_replicas()
+        state, size = self._held, self._step_size(stats)
+        own = self._gradients_by_block(kl_gradients)
+        gradients = [gradient for each in own for gradient in each]
+        exact = -size * dot(gradients, [momentum for _, momentum in self._momenta()])
+        predicted = 2.0 * stats["predicted_kl"] * stats.get("step_scale", 1.0) ** 2
+
+        def correct() -> tf.Tensor:
+            pairs = zip(self._plan.blocks, own, strict=True)
+            solved = [x for block, g in pairs for x in block.precondition(state, g, self._damping)]
+            weight = trust_region.correction(predicted, exact, dot(gradients, solved))
+            for (variable, momentum), direction in zip(self._momenta(), solved, strict=True):
+                change = tf.math.multiply_no_nan(direction / size + momentum, weight)
+                momentum.assign_add(_descend(variable, change, size))
+            return tf.constant(True)
+
+        has_moved = (stats["is_preconditioned"] > 0) & (size > 0)
+        is_needed = has_moved & trust_region.needs_correction(predicted, exact)
+        tf.cond(is_needed, correct, lambda: tf.constant(False))
+
+    @_plain_python
+    def resize_step(
+        self, stats: Mapping[str, tf.Tensor], kl: tf.Tensor, target_kl: float | None = None
+    ) -> dict[str, tf.Tensor]:
+        """Scales the last step so that its KL is the target, but never past the learning rate.
+
+        Args:
+          stats: What `apply_gradients`, `minimize` or this method last returned for that step.
+          kl: The mean KL from the model before the step to the model as it is now. If it is not
+            finite, the step is taken back and counts as skipped.
+          target_kl: None is half of `kl_clip`.
+
+        Returns:
+          `stats`, with the new `trust_region_scale`, with `target_kl`, and with `step_scale`, the
+          product of the factors so far.
+        """
+        self._refuse_replicas()
+        target = self.target_kl if target_kl is None else target_kl
+        scale, size, kl = (
+            stats["trust_region_scale"],
+            self._step_size(stats),
+            tf.cast(kl, tf.float32),
+        )
+        most = tf.where(stats["is_preconditioned"] > 0, tf.math.reciprocal_no_nan(scale), 1.0)
+        factor = trust_region.stretch(kl, target, most)
+        for variable, momentum in self._momenta():
+            _descend(variable, momentum, (factor - 1.0) * size)
+        is_taken_back = ~tf.math.is_finite(kl) & (scale > 0)
+        skipped = self._held["skipped_steps"].assign_add(tf.cast(is_taken_back, tf.int64))
+        return dict(stats) | {
+            "trust_region_scale": scale * factor,
+            "step_scale": stats.get("step_scale", 1.0) * factor,
+            "target_kl": tf.constant(target),
+            "skipped_steps": tf.cast(skipped, tf.float32),
+        }
+
+    @_plain_python
     def raise_if_failing(self) -> None:
         """Stops the run after ten non-finite steps, factors or decompositions in a row.
 
@@ -267,7 +355,7 @@ class Kfac(tf.Module):
           TrainingError: With the cause. Inside `tf.function` the same message comes as a
             `tf.errors.InvalidArgumentError`.
         """
-        state = self._state
+        state = self._held
         streaks = [[state["step_streak"], state["factor_streak"]], state["decomposition_streaks"]]
         is_failing = tf.concat(streaks, 0) >= _MAX_FAILURES_IN_A_ROW
         if tf.executing_eagerly():
@@ -288,8 +376,8 @@ class Kfac(tf.Module):
         factors = [f"the Fisher factor of {name} is not finite" for name in names]
         jobs = inverses.list_jobs(self._plan.layer_blocks)
         causes = [
-            tf.gather(steps, self._state["step_culprit"]),
-            tf.gather(factors, self._state["factor_culprit"]),
+            tf.gather(steps, self._held["step_culprit"]),
+            tf.gather(factors, self._held["factor_culprit"]),
             *(f"the Fisher factor of {job.block.name} cannot be decomposed" for job in jobs),
         ]
         return tf.strings.join(
@@ -300,6 +388,14 @@ class Kfac(tf.Module):
                 "in the inputs and the loss, or lower Kfac.kl_clip or raise Kfac.damping.",
             ]
         )
+
+    @property
+    def _held(self) -> dict[str, tf.Variable]:
+        return {name.removeprefix(REPLANNED): variable for name, variable in self._state.items()}
+
+    def _stored_name(self, name: str) -> str:
+        is_kept = name in _OF_ANY_PLAN or not self._plan.was_once_diagonal
+        return name if is_kept else REPLANNED + name
 
     def _create_state(self) -> dict[str, tf.Variable]:
         jobs = len(inverses.list_jobs(self._plan.layer_blocks))
@@ -320,7 +416,7 @@ class Kfac(tf.Module):
         return tape, calls, result
 
     def _first_seed(self) -> tf.Tensor:
-        return tf.cast(self._state["step"] * _SEED_STRIDE % 2**30, tf.int32)
+        return tf.cast(self._held["step"] * _SEED_STRIDE % 2**30, tf.int32)
 
     def _gradients_by_block(
         self, grads_and_vars: Iterable[tuple[tf.Tensor, tf.Variable]]
@@ -348,16 +444,25 @@ class Kfac(tf.Module):
         self, directions: Sequence[Sequence[tf.Tensor]], scale: tf.Tensor, rate: tf.Tensor
     ) -> tf.Tensor:
         step_size = (1.0 - self._momentum) * rate
-        for block, own in zip(self._plan.blocks, directions, strict=True):
-            for index, variable in enumerate(block.variables):
-                momentum = self._state[f"{block.key}/momentum{index}"]
-                velocity = self._momentum * momentum + scale * own[index]
-                variable.assign_sub(tf.cast(step_size * velocity, variable.dtype))
-                momentum.assign(velocity)
-                if getattr(variable, "constraint", None) is not None:
-                    variable.assign(variable.constraint(variable))
-        self._state["step_streak"].assign(0)
+        flat = [direction for own in directions for direction in own]
+        for (variable, momentum), direction in zip(self._momenta(), flat, strict=True):
+            velocity = self._momentum * momentum + scale * direction
+            momentum.assign(_descend(variable, velocity, step_size))
+        self._held["step_streak"].assign(0)
         return tf.constant(True)
+
+    def _momenta(self) -> list[tuple[tf.Variable, tf.Variable]]:
+        """Each variable with its momentum. The last step was −`_step_size` times that."""
+        state = self._held
+        return [
+            (variable, state[f"{block.key}/momentum{index}"])
+            for block in self._plan.blocks
+            for index, variable in enumerate(block.variables)
+        ]
+
+    def _step_size(self, stats: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        size = (1.0 - self._momentum) * stats["learning_rate"] * stats.get("step_scale", 1.0)
+        return tf.where(stats["trust_region_scale"] > 0, size, 0.0)
 
     def _refuse_replicas(self) -> None:
         replica = tf.distribute.get_replica_context()
@@ -368,8 +473,15 @@ class Kfac(tf.Module):
             )
 
 
-def _dot(left: Sequence[tf.Tensor], right: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.add_n([tf.reduce_sum(a * b) for a, b in zip(left, right, strict=True)])
+def _descend(variable: tf.Variable, direction: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """Moves by −size·direction. Returns what the variable's constraint leaves of the direction."""
+    step = tf.cast(size * direction, variable.dtype)
+    if getattr(variable, "constraint", None) is None:
+        variable.assign_sub(step)
+        return direction
+    before = tf.convert_to_tensor(variable)
+    after = variable.assign(variable.constraint(before - step))
+    return tf.math.divide_no_nan(tf.cast(before - after, tf.float32), size)
 
 
 def _first_false(flags: tf.Tensor) -> tf.Tensor:

@@ -11,14 +11,17 @@ import tf_keras
 
 from tfa_ext.console import format_bytes
 from tfa_ext.errors import ConfigError, refuse
-from tfa_ext.kfac.blocks import Block, DiagonalBlock, LayerBlock
-from tfa_ext.kfac.capture import Layer
+from tfa_ext.kfac.blocks import Block, DiagonalBlock, EmbeddingBlock, GruBlock, LayerBlock
+from tfa_ext.kfac.capture import Layer, kernel_of, sites_of
 from tfa_ext.kfac.probe import Findings, probe
 from tfa_ext.kfac.structures import BlockDiagonal, Kronecker, Shape, Structure
+from tfa_ext.networks.gru import Gru
 
 _MAX_BLOCK_SIZE = 256  # of a block-diagonal factor
 _MAX_EXACT_DIAGONAL = 64  # each element costs a pass from the variable to the likelihood
 _FLOAT_BYTES = 4
+_FACTORED_FROM_THE_START = (tf_keras.layers.Dense, tf_keras.layers.Conv2D)
+_FACTORED = (*_FACTORED_FROM_THE_START, tf_keras.layers.Conv1D, tf_keras.layers.Embedding, Gru)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,13 @@ class Plan:
 
     @property
     def layer_blocks(self) -> list[LayerBlock]:
-        return [block for block in self.blocks if isinstance(block, LayerBlock)]
+        parts = [block.parts if isinstance(block, GruBlock) else [block] for block in self.blocks]
+        return [block for own in parts for block in own if isinstance(block, LayerBlock)]
+
+    @property
+    def was_once_diagonal(self) -> bool:
+        """Whether it has Kronecker factors for a layer that older checkpoints give a diagonal."""
+        return any(not isinstance(b.layer, _FACTORED_FROM_THE_START) for b in self.layer_blocks)
 
     @property
     def diagonal_blocks(self) -> list[DiagonalBlock]:
@@ -65,7 +74,7 @@ class Plan:
         for block in self.layer_blocks:
             floats += 5 * sum(map(math.prod, block.matrix_shapes.values()))  # decomposition
             per_sample = 4 * block.floats_per_sample  # values, derivatives and copies of both
-            if isinstance(block.layer, tf_keras.layers.Conv2D):
+            if kernel_of(block.layer).shape.rank > 2:
                 patch = block.layer.kernel.shape[:-1].num_elements()
                 per_sample += 6 * block.patches_per_sample * patch
             floats += chunk_size * per_sample
@@ -112,8 +121,9 @@ def make_plan(model: Any, input_spec: Any, limits: Limits) -> Plan:
     for model in models:
         candidates = [layer for layer in model._flatten_layers() if not obstacles[id(layer)]]
         if candidates:
-            probe(model, candidates, input_spec, findings)
-    obstacles.update(findings.obstacles)
+            probe(model, [s for layer in candidates for s in sites_of(layer)], input_spec, findings)
+        for layer in candidates:
+            obstacles[id(layer)] = findings.obstacles.get(id(sites_of(layer)[0]))
 
     blocks: list[Block] = []
     planned: set[int] = set()
@@ -123,7 +133,7 @@ def make_plan(model: Any, input_spec: Any, limits: Limits) -> Plan:
         name = f"block{len(blocks)}"
         owner = owners[id(variable)][-1] if owners[id(variable)] else None
         if owner is not None and not obstacles[id(owner)]:
-            blocks.append(_layer_block(name, owner, findings, limits))
+            blocks.append(_factored_block(name, owner, findings, limits))
         else:
             obstacle = obstacles[id(owner)] if _is_keras_layer(owner) else None
             if obstacle is None and variable.shape.num_elements() > _MAX_EXACT_DIAGONAL:
@@ -175,8 +185,8 @@ def _obstacle(
 ) -> str | None:
     """Returns why `layer` cannot have Kronecker factors, or None if it can."""
     cls = type(layer)
-    base = tf_keras.layers.Dense if hasattr(layer, "units") else tf_keras.layers.Conv2D
-    if not isinstance(layer, base):
+    base = next((each for each in _FACTORED if isinstance(layer, each)), None)
+    if base is None:
         return f"{cls.__name__} has no Kronecker factors"
     methods = [name for name in ("call", "convolution_op") if hasattr(base, name)]
     if "call" in vars(layer) or any(getattr(cls, m) is not getattr(base, m) for m in methods):
@@ -187,12 +197,26 @@ def _obstacle(
         return "grouped convolution"
     if getattr(layer, "data_format", None) == "channels_first":
         return "channels_first convolution"
-    weights = {id(layer.kernel), id(layer.bias)} if layer.use_bias else {id(layer.kernel)}
+    weights = {id(kernel_of(site)) for site in sites_of(layer)}
+    weights |= {id(layer.bias)} if getattr(layer, "use_bias", False) else set()
     if weights != set(map(id, layer._trainable_weights)) or not weights <= set(trainable):
         return "its trainable weights are not just its kernel and bias"
     if any(len(owners[weight]) > 1 for weight in weights):
         return "weights shared between layers"
     return None
+
+
+def _factored_block(key: str, layer: Layer, findings: Findings, limits: Limits) -> Block:
+    if isinstance(layer, Gru):
+        sites = enumerate(sites_of(layer))
+        return GruBlock(
+            key, layer, [_layer_block(f"{key}_{i}", site, findings, limits) for i, site in sites]
+        )
+    if isinstance(layer, tf_keras.layers.Embedding):
+        output = _block_diagonal(layer.output_dim, limits)
+        floats = findings.floats_per_sample.get(id(layer), layer.output_dim)
+        return EmbeddingBlock(key, layer, [], output, False, None, 0, floats)
+    return _layer_block(key, layer, findings, limits)
 
 
 def _layer_block(key: str, layer: Layer, findings: Findings, limits: Limits) -> LayerBlock:

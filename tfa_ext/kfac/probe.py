@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfa_ext.errors import ConfigError
-from tfa_ext.kfac.capture import Call, Layer, record_calls
+from tfa_ext.kfac.capture import Call, Layer, kernel_of, record_calls
 from tfa_ext.kfac.structures import Shape
 
 _BATCH = 7
@@ -57,7 +57,7 @@ def probe(model: Layer, layers: Sequence[Layer], input_spec: Any, findings: Find
     for layer in layers:
         seen = calls[id(layer)]
         if not seen:
-            if layer.kernel.name in used:
+            if kernel_of(layer).name in used:
                 findings.obstacles[id(layer)] = "runs in a nested graph or on sparse input"
         elif any((call.inputs.shape[0] or 0) % _BATCH for call in seen):
             findings.obstacles[id(layer)] = "its input has no batch axis"

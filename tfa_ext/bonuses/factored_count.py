@@ -1,5 +1,6 @@
-"""An episodic bonus for pixels, which counts the parts of a frame and not the whole."""
+"""An episodic bonus for pixels and grids, which counts the parts of a frame and not the whole."""
 
+import math
 from collections.abc import Sequence
 
 import gin
@@ -10,14 +11,17 @@ from tf_agents.typing.types import NestedArray, NestedTensorSpec
 
 from tfa_ext import errors, specs
 from tfa_ext.bonuses.base import Bonus
+from tfa_ext.networks.encoder import is_categorical
+from tfa_ext.supervision.memory.usage import require_memory
 
 
 @gin.configurable(module="tfa_ext")
 class FactoredCountBonus(Bonus):
     """Pays for the rarest feature of a frame that is new to this episode.
 
-    A feature is a block of the newest frame together with its grey level. The bonus is
-    1 / √(the episodes that have seen it). Its return ends with the episode.
+    A feature is a block of the newest frame together with its grey level, or a cell of a grid
+    of categories together with its content. The bonus is 1 / √(the episodes that have seen it). Its
+    return ends with the episode.
 
     Args:
         coefficient: The weight of the intrinsic advantage.
@@ -58,27 +62,51 @@ class FactoredCountBonus(Bonus):
     def build(self, observation_spec: NestedTensorSpec) -> None:
         leaves = tf.nest.flatten(tensor_spec.from_spec(observation_spec))
         images = [index for index, leaf in enumerate(leaves) if specs.is_image(leaf)]
-        if len(images) != 1:
+        grids = [i for i, x in enumerate(leaves) if is_categorical(x) and x.shape.rank in (2, 3)]
+        if len(images or grids) != 1:
             raise errors.ConfigError(
                 f"FactoredCountBonus needs one image, and the observations hold {len(images)}. "
-                "FirstVisitBonus takes grids and vectors."
+                "Without an image it takes one grid of categories, as "
+                "Preprocessing.grid_categories makes. FirstVisitBonus takes any grid or vector."
             )
-        self._leaf = images[0]
-        height, width, channels = leaves[self._leaf].shape
-        self._channels = channels // specs.stack_depth(leaves[self._leaf])
+        (self._leaf,), self._is_grid = images or grids, not images
+        measure = self._measure_grid if self._is_grid else self._measure_image
+        size = measure(leaves[self._leaf])
+        require_memory(
+            8 * self._stages * size,
+            f"Counting {size:,} features",
+            "Lower FactoredCountBonus.stages, or use FirstVisitBonus.",
+            "FactoredCountBonus.stages",
+        )
+        self.counts = np.zeros((self._stages, size), np.int64)
+
+    def _measure_grid(self, leaf: tensor_spec.BoundedTensorSpec) -> int:
+        """Returns the number of features."""
+        channels = leaf.shape[2] // specs.stack_depth(leaf) if leaf.shape.rank == 3 else 1
+        low, high = (
+            np.broadcast_to(bound, leaf.shape).reshape(math.prod(leaf.shape[:2]), -1)[:, -channels:]
+            for bound in (leaf.minimum, leaf.maximum)
+        )
+        self._lowest, self._codes = low.min(0), high.max(0) - low.min(0) + 1
+        return len(low) * math.prod(self._codes.tolist())
+
+    def _measure_image(self, leaf: tf.TensorSpec) -> int:
+        """Returns the number of features."""
+        height, width, channels = leaf.shape
+        self._channels = channels // specs.stack_depth(leaf)
         self._grid = (height // self._block[0], width // self._block[1])
         if not all(self._grid):
             wanted = f"at most the images' ({height}, {width})"
             raise errors.refuse("FactoredCountBonus.block", self._block, wanted)
-        size = self._grid[0] * self._grid[1] * self._channels * self._levels
-        self.counts = np.zeros((self._stages, size), np.int64)
+        return self._grid[0] * self._grid[1] * self._channels * self._levels
 
     def reset(self) -> np.ndarray:
         return np.zeros((), [("stage", np.int64), ("seen", bool, self.counts.shape[1])])
 
     def visit(self, observation: NestedArray, memory: np.ndarray | None) -> np.ndarray:
         assert memory is not None
-        features = self._features(tf.nest.flatten(observation)[self._leaf])
+        leaf = tf.nest.flatten(observation)[self._leaf]
+        features = self._cells(leaf) if self._is_grid else self._features(leaf)
         rows, blocks = np.nonzero(~np.take_along_axis(memory["seen"], features, 1))
         new, stages = features[rows, blocks], memory["stage"][rows]
         memory["seen"][rows, new] = True
@@ -98,6 +126,13 @@ class FactoredCountBonus(Bonus):
         for row in np.flatnonzero((reward > 0) & (memory["stage"] < self._stages - 1)):
             memory["stage"][row] += 1
             memory["seen"][row] = False
+
+    def _cells(self, grids: np.ndarray) -> np.ndarray:
+        """`[n, cells]`: the number of each cell's feature."""
+        cells = grids.reshape(len(grids), grids.shape[1] * grids.shape[2], -1)
+        contents = np.moveaxis(cells[..., -len(self._codes) :] - self._lowest, 2, 0)
+        codes = np.ravel_multi_index(tuple(contents), tuple(self._codes))
+        return codes + self._codes.prod() * np.arange(cells.shape[1])
 
     def _features(self, images: np.ndarray) -> np.ndarray:
         """`[n, blocks]`: the number of each block's feature. A remainder at an edge is left out."""

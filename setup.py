@@ -8,6 +8,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
+PRESETS = {f"tfa_ext.presets.{p.name}": f"gin/{p.name}" for p in sorted(HERE.glob("gin/*"))}
 REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
 ENVPOOL = ['envpool>=1.2.5,<1.3; python_version >= "3.11"']
 SWEEP = ["optuna>=5,<6"]
@@ -36,13 +37,13 @@ if sys.version_info >= (3, 12) and "PIP_BUILD_TRACKER" in os.environ:
 setup(
     name="tfa-ext",
     version=re.findall(r'__version__ = "(.+)"', (HERE / "tfa_ext/__init__.py").read_text())[0],
-    description="RND-PPO and ACKTR (K-FAC) for TF-Agents",
+    description="RND-PPO, ACKTR (K-FAC), DQN and EfficientZero for TF-Agents",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.10,<3.14",
-    packages=[*find_packages(include=["tfa_ext*"]), "tfa_ext.presets.rnd", "tfa_ext.presets.acktr"],
-    package_dir={"tfa_ext.presets.rnd": "gin/rnd", "tfa_ext.presets.acktr": "gin/acktr"},
+    packages=[*find_packages(include=["tfa_ext*"]), *PRESETS],
+    package_dir=PRESETS,
     package_data={"": ["*.gin", "py.typed"]},
     install_requires=[
         "absl-py>=2,<3",

@@ -27,6 +27,7 @@ SLOWEST_FILES = (
     "test_xla_cache.py",
     "test_runs.py",
 )
+WHOLE_RUNS = ("test_runs.py", "test_replay_runs.py")
 
 
 def pytest_collection_modifyitems(items):
@@ -45,6 +46,18 @@ def _skip_old_objects():
     """Or each collection would walk the millions that TensorFlow and earlier tests have left."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _optimise_only_whole_runs(request):
+    """Most tests run a graph once or twice, so optimising it costs more than it saves.
+
+    Child processes optimise theirs as a user's do.
+    """
+    import tensorflow as tf
+
+    is_brief = request.path.name not in WHOLE_RUNS
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_brief})
 
 
 @pytest.fixture(scope="module")

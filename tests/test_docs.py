@@ -10,7 +10,7 @@ import pytest
 import stand_in_run
 
 import tfa_ext
-from tfa_ext import _api, _startup, console
+from tfa_ext import _api, _startup, algorithms, console
 from tfa_ext.cli import evaluate, main, process, sweep_checks, train
 from tfa_ext.configuration.successors import SUCCESSORS
 from tfa_ext.reporting import run_files
@@ -119,7 +119,8 @@ def test_the_commands_run(tmp_path, monkeypatch):
         (start,) = [start for start in starts if line.startswith(start)]
         arguments = shlex.split(line.removeprefix(start), comments=True)
         arguments = [*starts[start], *arguments]
-        if arguments[0] in ("rnd", "acktr") and "--dry_run" not in arguments:
+        if arguments[0] in algorithms.TABLE and "--dry_run" not in arguments:
+            arguments = [x for x in arguments if not x.startswith("--num_environment_steps")]
             arguments += [f"--gin_param={binding}" for binding in SHORT]
         with pytest.raises(SystemExit, match="^0$"):
             main(arguments)

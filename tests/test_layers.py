@@ -16,6 +16,8 @@ LAYERS = [
     "reporting",
     "agents",
     "bonuses",
+    "replay",
+    "search",
     "compute",
     "rollout",
     "kfac",
@@ -60,7 +62,9 @@ def test_the_run_knows_no_concrete_agent_bonus_or_optimiser():
     """It sees the three interfaces. Only `algorithms.TABLE` names what is behind them."""
     interfaces = ("agents.algorithm.", "agents.policy.", "bonuses.runner.", "compute.replicas.")
     concrete = ("agents", "bonuses", "compute", "kfac", "networks", "normalization")
-    classes = re.compile(r"\b(RndPpoAgent|AcktrAgent|ActorCritic\w*|\w+Bonus|Kfac|FirstOrder)\b")
+    classes = re.compile(
+        r"\b((RndPpo|Acktr|Dqn|EfficientZero)Agent|ActorCritic\w*|\w+Bonus|Kfac|FirstOrder)\b"
+    )
     for folder in ("cli", "sweeps", "training", "run_folder", "reporting", "rollout"):
         for path in (PACKAGE / folder).glob("*.py"):
             ours = [name.removeprefix("tfa_ext.") for name in imports(path)]

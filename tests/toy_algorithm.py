@@ -98,7 +98,7 @@ class TableAgent(TFAgent):
 
 
 class Replaying:
-    warm_up_steps, chunk_setting = 32, None
+    warm_up_steps, chunk_setting, replay = 32, None, None
 
     def __init__(self, agent):
         self.agent, self.executor = agent, Executor(64, Replicas())

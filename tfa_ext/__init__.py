@@ -1,4 +1,4 @@
-"""RND-PPO and ACKTR (K-FAC) for TF-Agents.
+"""RND-PPO, ACKTR (K-FAC), DQN and EfficientZero for TF-Agents.
 
 Names load on first use, so that the command line and environment workers, which import this
 package too, do not pay for TensorFlow.
@@ -21,12 +21,15 @@ __all__ = [  # noqa: F405
     "Bonus",
     "BonusSum",
     "ConfigError",
+    "DqnAgent",
+    "EfficientZeroAgent",
     "FactoredCountBonus",
     "FirstVisitBonus",
     "Kfac",
     "NetworkPair",
     "NovelDBonus",
     "Preprocessing",
+    "ReplayBuffer",
     "RndBonus",
     "RndPpoAgent",
     "RunResult",

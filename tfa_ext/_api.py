@@ -1,7 +1,10 @@
 """The public names that need TensorFlow. Importing this registers every gin configurable."""
 
-import tfa_ext.compat  # noqa: F401  (first, so that TensorFlow loads quietly)
+import tfa_ext.compat
+import tfa_ext.kfac.keras_fit  # noqa: F401  (lets Model.compile take a Kfac)
 from tfa_ext.agents.acktr import AcktrAgent
+from tfa_ext.agents.dqn import DqnAgent
+from tfa_ext.agents.efficientzero import EfficientZeroAgent
 from tfa_ext.agents.rnd_ppo import RndPpoAgent
 from tfa_ext.bonuses.base import Bonus
 from tfa_ext.bonuses.factored_count import FactoredCountBonus
@@ -16,6 +19,7 @@ from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.pair import NetworkPair
 from tfa_ext.normalization.pixels import StandardizedPixels
+from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.training.load import load
 from tfa_ext.training.train_eval import RunResult, train_eval
 
@@ -25,12 +29,15 @@ __all__ = [
     "AtariProtocol",
     "Bonus",
     "BonusSum",
+    "DqnAgent",
+    "EfficientZeroAgent",
     "FactoredCountBonus",
     "FirstVisitBonus",
     "Kfac",
     "NetworkPair",
     "NovelDBonus",
     "Preprocessing",
+    "ReplayBuffer",
     "RndBonus",
     "RndPpoAgent",
     "RunResult",

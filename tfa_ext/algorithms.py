@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     flags: Mapping[str, Flag] = {}
     games: Mapping[str, str] = {}  # a preset of its own, for each id that holds the key
     title: Callable[[Mapping[str, str]], str] | None = None  # in a report, from a run's settings
+    is_discrete_only: bool = False  # then it has no preset for continuous actions
 
 
 def _ppo_title(settings: Mapping[str, str]) -> str:
@@ -36,6 +37,11 @@ def _acktr_title(settings: Mapping[str, str]) -> str:
     base = "ACKTR" if any(name.startswith("Kfac.") for name in settings) else "A2C"
     bonus = _class_in(settings.get("AcktrAgent.bonus", "None"))
     return base if bonus == "None" else f"{base} + {bonus}"
+
+
+def _dqn_title(settings: Mapping[str, str]) -> str:
+    bonus = _class_in(settings.get("tfa_ext.DqnAgent.bonus", "None"))
+    return "DQN" if bonus == "None" else f"DQN + {bonus}"
 
 
 def _class_in(binding: str) -> str:
@@ -68,13 +74,31 @@ TABLE = {
         "tfa_ext.agents.acktr:AcktrAgent",
         "tfa_ext.agents.on_policy:OnPolicy",
         "acktr",
+        {"use_rnns": Flag("switch", "Give the policy a GRU.", "AcktrAgent.use_rnns")},
         title=_acktr_title,
+    ),
+    "dqn": Entry(
+        "train DQN, with quantiles or as Rainbow",
+        "tfa_ext.agents.dqn:DqnAgent",
+        "tfa_ext.agents.off_policy:OffPolicy",
+        "dqn",
+        title=_dqn_title,
+        is_discrete_only=True,
+    ),
+    "efficientzero": Entry(
+        "train EfficientZero, which searches a learnt model",
+        "tfa_ext.agents.efficientzero:EfficientZeroAgent",
+        "tfa_ext.agents.off_policy:OffPolicy",
+        "efficientzero",
+        title=lambda _: "EfficientZero",
+        is_discrete_only=True,
     ),
 }
 
 ALIASES = {
     f"train_eval.{name}": flag.stands_for
-    for entry in TABLE.values()
+    for entry in reversed(TABLE.values())
     for name, flag in entry.flags.items()
     if flag.stands_for
 }
+"""What each other name stands for until the algorithm is known: the first entry's setting."""

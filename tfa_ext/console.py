@@ -58,3 +58,9 @@ def _is_terminal(stream: TextIO) -> bool:
 def _write(stream: TextIO, text: str) -> None:
     stream.write(_CLEAR_LINE + text if _is_terminal(stream) else text)
     stream.flush()
+
+
+def rounded_down(count: float) -> int:
+    """To two significant digits, for a setting that a message suggests."""
+    whole = max(0, int(count))
+    return whole - whole % 10 ** max(0, len(str(whole)) - 2)

@@ -11,6 +11,9 @@ import tf_keras
 OWN = "own"
 """The part of a name under which the state that a user's subclass adds is stored."""
 
+REPLANNED = "replanned/"
+"""Marks K-FAC's factors where older checkpoints hold other blocks, so that the two never mix."""
+
 
 class ArrayState:
     """Gives an object's NumPy array what a checkpoint needs of a variable."""

@@ -208,3 +208,17 @@ def test_state_that_no_checkpoint_would_hold_gets_a_warning(capsys):
     held.score(stream(0, few_points))
     held.conclude()
     assert "Mine.table changes, but no checkpoint holds it" in capsys.readouterr().err
+
+
+def test_the_count_of_a_grid_takes_each_cell_with_its_content():
+    spec = BoundedArraySpec((2, 3, 2), np.int64, [1, 0], [3, 1], "observation_onehot")
+    bonus, rng, counts = tfa_ext.FactoredCountBonus(stages=1), np.random.default_rng(0), {}
+    bonus.build(spec)
+    for _ in range(6):
+        memory, seen = np.array([bonus.reset()]), set()
+        for grid in rng.integers([1, 0], [4, 2], (9, 2, 3, 2)):
+            new = {(y, x, *grid[y, x]) for y, x in np.ndindex(2, 3)} - seen
+            counts |= {feature: counts.get(feature, 0) + 1 for feature in new}
+            seen |= new
+            wanted = max((counts[feature] ** -0.5 for feature in new), default=0)
+            assert bonus.visit(grid[None], memory)[0] == pytest.approx(wanted)

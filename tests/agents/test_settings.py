@@ -52,15 +52,12 @@ def test_annealing_shrinks_a_step_by_the_budget_spent(anneal, share):
     np.testing.assert_allclose(steps[1], share * steps[0], atol=1e-6)
 
 
-def test_target_kl_lowers_the_rate_until_the_kl_obeys():
+def test_target_kl_sizes_the_step_in_place_of_kl_clip():
     kfac = functools.partial(tfa_ext.Kfac, inverse_period=1, momentum=0.0, kl_clip=1e3)
-    agent, rates = make(optimizer=kfac, target_kl=1e-5), [0.25]
-    for seed in range(25):
-        metrics = agent.update(random_rollout(agent, 8, 8, seed))
-        assert metrics["learning_rate"] == pytest.approx(rates[-1], rel=1e-4)
-        factor = 1 / 1.5 if metrics["kl"] > 2e-5 else 1.5 if metrics["kl"] < 5e-6 else 1
-        rates.append(min(0.25, rates[-1] * factor))
-    assert rates[-1] < 0.05 and metrics["kl"] < 2e-4
+    agent = make(optimizer=kfac, target_kl=1e-4)
+    updates = [agent.update(random_rollout(agent, 16, 16, seed)) for seed in range(9)]
+    assert [each["target_kl"] for each in updates] == pytest.approx([1e-4] * 9)
+    assert 5e-5 < np.median([each["kl"] + each["value_kl"] for each in updates]) < 2e-4
 
 
 @pytest.mark.parametrize(("noise", "deviation"), [(1e-3, 5e-4), (30.0, 1.0)])

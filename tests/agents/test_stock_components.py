@@ -46,7 +46,8 @@ def test_learns_cartpole_under_a_stock_driver_and_buffer(agent_class):
         AcktrAgent: {
             "optimizer": functools.partial(
                 tfa_ext.Kfac, kl_clip=0.02, momentum=0.0, inverse_period=2
-            )
+            ),
+            "normalize_advantages": True,
         },
     }[agent_class]
     agent = agent_class(

@@ -23,6 +23,7 @@ import tfa_ext
 from tfa_ext import AcktrAgent, RndBonus, RndPpoAgent
 
 SMALL = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(16,))
+RECURRENT = functools.partial(SMALL, recurrent=True, shared=True)
 
 
 def ppo(**options):
@@ -32,9 +33,9 @@ def ppo(**options):
     return make_agent(RndPpoAgent, optimizer=sgd, bonus=RndBonus(feature_size=8), **options)
 
 
-def acktr(**options):
+def acktr(network=SMALL, **options):
     kfac = functools.partial(tfa_ext.Kfac, inverse_period=1)
-    return make_agent(AcktrAgent, optimizer=kfac, network=SMALL, fisher_samples=20, **options)
+    return make_agent(AcktrAgent, optimizer=kfac, network=network, fisher_samples=20, **options)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +44,9 @@ def acktr(**options):
         functools.partial(ppo, observation=IMAGE, network=SMALL),
         functools.partial(ppo, action=CONTINUOUS, use_rnns=True, use_rnd=False),
         functools.partial(acktr, observation=IMAGE),
-        functools.partial(acktr, action=CONTINUOUS),
+        functools.partial(acktr, action=CONTINUOUS, network=RECURRENT),
     ],
-    ids=["ppo-pixels", "ppo-recurrent", "acktr-pixels", "acktr-continuous"],
+    ids=["ppo-pixels", "ppo-recurrent", "acktr-pixels", "acktr-recurrent"],
 )
 def test_neither_chunk_size_nor_who_drives_changes_an_update(make):
     """One is a single graph with small chunks. The other is driven from Python, or is XLA."""
@@ -167,7 +168,8 @@ def test_acktr_steps_stay_near_the_trust_region_whatever_the_rewards():
         experience = random_rollout(agent, 16, 16, seed)
         metrics = agent.update(experience._replace(reward=experience.reward * scale))
         assert metrics["predicted_kl"] == pytest.approx(0.001, rel=1e-3)
-        assert 0.0002 < metrics["kl"] + metrics["value_kl"] < 0.005
+        assert metrics["target_kl"] == pytest.approx(0.001)
+        assert 0.0005 < metrics["kl"] + metrics["value_kl"] < 0.002
     assert all(np.isfinite(value).all() for value in state_of(agent).values())
 
 

@@ -31,7 +31,7 @@ def test_only_given_flags_override_in_any_spelling():
         ("rnd", "--num-timesteps=many", "whole number"),
         ("acktr", "--seed=1", "Did you mean --random_seed"),
         ("rnd", "CartPole-v1", "Unexpected argument"),
-        ("acktr", "--use_rnns", "not a flag"),
+        ("acktr", "--nouse_rnd", "not a flag"),
     ],
 )
 def test_bad_flags(algorithm, argument, message):

@@ -143,3 +143,16 @@ def test_a_bad_protocol_is_refused_by_name(name, value):
     with pytest.raises(errors.ConfigError) as caught:
         AtariProtocol(**{name: value})
     assert caught.value.settings == (f"AtariProtocol.{name}",)
+
+
+def test_a_lost_life_ends_the_return_but_not_the_game(load):
+    rules = AtariProtocol(noop_max=0, life_loss_ends_return=True)
+    discounts = []
+    for wrappers in ((), [gymnasium.Wrapper]):  # the native path, and one emulator
+        env = load("BreakoutNoFrameskip-v4", atari_protocol=rules, wrappers=wrappers)
+        steps = [env.reset()]
+        while not steps[-1].is_last():
+            steps.append(env.step(np.array([1])))  # serves, and never moves
+        discounts.append([float(step.discount[0]) for step in [*steps, env.step(np.array([1]))]])
+    assert discounts[0] == discounts[1]
+    assert discounts[0].count(0.0) == 5 and discounts[0][-2:] == [0.0, 1.0]

@@ -56,3 +56,17 @@ def test_gymnasiums_checker_passes(task):
     env = task(render_mode="rgb_array")
     env_checker.check_env(env, skip_render_check=True)
     assert env.render().dtype == np.uint8
+
+
+def test_the_bouncing_ball_can_always_be_caught_but_seldom_by_standing_still():
+    env, still = tasks.BouncingBall(), []
+    for seed in range(100):
+        env.reset(seed=seed)
+        last = [env.step(1) for _ in range(9)][-1]
+        still.append(last[1])
+        landing, (frame, _) = last[0][-1, :, 0].argmax(), env.reset(seed=seed)
+        for _ in range(9):
+            paddle = frame[-1, :, 0].argmax()
+            frame, reward, has_ended, *_ = env.step(1 + np.sign(landing - paddle))
+        assert (reward, has_ended) == (1, True) and env.observation_space.contains(frame)
+    assert -0.85 < np.mean(still) < -0.35

@@ -6,12 +6,15 @@ usage: same_update.py OUTPUT NUM_DEVICES, with TF_CONFIG set for several workers
 import functools
 import sys
 
+import gin
 import numpy as np
 import tensorflow as tf
 import tf_keras
 from rollouts import CONTINUOUS, IMAGE, make_agent, random_rollout, state_of
 
 import tfa_ext
+from tfa_ext.agents.algorithm import Chunking, RolloutShape
+from tfa_ext.agents.off_policy import OffPolicy
 from tfa_ext.training import cluster, hardware, settings
 
 NETWORK = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=[(4, 8, 8)])
@@ -36,7 +39,30 @@ def acktr():
     return make_agent(tfa_ext.AcktrAgent, IMAGE, network=NETWORK, optimizer=kfac, fisher_samples=24)
 
 
-AGENTS = (rnd_ppo, acktr)
+def dqn():
+    gin.parse_config(["DqnNetwork.hidden_sizes = (8,)", "DqnNetwork.conv_layers = [(4, 8, 8)]"])
+    gin.parse_config(["DqnNetwork.noisy = True", "ReplayBuffer.capacity = 500"])
+    options = {"batch_size": 10, "updates_per_step": 0.08, "augment": True, "chunk_size": 4}
+    sgd, bonus = tf_keras.optimizers.SGD(0.01), BrightnessBonus()
+    return make_agent(tfa_ext.DqnAgent, IMAGE, optimizer=sgd, bonus=bonus, **options)
+
+
+class BrightnessBonus(tfa_ext.Bonus):
+    def visit(self, observation, memory):
+        return observation[:, 0, 0, -1] / 255
+
+
+def update(agent, experience):
+    if not isinstance(agent, tfa_ext.DqnAgent):
+        agent.update(experience)
+        return
+    algorithm, (count, columns) = OffPolicy(agent), experience.step_type.shape
+    algorithm.allocate(RolloutShape(count, columns - 1), Chunking(agent.executor.chunk_size, False))
+    starts = tf.concat([tf.zeros([count, 1], tf.int32), experience.step_type[:, 1:]], 1)
+    algorithm.learn(experience._replace(step_type=starts), 0.0)
+
+
+AGENTS = (rnd_ppo, acktr, dqn)
 
 
 def main(output, num_devices):
@@ -59,7 +85,7 @@ def main(output, num_devices):
             )
             tf.function(functools.partial(strategy.run, agent.train))((shares,))
         else:
-            agent.update(tf.nest.map_structure(replicas.own_share, experience))
+            update(agent, tf.nest.map_structure(replicas.own_share, experience))
         results |= {f"{make.__name__}:{name}": value for name, value in state_of(agent).items()}
     np.savez(output, **results)
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_agents.agents.ppo.ppo_agent import PPOAgent
 
 import tfa_ext
+from tfa_ext import algorithms
 from tfa_ext.algorithms import ALIASES
 from tfa_ext.configuration import files
 from tfa_ext.configuration.bindings import run_bindings
@@ -109,11 +110,15 @@ def test_a_preset_of_the_other_algorithm_is_refused():
         settle(["acktr/cartpole.gin"], algorithm="rnd")
 
 
+NEED_PICTURES = ("dqn/pixels.gin", "efficientzero/pixels.gin")  # they name no environment
+
+
 @pytest.mark.parametrize("preset", files.preset_names())
 def test_every_preset_builds_and_uses_all_it_binds(preset, capsys, monkeypatch):
     monkeypatch.setattr(files, "is_preset", lambda _: False)  # or it would get no warning
-    result = tfa_ext.train_eval(gin_file=preset, dry_run=True)
-    assert result.agent.name == {"rnd": "RndPpoAgent", "acktr": "AcktrAgent"}[preset.split("/")[0]]
+    pictures = {"env_name": "fault_envs:Pictures-v0"} if preset in NEED_PICTURES else {}
+    result = tfa_ext.train_eval(gin_file=preset, dry_run=True, **pictures)
+    assert algorithms.TABLE[preset.split("/")[0]].agent.endswith(f":{result.agent.name}")
     assert "never uses" not in capsys.readouterr().err
 
 
@@ -176,3 +181,16 @@ def test_montezuma_has_a_default_of_its_own_unless_the_user_chose_settings(capsy
     assert settle(**game)[0].rollout_length == 64
     assert settle(params=["RndBonus.coefficient = 2"], **game)[0].rollout_length == 128
     assert "rnd/montezuma.gin learns this game" in capsys.readouterr().err
+
+
+def test_use_rnns_goes_to_the_agent_that_runs(capsys):
+    options = {"env_name": "HiddenCue-v0", "algorithm": "acktr", "dry_run": True}
+    assert tfa_ext.train_eval(use_rnns=True, **options).agent.network.state_spec
+    output = capsys.readouterr()
+    assert "recurrent input full" in output.out and not output.err
+
+
+def test_dqn_agent_is_ours_in_a_run_and_tf_agents_own_outside():
+    options = {"env_name": "CartPole-v1", "algorithm": "dqn", "dry_run": True}
+    gin.parse_config("DqnAgent.n_step_update = 2")
+    assert tfa_ext.train_eval(gin_param="DqnAgent.n_steps = 7", **options).agent.horizon == 7

@@ -33,7 +33,7 @@ def alone():
         agent = make()
         agent.executor.suits_xla = False
         before = state_of(agent)
-        agent.update(random_rollout(agent, 6, 7))
+        same_update.update(agent, random_rollout(agent, 6, 7))
         states[make.__name__] = before, state_of(agent)
     return states
 

@@ -1,6 +1,7 @@
 """What RND-PPO and ACKTR share: the network, the policies, and the passes over one chunk."""
 
 import abc
+import functools
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -10,29 +11,28 @@ from tf_agents.trajectories.time_step import TimeStep
 from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedSpec
 
-from tfa_ext import compat, console, errors, specs
+from tfa_ext import compat, console, errors
 from tfa_ext.agents import losses
 from tfa_ext.agents.actor_critic_policy import ActorCriticPolicy
+from tfa_ext.agents.chunked import ChunkedAgent, check_pixels
 from tfa_ext.agents.schedule import Points, Schedule
 from tfa_ext.agents.targets import TargetMaker, Targets
 from tfa_ext.bonuses.base import Bonus
 from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor, Metrics
-from tfa_ext.compute.first_order import FirstOrder
+from tfa_ext.compute.first_order import FirstOrder, gradients_of
 from tfa_ext.compute.random_stream import RandomStream
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.configuration import successors
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.networks import distributions
+from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.factory import NetworkLike, make_network
 from tfa_ext.networks.footprint import measure_footprint
-from tfa_ext.normalization.moments import MomentSums
 from tfa_ext.normalization.observations import ObservationNormalizer
 from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.state import State, nest_state, numbered, own_state
-
-_CHUNK_BYTES = 192 * 2**20  # gives the Nature CNN its fastest chunk, 256
 
 
 class Samples(NamedTuple):
@@ -48,16 +48,14 @@ class Samples(NamedTuple):
     returns: tf.Tensor
 
 
-class ActorCriticAgent(tf_agent.TFAgent):
+class ActorCriticAgent(ChunkedAgent):
     """An actor-critic that learns from `[B, T + 1]` trajectories of its own collect policy.
 
     The last row of a trajectory is only bootstrapped from. Subclasses give the loss and the
-    update, and set `optimizer`. The names of attributes that hold variables are the keys of users'
-    stock `Checkpointer` files.
+    update, and set `optimizer`.
     """
 
     optimizer: FirstOrder | Kfac
-    passes_per_update = 1
     fisher_samples: int | None = None
 
     def __new__(cls, *_: Any, **keywords: Any) -> "ActorCriticAgent":
@@ -70,6 +68,7 @@ class ActorCriticAgent(tf_agent.TFAgent):
         time_step_spec: TimeStep,
         action_spec: NestedSpec,
         *,
+        use_rnns: bool,
         network: NetworkLike,
         bonus: Bonus | None,
         gamma: float,
@@ -105,10 +104,19 @@ class ActorCriticAgent(tf_agent.TFAgent):
         self._actions = distributions.distribution_for(action_spec)
         self._num_values = 1 if bonus is None else 2
         seen = time_step_spec.observation
-        _check_pixels(f"{name}.pixels", pixels, seen)
+        check_pixels(f"{name}.pixels", pixels, seen)
+        if errors.check_bool(f"{name}.use_rnns", use_rnns) and network is None:
+            network = functools.partial(ActorCriticNetwork, recurrent=True)
         self.network = make_network(
             f"{name}.network", network, seen, action_spec, self._num_values, pixels
         )
+        if use_rnns and not self.network.state_spec:
+            raise errors.ConfigError(
+                "use_rnns is on, but the given network has no state. Make it recurrent, or turn "
+                "use_rnns off.",
+                f"{name}.network",
+                "train_eval.use_rnns",
+            )
         limit = 10.0 if normalize_observations else None
         normalizer = ObservationNormalizer(self.network.input_tensor_spec, limit, pixels, seen)
         self.normalizer = normalizer if normalizer.state_variables() else None
@@ -158,27 +166,11 @@ class ActorCriticAgent(tf_agent.TFAgent):
             reward_transform,
             normalize_advantages,
         )
-        footprints = [
-            measure_footprint(
-                lambda inputs: sampling.forward(*inputs),
-                (time_step_spec.observation, time_step_spec.step_type, self.network.state_spec),
-            )
-        ]
-        runner = self.bonus_runner
-        footprints += [runner.footprint] if runner and runner.footprint else []
-        predictor = runner.learned_variables if runner else []
-        self.learned_variables = [*self.network.trainable_weights, *predictor]
-        self.num_weights = sum(variable.shape.num_elements() for variable in self.learned_variables)
-        self.bytes_per_sample = max(footprint.bytes_per_sample for footprint in footprints)
-        is_dense = all(footprint.is_dense for footprint in footprints)
-        self.executor.suits_xla = is_dense and not replicas.is_distributed
-        self.executor.work_per_sample = self.num_weights * self.passes_per_update
-        for policy in (greedy, sampling, self.eval_policy, self.warm_up_policy):
-            policy.suits_xla = self.executor.suits_xla
-        if chunk_size is None:
-            fitting = max(16, min(_CHUNK_BYTES // self.bytes_per_sample, 4096))
-            chunk_size = 2 ** (fitting.bit_length() - 1)
-        self.executor.chunk_size = errors.check_int(f"{name}.chunk_size", chunk_size)
+        footprint = measure_footprint(
+            lambda inputs: sampling.forward(*inputs),
+            (time_step_spec.observation, time_step_spec.step_type, self.network.state_spec),
+        )
+        self._size_passes(footprint, chunk_size)
         self._random = RandomStream()
 
     # What a subclass provides.
@@ -200,10 +192,7 @@ class ActorCriticAgent(tf_agent.TFAgent):
         metrics = self._follow_schedules(progress)
         metrics |= {name: float(value) for name, value in self._learn(experience, None).items()}
         self.optimizer.raise_if_failing()
-        own = self.bonus_runner.conclude() if self.bonus_runner else {}
-        if taken := sorted(own.keys() & metrics.keys()):
-            raise errors.TrainingError(f"The agent logs {taken} itself. Rename the bonus's.")
-        return metrics | own
+        return self._with_bonus_metrics(metrics)
 
     def warm_up(self, experience: Trajectory) -> None:
         """Takes a rollout of `warm_up_policy` into the observation moments."""
@@ -223,43 +212,29 @@ class ActorCriticAgent(tf_agent.TFAgent):
         return listed | own_state(self, known)
 
     def _listed_state(self) -> State:
-        assert self.eval_policy.random and self.warm_up_policy.random
-        return nest_state(
-            network=numbered(self.network.weights),
-            normalizer=self.normalizer,
-            reward_scaler=self._make_targets.reward_scaler,
-            bonus=self.bonus,
-            optimizer=self.optimizer,
-            train_step=self.train_step_counter,
-            update_random=self._random.state,
-            action_random=self.collect_policy.random.state,
-            eval_random=self.eval_policy.random.state,
-            warm_up_random=self.warm_up_policy.random.state,
+        return (
+            nest_state(
+                network=numbered(self.network.weights),
+                normalizer=self.normalizer,
+                reward_scaler=self._make_targets.reward_scaler,
+                bonus=self.bonus,
+                optimizer=self.optimizer,
+                train_step=self.train_step_counter,
+                update_random=self._random.state,
+            )
+            | self._policy_streams()
         )
 
     # The TFAgent interface.
 
     @compat.not_rewritten
-    def _train(self, experience: Trajectory, weights: tf.Tensor | None) -> tf_agent.LossInfo:
-        experience = self._as_trajectory(experience)
-        context = tf.distribute.get_replica_context()
-        if context is not None and self.executor.replicas.is_distributed:
-            metrics = context.merge_call(self._learn_across_replicas, (experience, weights))
-            # Learner adds up what the replicas return.
-            metrics = {name: x / context.num_replicas_in_sync for name, x in metrics.items()}
-        else:
-            metrics = self._learn(experience, weights)
-        return tf_agent.LossInfo(metrics["loss"], metrics)
-
-    @compat.not_rewritten
     def _loss(
         self, experience: Trajectory, weights: tf.Tensor | None, training: bool
     ) -> tf_agent.LossInfo:
-        experience = self._as_trajectory(experience)
+        experience = self._checked(experience)
         novelty = self.bonus_runner.score(experience, learn=False) if self.bonus_runner else None
         targets, metrics = self._make_targets(experience, weights, novelty, learn=False)
-        rows = minibatches.all_rows(experience.step_type)
-        rows = rows if self.network.state_spec else tf.reshape(rows, [-1])
+        rows = self._every_row(experience.step_type)
         sums = self.executor.sum(self._loss_sums, rows, experience, targets, training)
         metrics |= losses.means(sums)
         return tf_agent.LossInfo(metrics["loss"], metrics)
@@ -287,32 +262,14 @@ class ActorCriticAgent(tf_agent.TFAgent):
         schedule = self._entropy_schedule
         return self._entropy_coefficient * (schedule.factor if schedule else 1.0)
 
-    def _learn_across_replicas(
-        self, strategy: tf.distribute.Strategy, experience: Trajectory, weights: tf.Tensor | None
-    ) -> Metrics:
-        """Joins the local replicas' environments. The executor then shares out each chunk."""
-
-        def join(value: Any) -> Any:
-            parts = strategy.experimental_local_results(value)
-            return parts[0] if value is None or parts[0].shape.rank == 0 else tf.concat(parts, 0)
-
-        return self._learn(*tf.nest.map_structure(join, (experience, weights)))
-
     def _count_update(self) -> None:
         self.train_step_counter.assign_add(1)
 
-    def _merge_observations(self, experience: Trajectory) -> None:
-        """Comes after the optimisation, which must see the moments that collection used."""
-        if self.normalizer is not None:
-            rows = self.executor.call(minibatches.flat_rows, experience.step_type)
-            sums = self.executor.sum(self._observation_sums, rows, experience)
-            self.executor.call(self.normalizer.merge, sums)
-
-    def _observation_sums(self, rows: tf.Tensor, experience: Trajectory) -> dict[str, MomentSums]:
-        assert self.normalizer is not None
-        return self.normalizer.sums(minibatches.pick(experience.observation, rows), rows >= 0)
-
     # Passes over one chunk.
+
+    def _every_row(self, step_type: tf.Tensor) -> tf.Tensor:
+        rows = minibatches.all_rows(step_type)
+        return rows if self.network.state_spec else tf.reshape(rows, [-1])
 
     def _forward(
         self, rows: tf.Tensor, experience: Trajectory, training: bool
@@ -358,19 +315,14 @@ class ActorCriticAgent(tf_agent.TFAgent):
             loss = sums["loss"]
             if self.network.losses:  # regularisers of a user's network
                 loss += sums["weight"] * tf.add_n(self.network.losses)
-        variables = self.network.trainable_weights
-        gradients = tape.gradient(loss, variables, unconnected_gradients="zero")
-        return [tf.convert_to_tensor(gradient) for gradient in gradients], sums
+        return gradients_of(tape, loss, self.network.trainable_weights), sums
 
     def _apply(self, gradient_sums: list[tf.Tensor], weight: tf.Tensor) -> Metrics:
         scale = tf.math.reciprocal_no_nan(weight)
         gradients = [gradient * scale for gradient in gradient_sums]
         pairs = list(zip(gradients, self.network.trainable_weights, strict=True))
-        self.optimizer.learning_rate_scale.assign(self._learning_rate_scale())
+        self.optimizer.learning_rate_scale.assign(self._annealing)
         return self.optimizer.apply_gradients(pairs)
-
-    def _learning_rate_scale(self) -> tf.Tensor:
-        return tf.identity(self._annealing)
 
 
 def _schedule(setting: str, points: Points, part: str, coefficient: float) -> Schedule | None:
@@ -380,12 +332,3 @@ def _schedule(setting: str, points: Points, part: str, coefficient: float) -> Sc
     if not coefficient:
         console.warn(f"Notice: {setting} has no effect, since the {part} has no weight to scale.")
     return schedule
-
-
-def _check_pixels(setting: str, pixels: object, observation_spec: NestedSpec) -> None:
-    if not isinstance(pixels, StandardizedPixels | None):
-        raise errors.refuse(setting, pixels, "None, or @StandardizedPixels()")
-    if pixels and not any(map(specs.is_image, tf.nest.flatten(observation_spec))):
-        raise errors.ConfigError(
-            f"{setting} is set, but the observations hold no image. Set it to None.", setting
-        )

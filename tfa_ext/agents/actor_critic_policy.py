@@ -9,9 +9,8 @@ from tf_agents.trajectories import policy_step
 from tf_agents.trajectories import time_step as ts
 from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
-from tfa_ext import specs
+from tfa_ext.agents.inputs import apply_mask, check_mask, network_inputs
 from tfa_ext.agents.policy import Policy
-from tfa_ext.errors import ConfigError
 from tfa_ext.networks import distributions
 from tfa_ext.normalization.observations import ObservationNormalizer
 from tfa_ext.rollout.numpy_graph import SAMPLING_SCOPE
@@ -37,7 +36,7 @@ class ActorCriticPolicy(Policy):
         self.actions = distributions.distribution_for(action_spec)
         self._network, self._normalizer = network, normalizer
         self._mode = mode
-        _check_mask(time_step_spec.observation, self.actions)
+        check_mask(time_step_spec.observation, self.actions)
         parameters, values = network.create_variables()
         info_spec = {"parameters": parameters, "values": values, "state": network.state_spec}
         super().__init__(
@@ -59,14 +58,11 @@ class ActorCriticPolicy(Policy):
         training: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor, NestedTensor]:
         """Returns distribution parameters, values and the next state, from raw observations."""
-        inputs = self._normalizer(observation) if self._normalizer else observation
-        spec = self._network.input_tensor_spec
-        leaves = zip(tf.nest.flatten(inputs), tf.nest.flatten(spec), strict=True)
-        inputs = tf.nest.pack_sequence_as(spec, [tf.cast(x, leaf.dtype) for x, leaf in leaves])
+        inputs = network_inputs(observation, self._normalizer, self._network.input_tensor_spec)
         (parameters, values), state = self._network(
             inputs, step_type=step_type, network_state=state, training=training
         )
-        return _apply_mask(parameters, observation), values, state
+        return apply_mask(parameters, observation), values, state
 
     def decide(
         self, observation: NestedTensor, step_type: tf.Tensor, state: NestedTensor, seed: tf.Tensor
@@ -100,35 +96,11 @@ class ActorCriticPolicy(Policy):
                 for key in ("parameters", "values")
             )
             start = self.actions.from_unit_scale(blank + self.actions.first_outputs())
-            parameters = _apply_mask(start, observation)
+            parameters = apply_mask(start, observation)
             next_state = state
         else:
             parameters, values, next_state = self.forward(observation, step_type, state)
         info = {"parameters": parameters, "values": values, "state": state}
         return policy_step.PolicyStep(
             parameters, next_state, () if self._mode == "greedy" else info
-        )
-
-
-def _mask_of(observation: NestedTensor) -> tf.Tensor | None:
-    return observation.get(specs.ACTION_MASK) if isinstance(observation, dict) else None
-
-
-def _apply_mask(parameters: tf.Tensor, observation: NestedTensor) -> tf.Tensor:
-    mask = _mask_of(observation)
-    return parameters if mask is None else distributions.Categoricals.forbid(parameters, mask)
-
-
-def _check_mask(
-    observation_spec: NestedTensorSpec, actions: distributions.ActionDistribution
-) -> None:
-    mask = _mask_of(observation_spec)
-    if mask is None:
-        return
-    if not isinstance(actions, distributions.Categoricals):
-        raise ConfigError(f"'{specs.ACTION_MASK}' needs discrete actions. Rename that field.")
-    if mask.shape != [actions.num_parameters]:
-        raise ConfigError(
-            f"'{specs.ACTION_MASK}' has shape {mask.shape}. Make it a flat vector with one entry "
-            f"for each of the {actions.num_parameters} choices."
         )

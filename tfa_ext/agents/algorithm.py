@@ -8,6 +8,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tfa_ext.agents.policy import Policy
 from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute.executor import Executor
+from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.state import State
 
 Mode = Literal["collect", "warm_up", "greedy", "sample"]
@@ -34,6 +35,7 @@ class MemoryItem(NamedTuple):
     bytes: int
     setting: str | None = None  # the gin name that decides most of it
     on_device: bool = False  # in a GPU's memory, if there is one
+    units: int = 0  # the value of `setting`, if the item is in proportion to it
 
 
 class Algorithm(Protocol):
@@ -42,6 +44,7 @@ class Algorithm(Protocol):
     agent: TFAgent
     executor: Executor  # its chunk size is the one wished for, until `allocate`
     bonus: BonusRunner | None
+    replay: ReplayBuffer | None  # the run allocates it, and keeps it on disk
     warm_up_steps: int
     chunk_setting: str | None  # the gin name under which a run saves the chunk size that it took
 

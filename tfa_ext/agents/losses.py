@@ -48,6 +48,14 @@ def critic_kl(old_values: tf.Tensor, values: tf.Tensor, scale: float) -> tf.Tens
     return 0.5 * tf.reduce_sum(tf.square(scale * (values - old_values)), -1)
 
 
+def cross_entropy(target: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    return -tf.reduce_sum(target * tf.nn.log_softmax(logits), -1)
+
+
+def cosine_distance(one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    return 1.0 - tf.reduce_sum(tf.math.l2_normalize(one, 1) * tf.math.l2_normalize(other, 1), 1)
+
+
 def weighted_sums(terms: Metrics, weights: tf.Tensor) -> Metrics:
     """Sums that add across chunks and workers, and the `weight` to divide them by."""
     tf.debugging.assert_shapes([(x, ("N",)) for x in (weights, *terms.values())])

@@ -1,6 +1,5 @@
 """PPO (Schulman et al. 2017) with the RND bonus (Burda et al. 2018)."""
 
-import functools
 from typing import NamedTuple
 
 import gin
@@ -18,7 +17,6 @@ from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.bonuses.rnd import RndBonus
 from tfa_ext.compute import first_order, minibatches
 from tfa_ext.compute.executor import Metrics, add, repeat
-from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.factory import NetworkLike
 from tfa_ext.normalization.pixels import StandardizedPixels
 
@@ -119,12 +117,11 @@ class RndPpoAgent(ActorCriticAgent):
             bonus = None
         elif bonus is None:
             bonus = RndBonus()
-        if errors.check_bool("RndPpoAgent.use_rnns", use_rnns) and network is None:
-            network = functools.partial(ActorCriticNetwork, recurrent=True)
         super().__init__(
             "RndPpoAgent",
             time_step_spec,
             action_spec,
+            use_rnns=use_rnns,
             network=network,
             bonus=bonus,
             gamma=gamma,
@@ -141,13 +138,6 @@ class RndPpoAgent(ActorCriticAgent):
             chunk_size=chunk_size,
             train_step_counter=train_step_counter,
         )
-        if use_rnns and not self.network.state_spec:
-            raise errors.ConfigError(
-                "use_rnns is on, but the given network has no state. Make it recurrent, or turn "
-                "use_rnns off.",
-                "RndPpoAgent.network",
-                "train_eval.use_rnns",
-            )
         self.optimizer = first_order.FirstOrder(
             first_order.adam() if optimizer is None else optimizer,
             self.network.trainable_weights,

@@ -142,6 +142,10 @@ class Bonus(tf.Module):
     def _learned_variables(self) -> list[tf.Variable]:
         return []
 
+    def _family(self) -> list["Bonus"]:
+        """This bonus, and those inside it."""
+        return [self]
+
     def _raise_if_failing(self) -> None:
         """Stops the run if the bonus has ceased to learn."""
 
@@ -200,7 +204,7 @@ class Bonus(tf.Module):
             own = state.own_state(self)
             before = {name: np.array(value.numpy()) for name, value in own.items()}
             try:
-                return self._walk(rollout, self._episodes.copy())
+                return self._walk(rollout, self._episodes.for_looking())
             finally:
                 for name, value in own.items():
                     value.assign(before[name])
@@ -256,8 +260,14 @@ class _Episodes:
         self.memory = memory
         self.paid_share = 0.0  # of the last rollout's transitions
         self.last_scored: tuple[tf.Tensor | None, tf.Tensor | None] = (None, None)
+        self.is_replaying = False
+        self._replayed: _Episodes | None = None
 
-    def copy(self) -> "_Episodes":
+    def for_looking(self) -> "_Episodes":
+        """Those of a pass that must not learn: a copy, or the ones that a replay goes through."""
+        if self.is_replaying:
+            self._replayed = self._replayed or _Episodes()
+            return self._replayed
         return _Episodes(None if self.memory is None else self.memory.copy())
 
     def fit(self, count: int, reset: Callable[[], np.ndarray | None]) -> None:

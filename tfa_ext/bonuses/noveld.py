@@ -6,7 +6,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedTensorSpec
 
 from tfa_ext import errors
-from tfa_ext.bonuses.base import Novelty
+from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.bonuses.first_visits import FirstVisitBonus
 from tfa_ext.bonuses.rnd import RndBonus
 from tfa_ext.compute import minibatches
@@ -48,6 +48,9 @@ class NovelDBonus(RndBonus):
 
     def memory(self, num_envs: int, length: int) -> int:
         return self._gate.memory(num_envs, length)
+
+    def _family(self) -> list[Bonus]:
+        return [self, self._gate]
 
     def _score_rises(
         self, experience: Trajectory, is_new: tf.Tensor, learn: bool

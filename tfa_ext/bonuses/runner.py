@@ -60,6 +60,17 @@ class BonusRunner:
         raw, scaled, _ = bonus._scale(experience, result.raw, learn)
         return self._finite(Novelty(raw, scaled, result.target_features))
 
+    def rescore(self, experience: Trajectory) -> Novelty:
+        """Scores old steps without learning. Their episodes go on from the previous call's."""
+        family = self.bonus._family()
+        for member in family:
+            member._episodes.is_replaying = True
+        try:
+            return self.score(experience, learn=False)
+        finally:
+            for member in family:
+                member._episodes.is_replaying = False
+
     def train(
         self, experience: Trajectory, novelty: Novelty, num_epochs: int = 1, count: int = 1
     ) -> Metrics:

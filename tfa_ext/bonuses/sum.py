@@ -94,6 +94,9 @@ class BonusSum(Bonus):
     def memory(self, num_envs: int, length: int) -> int:
         return sum(part.memory(num_envs, length) for part in self.parts)
 
+    def _family(self) -> list[Bonus]:
+        return [self, *(member for part in self.parts for member in part._family())]
+
     def _listed_state(self) -> state.State:
         parts = {f"part_{position}": part for position, part in enumerate(self.parts)}
         return state.nest_state(scaler=self.scaler, **parts)

@@ -19,7 +19,7 @@ _COMMANDS = {
 _USAGE = "\n".join(
     [
         "usage: tfa-ext COMMAND [flags]    (tfa-ext COMMAND --help lists the flags)",
-        *(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()),
+        *(f"  {name:<15}{purpose}" for name, purpose in _COMMANDS.items()),
     ]
 )
 

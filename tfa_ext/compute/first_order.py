@@ -31,6 +31,26 @@ def rmsprop(
     return tf_keras.optimizers.RMSprop(rho=0.99, **options)
 
 
+@gin.configurable("MomentumSgd", module="tfa_ext")
+def momentum_sgd(
+    learning_rate: float = 0.2,
+    weight_decay: float = 1e-4,
+    max_gradient_norm: float | None = 5.0,
+    warm_up_updates: int = 1000,
+) -> tf_keras.optimizers.Optimizer:
+    """SGD with momentum 0.9, as in EfficientZero's paper. Its rate first rises from zero."""
+    options = _options("MomentumSgd", learning_rate, 1.0, max_gradient_norm)
+    rise = errors.check_int("MomentumSgd.warm_up_updates", warm_up_updates)
+    rate = options["learning_rate"]
+    return tf_keras.optimizers.SGD(
+        tf_keras.optimizers.schedules.PolynomialDecay(rate / rise, rise, rate),
+        momentum=0.9,
+        # Keras decays the weights outside the momentum, which would multiply an L2 term by ten.
+        weight_decay=10 * errors.check_float("MomentumSgd.weight_decay", weight_decay),
+        global_clipnorm=options["global_clipnorm"],
+    )
+
+
 def _options(name: str, rate: float, epsilon: float, norm: float | None) -> dict[str, Any]:
     def positive(setting: str, value: object) -> float:
         return errors.check_float(f"{name}.{setting}", value, low_open=True)
@@ -104,3 +124,12 @@ class FirstOrder(tf.Module):
             skipped=self._skipped,
             skipped_in_a_row=self._skipped_in_a_row,
         )
+
+
+def gradients_of(
+    tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence[tf.Variable]
+) -> list[tf.Tensor]:
+    """Dense, and zero where the loss does not depend on a variable, so that they can be added."""
+    return list(
+        map(tf.convert_to_tensor, tape.gradient(loss, variables, unconnected_gradients="zero"))
+    )

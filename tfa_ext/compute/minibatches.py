@@ -78,6 +78,12 @@ def pick_weights(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.reshape(rows, [-1]) == NO_ROW, 0.0, pick(weights, rows))
 
 
+def only(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """`weights` `[B, T + 1]`, with zeros outside `rows`."""
+    chosen = tf.math.unsorted_segment_sum(tf.ones_like(rows, tf.float32), rows, tf.size(weights))
+    return weights * tf.reshape(chosen, tf.shape(weights))
+
+
 def with_bootstrap_column(values: tf.Tensor) -> tf.Tensor:
     """Pads `[B, T, ...]` with zeros to the `[B, T + 1, ...]` that rows are numbered by."""
     return tf.pad(values, [[0, 0], [0, 1]] + [[0, 0]] * (values.shape.rank - 2))

@@ -41,6 +41,12 @@ def sort_keys(seed: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.bitwise.right_shift(hashed, np.uint64(40)), tf.float32)
 
 
+def uniform(seed: tf.Tensor, positions: tf.Tensor, count: int) -> tf.Tensor:
+    """`[N, count]` numbers strictly between 0 and 1. A row depends on its position alone."""
+    places = tf.cast(positions, tf.int64)[:, None] * count + tf.range(count, dtype=tf.int64)
+    return (tf.floor(sort_keys(seed, places) / 2) + 0.5) * 2.0**-23
+
+
 def _mix(x: tf.Tensor) -> tf.Tensor:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, np.uint64(shift))) * np.uint64(

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfa_ext.supervision import phases
@@ -62,6 +63,27 @@ class Replicas:
             tf.cast(rows, tf.float32), [[self.worker_index * size, after * size], [0, 0]]
         )
         return tf.cast(self.sum_over_workers(padded), rows.dtype)
+
+    def join_arrays(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """From this worker's `[T, B, ...]` to all workers' `[T, workers × B, ...]`, bit for bit."""
+        if self.num_workers == 1:
+            return arrays
+        words = {}
+        for name, array in arrays.items():
+            words[name] = np.zeros((self.num_workers, -(-array.nbytes // 8)), np.int64)
+            own = words[name][self.worker_index].view(np.uint8)
+            own[: array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
+        summed = self.sum_over_workers(tf.nest.map_structure(tf.constant, words))
+        return {
+            name: np.concatenate(
+                [
+                    np.frombuffer(row, x.dtype, x.size).reshape(x.shape)
+                    for row in summed[name].numpy()
+                ],
+                1,
+            )
+            for name, x in arrays.items()
+        }
 
     def own_share(self, rows: tf.Tensor) -> tf.Tensor:
         """From all workers' `[workers × B, ...]` to this worker's `[B, ...]`."""

@@ -43,6 +43,7 @@ class Bindings:
 
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self._aliases = {_key(name): _key(target) for name, target in aliases.items()}
+        self._through_alias: dict[_Key, tuple[Any, str, Path | None]] = {}
         self._origins: dict[_Key, str] = {}
         self._defaults: set[_Key] = set()
         self._reading_defaults = False
@@ -134,6 +135,14 @@ class Bindings:
             key = _key(name)
         self._set(key, _bindable(value), origin)
 
+    def redirect(self, alias: str, target: str) -> None:
+        """Makes `alias` stand for `target`, and moves what was bound through it."""
+        key = _key(alias)
+        before, self._aliases[key] = self._aliases.get(key), _key(target)
+        if before and before != self._aliases[key] and key in self._through_alias:
+            self._unbind(before)
+            self._set(key, *self._through_alias[key])
+
     def record(self, name: str, value: Any) -> None:
         """Puts a value that the run chose for itself into the saved configuration."""
         scope, selector, argument = _key(name)
@@ -219,8 +228,10 @@ class Bindings:
             self._files.pop(key, None)
 
     def _set(self, key: _Key, value: Any, origin: str, file: Path | None = None) -> None:
-        if key in self._aliases and value is None:
-            return
+        if key in self._aliases:
+            if value is None:
+                return
+            self._through_alias[key] = (value, origin, file)
         key = self._aliases.get(key, key)
         if not self._reading_defaults:
             self._defaults.discard(key)
@@ -283,7 +294,7 @@ class Bindings:
 @contextlib.contextmanager
 def run_bindings(aliases: Mapping[str, str]) -> Iterator[Bindings]:
     """Starts from gin's present state and restores it after, so a notebook cell can run twice."""
-    with gin_internals.starting_from(gin_internals.BOUND):
+    with gin_internals.starting_from(gin_internals.BOUND), gin_internals.inside_a_run():
         bindings = Bindings(aliases)
         try:
             yield bindings

@@ -5,6 +5,7 @@ statement at a time.
 """
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,10 @@ BOUND: Table = config._CONFIG
 USED: Table = config._OPERATIVE_CONFIG
 REGISTRY = config._REGISTRY  # configurables by selector
 is_literal: Callable[[Any], bool] = config._is_literally_representable
+
+# In our runs it is ours. Elsewhere it stays TF-Agents' own, as programs that bind it expect.
+_SHARED_NAME = "DqnAgent"
+_is_in_a_run = contextvars.ContextVar("is_in_a_run", default=False)
 
 
 def copy(table: Table) -> Table:
@@ -57,13 +62,32 @@ def current_line(parser: Any) -> int:
     return parser._current_token.start[0]
 
 
+@contextlib.contextmanager
+def inside_a_run() -> Iterator[None]:
+    token = _is_in_a_run.set(True)
+    try:
+        yield
+    finally:
+        _is_in_a_run.reset(token)
+
+
 def before_unknown_names(prepare: Callable[[str], None]) -> None:
     """Calls `prepare(selector)` whenever gin is about to fail to find a configurable."""
     get_match = REGISTRY.get_match
 
     def prepare_then_match(selector: str, *default: Any) -> Any:
-        if not get_match(selector):
+        if not REGISTRY.matching_selectors(selector):
             prepare(selector)
-        return get_match(selector, *default)
+        return get_match(_unshared(selector), *default)
 
     REGISTRY.get_match = prepare_then_match
+
+
+def _unshared(selector: str) -> str:
+    """Gin would refuse a name that we share with TF-Agents as ambiguous."""
+    if selector != _SHARED_NAME:
+        return selector
+    matches, ours = REGISTRY.matching_selectors(selector), f"tfa_ext.{selector}"
+    if len(matches) != 2 or ours not in matches:
+        return selector
+    return ours if _is_in_a_run.get() else next(name for name in matches if name != ours)

@@ -78,4 +78,5 @@ def refuse_keywords(agent_class: type, keywords: Iterable[str]) -> None:
 
 def _takes(agent_class: type, keyword: str) -> bool:
     own = [each for each in agent_class.__mro__ if not each.__module__.startswith("tf_agents.")]
-    return any(keyword in inspect.signature(each.__init__).parameters for each in own)  # type: ignore[misc]
+    constructors = [vars(each)["__init__"] for each in own if "__init__" in vars(each)]
+    return any(keyword in inspect.signature(each).parameters for each in constructors)

@@ -53,6 +53,7 @@ class InProcess:
             first = self.envs[0]
             result = self._reset_one(self._indices[0], first)
             self._early_resets = {self._indices[0]: result}
+            self._ends_returns = source.ENDS_RETURN in result[1]
             poll(None)
             layout = layout_lib.describe(
                 first.observation_space, first.action_space, wanted, result[1]
@@ -105,6 +106,8 @@ class InProcess:
             infos.append(info)
             rewards.append(reward)
         poll(None)
+        if self._ends_returns:
+            discount[[info[source.ENDS_RETURN] for info in infos]] = 0
         try:
             reward = fields.stack_floats(rewards, (), "reward")
             frames = [leaf.read(observations, infos) for leaf in self.layout.leaves]

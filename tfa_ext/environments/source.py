@@ -10,6 +10,8 @@ from tfa_ext import console, errors
 from tfa_ext.environments.spaces import layout as layout_lib
 
 FIRST, MID, LAST = 0, 1, 2  # TF-Agents' step types, which workers cannot import
+ENDS_RETURN = "tfa_ext.ends_return"
+"""The key in an `info` that makes its step's discount 0. The first reset must have it too."""
 
 
 class Steps(NamedTuple):

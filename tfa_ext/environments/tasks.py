@@ -1,4 +1,4 @@
-"""Two small tasks that test one ability each: deep exploration, and memory."""
+"""Small tasks that test one ability each: deep exploration, memory, and foresight from pixels."""
 
 from typing import Any
 
@@ -113,9 +113,56 @@ class HiddenCue(gymnasium.Env):
         return observation
 
 
+class BouncingBall(gymnasium.Env):
+    """A ball falls through 10 by 10 pixels and bounces off the walls. A paddle must catch it.
+
+    The ball starts in any column, and drifts by up to two columns a row. The paddle is two pixels
+    wide, starts in the middle, and moves left, not at all, or right. A catch earns 1 and a miss -1.
+    The observation is that grey image, where a dimmer pixel shows where the ball just was.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 8}
+    _SIDE = 10
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        self._row = self._column = self._before = self._drift = self._paddle = 0
+        self.render_mode = render_mode
+        self.observation_space = spaces.Box(0, 255, (self._SIDE, self._SIDE, 1), np.uint8)
+        self.action_space = spaces.Discrete(3)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._column, self._drift = self.np_random.integers([0, -2], [self._SIDE, 3]).tolist()
+        self._row, self._paddle = 0, self._SIDE // 2 - 1
+        return self._observe(), {}
+
+    def step(self, action: int) -> _Step:
+        last = self._SIDE - 1
+        self._paddle = min(max(self._paddle + int(action) - 1, 0), last - 1)
+        self._row, self._before = self._row + 1, self._column
+        self._column += self._drift
+        if not 0 <= self._column <= last:
+            self._column, self._drift = last - abs(last - abs(self._column)), -self._drift
+        has_landed, is_caught = self._row == last, 0 <= self._column - self._paddle <= 1
+        return self._observe(), has_landed * (1.0 if is_caught else -1.0), has_landed, False, {}
+
+    def render(self) -> Any:
+        return _enlarge(self._observe().repeat(3, axis=2))
+
+    def _observe(self) -> np.ndarray:
+        cells = np.zeros((self._SIDE, self._SIDE, 1), np.uint8)
+        cells[-1, self._paddle : self._paddle + 2] = 150
+        if self._row:
+            cells[self._row - 1, self._before] = 80
+        cells[self._row, self._column] = 255
+        return cells
+
+
 def register() -> None:
-    """Adds both tasks to Gymnasium's registry, unless their ids are taken."""
-    for task in (DeepSea, HiddenCue):
+    """Adds the tasks to Gymnasium's registry, unless their ids are taken."""
+    for task in (DeepSea, HiddenCue, BouncingBall):
         if f"{task.__name__}-v0" not in gymnasium.registry:
             gymnasium.register(f"{task.__name__}-v0", f"{__name__}:{task.__name__}")
 

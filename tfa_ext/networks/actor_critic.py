@@ -1,4 +1,4 @@
-"""The default network of both agents."""
+"""The default network of RND-PPO and ACKTR."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,8 @@ from tf_agents.typing.types import NestedSpec, NestedTensor
 from tf_agents.utils import nest_utils
 
 from tfa_ext import errors
-from tfa_ext.networks import distributions, encoder
+from tfa_ext.networks import distributions, encoder, layers
+from tfa_ext.networks.gru import Gru
 
 _ACTIVATIONS = ("relu", "tanh", "elu")
 
@@ -63,7 +64,9 @@ class ActorCriticNetwork(network.Network):
     ) -> None:
         spec = tensor_spec.from_spec(input_tensor_spec)
         pixels = encoder.has_picture(spec)
-        sizes = _check_sizes("hidden_sizes", _or(hidden_sizes, (512,) if pixels else (64, 64)))
+        sizes = layers.check_sizes(
+            "ActorCriticNetwork.hidden_sizes", _or(hidden_sizes, (512,) if pixels else (64, 64))
+        )
         activation = _or(activation, "relu" if pixels else "tanh")
         errors.check_choice("ActorCriticNetwork.activation", activation, _ACTIVATIONS)
         shared = errors.check_bool("ActorCriticNetwork.shared", _or(shared, pixels))
@@ -74,7 +77,7 @@ class ActorCriticNetwork(network.Network):
         errors.check_bool("ActorCriticNetwork.balance_fields", balance_fields)
         value_gain = _or(value_gain, 0.01 if residual_heads else 1.0)
         errors.check_float("ActorCriticNetwork.value_gain", value_gain, low_open=True)
-        convolutions = _check_convolutions(conv_layers)
+        convolutions = layers.check_convolutions("ActorCriticNetwork.conv_layers", conv_layers)
 
         gru_units = min(sizes[-1], 256) if recurrent else 0
         num_towers = 1 if shared else 2
@@ -94,10 +97,10 @@ class ActorCriticNetwork(network.Network):
             wanted = "two sizes or more, since the GRU takes the last and layer_norm needs another"
             raise errors.refuse("ActorCriticNetwork.hidden_sizes", hidden_sizes, wanted)
         self._towers = [
-            [make_encoder(), *_dense_layers(dense_sizes, activation, layer_norm)]
+            [make_encoder(), *layers.dense_stack(dense_sizes, activation, layer_norm)]
             for _ in range(num_towers)
         ]
-        self._cells = [tf_keras.layers.GRUCell(gru_units, dtype="float32") for _ in state_spec]
+        self._cells = [Gru(gru_units, dtype="float32") for _ in state_spec]
         self._residuals = [
             encoder.dense(gru_units or sizes[-1], "relu", 0.1, dtype="float32")
             for _ in range(2 if residual_heads else 0)
@@ -137,9 +140,8 @@ class ActorCriticNetwork(network.Network):
                 x = layer(x)
             x = tf.cast(x, tf.float32)
             if self._cells:
-                cell, state = self._cells[index], network_state[index]
-                x, state = _unroll(cell, squash.unflatten(x), step_type, state)
-                x = tf.reshape(x, [-1, cell.units])
+                starts = tf.equal(step_type, time_step.StepType.FIRST)
+                x, state = self._cells[index](x, network_state[index], starts)
                 states.append(state)
             features.append(x)
 
@@ -154,56 +156,5 @@ class ActorCriticNetwork(network.Network):
         return outputs, tuple(states)
 
 
-def _dense_layers(
-    sizes: Sequence[int], activation: str, layer_norm: bool
-) -> list[tf_keras.layers.Layer]:
-    if not layer_norm:
-        return [encoder.dense(size, activation) for size in sizes]
-    first = [encoder.dense(sizes[0]), _LayerNorm(), tf_keras.layers.Activation(activation)]
-    return first + _dense_layers(sizes[1:], activation, False)
-
-
-class _LayerNorm(tf_keras.layers.Layer):
-    """Without a gain or a bias, which the next layer has, so that K-FAC covers every weight."""
-
-    def call(self, x: tf.Tensor) -> tf.Tensor:
-        mean, variance = tf.nn.moments(x, [-1], keepdims=True)
-        return (x - mean) * tf.math.rsqrt(variance + 1e-5)
-
-
-def _unroll(
-    cell: tf_keras.layers.GRUCell, inputs: tf.Tensor, step_type: tf.Tensor, state: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Runs a GRU over `[B, F]` or `[B, T, F]`, from zeros wherever an episode starts."""
-
-    def advance(state: tf.Tensor, step: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        x, starts = step
-        return cell(x, tf.where(starts[:, None], 0.0, state))[0]
-
-    starts = tf.equal(step_type, time_step.StepType.FIRST)
-    if inputs.shape.rank == 2:
-        state = advance(state, (inputs, starts))
-        return state, state
-    outputs = tf.scan(advance, (tf.transpose(inputs, [1, 0, 2]), tf.transpose(starts)), state)
-    return tf.transpose(outputs, [1, 0, 2]), outputs[-1]
-
-
 def _or(value: Any, default: Any) -> Any:
     return default if value is None else value
-
-
-def _check_sizes(name: str, sizes: Any) -> list[int]:
-    setting = f"ActorCriticNetwork.{name}"
-    if not isinstance(sizes, tuple | list) or not sizes:
-        raise errors.refuse(setting, sizes, "a tuple of whole numbers, such as (64, 64)")
-    return [errors.check_int(setting, size) for size in sizes]
-
-
-def _check_convolutions(layers: Any) -> encoder.ConvLayers:
-    if not isinstance(layers, tuple | list) or not all(
-        isinstance(layer, tuple | list) and len(layer) == 3 for layer in layers
-    ):
-        wanted = "a tuple of (filters, kernel, stride) triples"
-        raise errors.refuse("ActorCriticNetwork.conv_layers", layers, wanted)
-    checked = [_check_sizes("conv_layers", layer) for layer in layers]
-    return [(filters, kernel, stride) for filters, kernel, stride in checked]

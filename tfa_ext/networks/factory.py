@@ -26,10 +26,10 @@ def make_network(
     """`network` is a network, a callable that makes one, or None for the default."""
     if network is None or (callable(network) and not isinstance(network, Network)):
         make = ActorCriticNetwork if network is None else network
-        network = make(_input_spec(observation_spec, pixels), action_spec, num_values)
+        network = make(input_spec(observation_spec, pixels), action_spec, num_values)
     if not isinstance(network, Network):
         raise errors.refuse(setting, network, "a TF-Agents network, or a callable that makes one")
-    given = _input_spec(observation_spec, pixels) if pixels else observation_spec
+    given = input_spec(observation_spec, pixels) if pixels else observation_spec
     outputs = network.create_variables(given)
     if pixels and _outline(network.input_tensor_spec) != _outline(given):
         raise errors.ConfigError(
@@ -52,7 +52,7 @@ def _outline(spec: NestedSpec) -> list[tuple[tf.TensorShape, tf.DType]]:
     return [(leaf.shape, leaf.dtype) for leaf in tf.nest.flatten(spec)]
 
 
-def _input_spec(observation_spec: NestedSpec, pixels: StandardizedPixels | None) -> NestedSpec:
+def input_spec(observation_spec: NestedSpec, pixels: StandardizedPixels | None) -> NestedSpec:
     """Masks, categories and unstandardised images stay as they are. The rest is float."""
 
     def convert(leaf: tf.TensorSpec) -> tf.TensorSpec:

@@ -19,6 +19,7 @@ _SECTIONS = {  # heading: (metric, caption, whether its axis is logarithmic)
         ("episode_return", f"Training return, last {RECENT_EPISODES} episodes", False),
         ("eval_return", "Evaluation return", False),
         ("best_episode_return", "Best training episode so far", False),
+        ("q_value", "Mean Q-value of the replayed actions", False),
         ("entropy", "Policy entropy (nats)", False),
     ),
     "Bonus": (
@@ -31,6 +32,9 @@ _SECTIONS = {  # heading: (metric, caption, whether its axis is logarithmic)
         ("policy_loss", "Policy loss", False),
         ("value_loss", "Value loss", True),
         ("kl", "Measured KL of the policy (nats)", True),
+        ("prefix_loss", "Value prefix loss", True),
+        ("consistency_loss", "Consistency loss", True),
+        ("td_error", "TD error", True),
     ),
     "Speed and memory": (
         ("steps_per_sec", "Steps per second", False),

@@ -19,7 +19,7 @@ from tfa_ext.state import is_own
 FORMAT_VERSION = 2
 _HEADER = "header.json"
 _NUMBERED = re.compile(r"ckpt-(\d+)\.npz")
-_DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, ValueError, NotImplementedError, RuntimeError)
+DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, ValueError, NotImplementedError, RuntimeError)
 
 
 @dataclasses.dataclass
@@ -149,7 +149,7 @@ class Checkpoints:
             raise
         except PermissionError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-        except (*_DAMAGE, OSError) as error:
+        except (*DAMAGE, OSError) as error:
             console.warn(f"Warning: the checkpoint {path} is damaged ({error}) and is passed over.")
             self._damaged.add(path.name)
             return None

@@ -6,10 +6,13 @@ from typing import Any
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
 from tfa_ext.run_folder.checkpoints import Snapshot
-from tfa_ext.state import is_own
+from tfa_ext.state import REPLANNED, is_own
 
 # With another value of these, the weights would mean something else or belong to another run.
-_MEANING = ("ActorCriticNetwork.", "Preprocessing.", "NetworkPair.", "StandardizedPixels.")
+_MEANING = (
+    *("ActorCriticNetwork.", "Preprocessing.", "NetworkPair.", "StandardizedPixels."),
+    *("DqnNetwork.", "DqnAgent.head", "DqnAgent.value_range", "WorldModel."),
+)
 _IDENTITY = (*_MEANING, "train_eval.algorithm", "train_eval.env_name", "train_eval.random_seed")
 _FREE = (
     "ActorCriticNetwork.initial_log_std",
@@ -18,7 +21,8 @@ _FREE = (
     "train_eval.root_dir",
     "train_eval.dry_run",
 )
-_OPTIONAL = "reward_scaler/"  # so that a run whose rewards proved too large can turn scaling on
+# So that a run whose rewards proved too large can turn scaling on.
+_OPTIONAL: tuple[str, ...] = ("reward_scaler/",)
 _WEIGHTS = ("network/", "normalizer/")
 
 
@@ -80,9 +84,18 @@ def _plain(text: str) -> str:
 
 
 def _misfits(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> list[str]:
-    lines = []
+    lines, optional = [], _OPTIONAL
+    was_replanned, is_replanned = (
+        any(REPLANNED in n for n in each) for each in (arrays, variables)
+    )
+    if is_replanned and not was_replanned and "optimizer/factor_updates" in arrays:
+        optional = (*_OPTIONAL, "optimizer/")
+        console.warn(
+            "Notice: this checkpoint has diagonal factors for layers that now get Kronecker "
+            "factors, so K-FAC estimates its factors anew. The weights are as they were."
+        )
     for name in sorted(arrays.keys() | variables.keys()):
-        if name.startswith(_OPTIONAL):
+        if name.startswith(optional):
             continue
         if name not in arrays and is_own(name):
             console.warn(f"Notice: the checkpoint lacks {name}, so it starts from its first value.")

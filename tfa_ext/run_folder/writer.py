@@ -15,6 +15,7 @@ from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import FORMAT_VERSION, Checkpoints, Counters, Snapshot
 from tfa_ext.run_folder.lock import HeldFolder
 from tfa_ext.run_folder.policy_export import PolicyExporter
+from tfa_ext.run_folder.replay_files import ReplayFiles
 from tfa_ext.state import State
 from tfa_ext.supervision import phases
 
@@ -56,8 +57,10 @@ class RunWriter(contextlib.ExitStack):
         variables: State,
         settings: dict[str, str],
         keep: int,
+        replay: ReplayFiles | None = None,
     ) -> None:
         super().__init__()
+        self._replay = replay
         self._folder, self._checkpoints, self._exporter = folder, checkpoints, exporter
         self._variables, self._settings, self._keep = variables, settings, keep
         self._logged_steps = 0
@@ -74,7 +77,9 @@ class RunWriter(contextlib.ExitStack):
         """Makes the folder match `counters`, dropping whatever was logged after them."""
         self._counters, self._config_text = counters, config_text
         if not self._checkpoints.exist():
-            self._checkpoints.save(self._snapshot(), self._keep)
+            self._save_checkpoint()
+        if self._replay:
+            self._replay.begin(self.root)
         metrics = self.root / run_files.METRICS
         with atomic.writing(self.root):
             for leftover in self._checkpoints.folder.glob(".*.partial"):
@@ -106,9 +111,18 @@ class RunWriter(contextlib.ExitStack):
 
     def save(self) -> None:
         with phases.phase("save"):
-            self._write(lambda: self._checkpoints.save(self._snapshot(), self._keep))
+            if replay := self._replay:
+                self._write(lambda: replay.save(self.root, self._save_checkpoint))
+            else:
+                self._write(self._save_checkpoint)
             phases.poll()
             self._write(lambda: self._exporter.export(self.root / "policy"))
+
+    def keep_up(self) -> None:
+        """Call it after each rollout. It writes the new steps of a replay buffer."""
+        if (replay := self._replay) and replay.is_behind:
+            with phases.phase("save"):
+                self._write(lambda: replay.catch_up(self.root))
 
     def keep_if_best(self) -> None:
         """Call it right after an evaluation."""
@@ -161,6 +175,9 @@ class RunWriter(contextlib.ExitStack):
             if str(error) not in self._held_open:
                 self._held_open.add(str(error))
                 console.warn(f"Warning: {error} Until then it stays as it is, and the run goes on.")
+
+    def _save_checkpoint(self) -> None:
+        self._checkpoints.save(self._snapshot(), self._keep)
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._counters, self._settings, self._variables)

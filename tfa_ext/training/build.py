@@ -70,6 +70,9 @@ def read_sources(bindings: Bindings, sources: Sources, stored: Path | None = Non
         for name, entry in algorithms.TABLE.items():
             if issubclass(agent, pkgutil.resolve_name(entry.agent)):
                 bindings.bind("train_eval.algorithm", name, "the class of train_eval.agent")
+    for name, flag in algorithms.TABLE[Settings().algorithm].flags.items():
+        if flag.stands_for:
+            bindings.redirect(f"train_eval.{name}", flag.stands_for)
     return Settings()
 
 
@@ -106,7 +109,10 @@ def complete_settings(
     if bindings.get("train_eval.env_name") is None:
         bindings.bind("train_eval.env_name", given.env_name, "the default")
     if not inherits:
+        before = _environment_bindings()
         _read_defaults(bindings, algorithms.TABLE[given.algorithm], info)
+        if _environment_bindings() != before:  # or the checkpoint would record the first look's
+            info = look_at_environment(bindings, given)
     settings = Settings()
     for name, successor in RETIRED.items():
         if getattr(settings, name) is not None:
@@ -127,6 +133,11 @@ def look_at_environment(bindings: Bindings, settings: Settings) -> EnvironmentIn
     return inspect_environment(settings.env_name)
 
 
+def _environment_bindings() -> list[dict[str, Any]]:
+    owners = ("load_environment", "AtariProtocol", "Preprocessing")
+    return [gin.get_bindings(f"tfa_ext.{owner}", resolve_references=False) for owner in owners]
+
+
 def _stay_beside_saved_config(bindings: Bindings) -> None:
     """A copied or moved run's configuration still names the original folder."""
     path, named = bindings.saved_file_of("train_eval.root_dir"), bindings.get("train_eval.root_dir")
@@ -140,6 +151,8 @@ def _stay_beside_saved_config(bindings: Bindings) -> None:
 
 def _read_defaults(bindings: Bindings, entry: algorithms.Entry, info: EnvironmentInfo) -> None:
     given, preset = bindings.given(), f"{entry.presets}/{info.kind}.gin"
+    if info.kind == "continuous" and entry.is_discrete_only:
+        return  # the agent refuses these actions, by its name
     bindings.read_defaults(preset)
     console.say(f"Defaults for {info.kind} environments come from {preset}.")
     for game, own in entry.games.items():

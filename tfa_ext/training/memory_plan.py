@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tfa_ext.agents.algorithm import Algorithm, Chunking, MemoryItem, RolloutShape
-from tfa_ext.console import format_bytes
+from tfa_ext.console import format_bytes, rounded_down
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.errors import ConfigError
 from tfa_ext.rollout.storage import rollout_bytes
@@ -120,6 +120,11 @@ class MemoryPlan:
         options += [binding.format(shorter)] if shorter else []
         if not options and both:
             options = [f"{flag.format(both * self._workers)} {binding.format(shortest)}"]
+        excess = self.total + 64 * _MIB - self.limit.usable
+        for item in self._items:
+            if item.units and item.bytes > excess:
+                fitting = rounded_down(item.units * (item.bytes - excess) / item.bytes)
+                options.insert(0, f"--gin_param={item.setting}={fitting}")
         if options:
             return "Each of these fits:\n" + "\n".join(f"  {option}" for option in options)
         needed = self.total * 1.06 + limits.MIN_MARGIN_BYTES

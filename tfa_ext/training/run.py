@@ -18,7 +18,7 @@ from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
 from tfa_ext.environments.notices import notify
 from tfa_ext.reporting import run_files
-from tfa_ext.run_folder import restoring
+from tfa_ext.run_folder import replay_files, restoring
 from tfa_ext.run_folder.atomic import WriteError
 from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
 from tfa_ext.run_folder.lock import lock_folder
@@ -67,6 +67,9 @@ class Run:
         self._plan = MemoryPlan(algorithm, info, settings, self._hardware)
         shape = RolloutShape(self._num_envs, settings.rollout_length)
         algorithm.allocate(shape, self._plan.chunking)
+        if algorithm.replay is not None and workers.is_chief and settings.root_dir:
+            steps = settings.num_environment_steps + algorithm.warm_up_steps
+            replay_files.check_disk(algorithm.replay, settings.root_dir, steps)
         if algorithm.chunk_setting:
             bindings.record(algorithm.chunk_setting, self._plan.chunking.size)
         bindings.record("train_eval.num_threads", self._hardware.num_threads)
@@ -111,6 +114,7 @@ class Run:
         )
         self._restore(checkpoints, values)
         watching.configure(planned_peak_bytes=self._plan.total)
+        replay = self._restore_replay(folder.path if folder else None)
         self._env = self._load(stack, self._num_envs, 0, self._workers.index * self._num_envs)
         self._describe(self._env)
         if folder is None:
@@ -125,8 +129,9 @@ class Run:
             PolicyExporter(self.algorithm, self._info),
             self.algorithm.state_variables(),
         )
+        keep = settings.keep_checkpoints
         self._writer = stack.enter_context(
-            RunWriter(folder, checkpoints, exporter, state, values, settings.keep_checkpoints)
+            RunWriter(folder, checkpoints, exporter, state, values, keep, replay)
         )
         self._begin(self._writer)
 
@@ -194,6 +199,13 @@ class Run:
             restoring.restore(snapshot, variables)
             self.counters = snapshot.counters
 
+    def _restore_replay(self, root: Path | None) -> replay_files.ReplayFiles | None:
+        if self.algorithm.replay is None:
+            return None
+        files = replay_files.ReplayFiles(self.algorithm.replay)
+        files.restore(root, self.settings.num_parallel_environments, self._workers.bytes_from_chief)
+        return files
+
     def _load(
         self, stack: contextlib.ExitStack, count: int, stream: int, first_index: int
     ) -> BatchedEnvironment:
@@ -220,6 +232,8 @@ class Run:
     def _save_if_due(self, now: bool) -> None:
         if now or time.monotonic() - self._saved_at >= self.settings.checkpoint_interval_secs:
             self._save("running")
+        elif self._writer is not None:
+            self._writer.keep_up()
 
     def _save(self, status: str) -> None:
         if self._writer is not None:

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from ale_py import env as ale_env
 
+from tfa_ext.environments import source
 from tfa_ext.environments.atari import protocol
 
 
@@ -64,10 +65,10 @@ class AtariEmulator(gymnasium.Wrapper):
         self._num_frames = 0
         screen = self._screen()
         self._pool = [screen, np.zeros_like(screen)]
-        return self._observe(), {"lives": ale.lives()}
+        return self._observe(), {"lives": ale.lives()} | self._life_info(ale.lives())
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        total = 0.0
+        total, lives = 0.0, self._game.ale.lives()
         for frames_left in reversed(range(self._rules.frame_skip)):
             screen, reward, terminated, _, info = self._game.step(action)
             total += reward
@@ -77,7 +78,11 @@ class AtariEmulator(gymnasium.Wrapper):
                 break
             if frames_left < 2:
                 self._pool[frames_left] = screen
-        return self._observe(), total, terminated, truncated, dict(info)
+        return self._observe(), total, terminated, truncated, dict(info) | self._life_info(lives)
+
+    def _life_info(self, before: int) -> dict[str, bool]:
+        is_lost = self._game.ale.lives() < before
+        return {source.ENDS_RETURN: is_lost} if self._rules.life_loss_ends_return else {}
 
     def _observe(self) -> np.ndarray:
         if self._is_ram:

@@ -26,6 +26,8 @@ class AtariProtocol:
             id's 108,000.
         full_action_space: Whether to offer all 18 actions. None keeps the id's minimal set.
         fire_on_reset: Whether to press FIRE once as each episode starts.
+        life_loss_ends_return: Whether a lost life has a discount of 0, as a termination has. The
+            game goes on, and scores are still of whole games.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class AtariProtocol:
         max_episode_frames: int | None = None,
         full_action_space: bool | None = None,
         fire_on_reset: bool = False,
+        life_loss_ends_return: bool = False,
     ) -> None:
         if sticky_action_probability is not None:
             setting = "AtariProtocol.sticky_action_probability"
@@ -49,6 +52,9 @@ class AtariProtocol:
         self.max_episode_frames = max_episode_frames
         self.full_action_space = full_action_space
         self.fire_on_reset = errors.check_bool("AtariProtocol.fire_on_reset", fire_on_reset)
+        self.life_loss_ends_return = errors.check_bool(
+            "AtariProtocol.life_loss_ends_return", life_loss_ends_return
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +68,7 @@ class Rules:
     max_episode_frames: int
     full_action_space: bool
     fire_on_reset: bool
+    life_loss_ends_return: bool
     other_kwargs: dict[str, Any]  # those that only a single emulator takes, such as `mode`
 
     def summary(self) -> str:
@@ -74,6 +81,7 @@ class Rules:
         ]
         parts += ["all 18 actions"] if self.full_action_space else []
         parts += ["FIRE on reset"] if self.fire_on_reset else []
+        parts += ["a lost life ends the return"] if self.life_loss_ends_return else []
         return ", ".join(parts)
 
 
@@ -112,5 +120,6 @@ def merge_rules(
         if protocol.full_action_space is None
         else protocol.full_action_space,
         fire_on_reset=protocol.fire_on_reset,
+        life_loss_ends_return=protocol.life_loss_ends_return,
         other_kwargs=kwargs,
     )

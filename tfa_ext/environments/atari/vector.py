@@ -46,6 +46,7 @@ class AtariVector:
         self._num_actions = self.layout.action.num_choices
         self._unused_seeds: np.ndarray | None = np.array(list(seeds.values()))
         self._was_last = np.zeros(len(seeds), bool)
+        self._counts_lives = rules.life_loss_ends_return
         self._games = vector_env.AtariVectorEnv(
             rules.game,
             len(seeds),
@@ -66,7 +67,8 @@ class AtariVector:
 
     def reset(self) -> source.Steps:
         seeds, self._unused_seeds = self._unused_seeds, None
-        frames, _ = self._games.reset(seed=seeds)
+        frames, info = self._games.reset(seed=seeds)
+        self._lives = info["lives"]
         phases.poll()
         self._was_last.fill(False)
         return source.first_steps([frames.reshape(self._shape)])
@@ -74,11 +76,14 @@ class AtariVector:
     def step(self, actions: np.ndarray) -> source.Steps:
         if actions.min() < 0 or actions.max() >= self._num_actions:
             raise ValueError(f"Expected actions from 0 to {self._num_actions - 1}, got {actions}.")
-        frames, reward, terminated, truncated, _ = self._games.step(actions.astype(np.int32))
+        frames, reward, terminated, truncated, info = self._games.step(actions.astype(np.int32))
         phases.poll()
         step_type = source.step_types(self._was_last, terminated | truncated)
         self._was_last = step_type == source.LAST
         discount = (~terminated).astype(np.float32)
+        if self._counts_lives:
+            discount[(info["lives"] < self._lives) & (step_type != source.FIRST)] = 0
+            self._lives = info["lives"]
         return source.Steps(
             step_type, reward.astype(np.float32), discount, [frames.reshape(self._shape)]
         )

@@ -1,0 +1,8 @@
+"""The same as `tfa-ext efficientzero`. Run it with --help to list the flags."""
+
+import sys
+
+from tfa_ext.cli import main
+
+if __name__ == "__main__":
+    main(["efficientzero", *sys.argv[1:]])

@@ -1,0 +1,1 @@
+"""The replay buffer. It knows no agent."""

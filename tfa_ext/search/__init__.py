@@ -1,0 +1,1 @@
+"""Batched tree search in TensorFlow. It knows no agent and no network."""

@@ -1,13 +1,16 @@
 """Compares the memory plan with the measured peak, and writes the table in docs/memory.md.
 
-Delete benchmarks/results/memory_plan.json to measure again.
+Delete benchmarks/results/memory_plan.json to measure again. An argument runs only the rows with it.
 """
+
+import sys
 
 import harness
 from harness import gib, ours
 
 PICTURES = "--env=fault_envs:Pictures-v0"
 RAW = ("Preprocessing.size=None", "Preprocessing.grayscale=False")
+BREAKOUT, CAPACITY = "--env=BreakoutNoFrameskip-v4", 1280
 SHORT_EVAL = "train_eval.max_eval_episode_steps=200"
 
 
@@ -23,6 +26,17 @@ def sized(envs: int, length: int, rollouts: int) -> tuple[str, ...]:
 
 def episodes_of(length: int) -> str:
     return f"load_environment.env_kwargs={{'shape': (210, 160, 3), 'episode_length': {length}}}"
+
+
+def wrapping(agent: str) -> tuple[str, ...]:
+    """Twelve times a small capacity, with few updates so that it does not take long."""
+    given = (f"ReplayBuffer.capacity={CAPACITY}", f"{agent}.updates_per_step=0.03")
+    return (
+        *given,
+        f"--num-timesteps={12 * CAPACITY}",
+        "train_eval.log_interval_steps=256",
+        SHORT_EVAL,
+    )
 
 
 CONFIGS = {
@@ -81,22 +95,47 @@ CONFIGS = {
     "A2C, Atari, 32 × 20": ours("acktr/a2c.gin", "--env=PongNoFrameskip-v4", *sized(32, 20, 6)),
     "ACKTR, 224×240×3 images, default preprocessing": ours("acktr", PICTURES, *sized(16, 20, 12)),
     "ACKTR, 224×240×3 images as they are, 8 × 20": ours("acktr", PICTURES, *RAW, *sized(8, 20, 12)),
+    "DQN, Atari": ours("dqn", BREAKOUT, "--num-timesteps=1024", SHORT_EVAL),
+    "DQN, DrQ(ε)'s preset": ours("dqn/drq_100k.gin", "--num-timesteps=128", SHORT_EVAL),
+    "DQN, Data-Efficient Rainbow's preset": ours(
+        "dqn/der_100k.gin", "--num-timesteps=128", SHORT_EVAL
+    ),
+    "DQN, Rainbow's preset, a short warm-up": ours(
+        "dqn/rainbow.gin", "--num-timesteps=512", "DqnAgent.warm_up_steps=1024", SHORT_EVAL
+    ),
+    "EfficientZero, Atari": ours("efficientzero", BREAKOUT, "--num-timesteps=4096", SHORT_EVAL),
+    "EfficientZero, the paper's preset, 2 updates": ours(
+        "efficientzero/paper_100k.gin",
+        *("--num_parallel_environments=1", "--num-timesteps=2", "--num_eval_episodes=0"),
+        "train_eval.log_interval_steps=1",
+    ),
 }
+WRAPPING = {
+    "DQN, Atari, a small buffer": ours("dqn", BREAKOUT, *wrapping("DqnAgent")),
+    "EfficientZero, Atari, a small buffer": ours(
+        "efficientzero", BREAKOUT, *wrapping("EfficientZeroAgent")
+    ),
+}
+CONFIGS |= WRAPPING
 
 
 def main() -> None:
     results = harness.Results("memory_plan")
     for name, command in CONFIGS.items():
-        if name not in results:
+        if name not in results and "".join(sys.argv[1:]) in name:
             run = harness.measure(command)
-            results[name] = {"peak": run.peak_bytes, "plan": run.summary["memory_plan"]}
+            resident = [m["rss_bytes"] for m in run.metrics if m["env_steps"] >= 2 * CAPACITY]
+            growth = {"growth": resident[-1] / resident[0] - 1} if name in WRAPPING else {}
+            results[name] = {"peak": run.peak_bytes, "plan": run.summary["memory_plan"], **growth}
             print(name, gib(run.peak_bytes), gib(run.summary["planned_peak_bytes"]), flush=True)
     rows = []
-    for name in CONFIGS:
+    for name in filter(results.__contains__, CONFIGS):
         peak, plan = results[name]["peak"], sum(results[name]["plan"].values())
         rows.append([name, gib(plan), gib(peak), f"{plan / peak - 1:+.0%}"])
     header = ["Configuration", "Plan (GiB)", "Peak (GiB)", "Plan above peak"]
     harness.publish("memory.md", "plan", harness.table(header, rows))
+    growths = [[name, f"{results[name]['growth']:+.1%}"] for name in WRAPPING if name in results]
+    harness.publish("memory.md", "wrapping", harness.table(["Configuration", "Growth"], growths))
 
 
 if __name__ == "__main__":

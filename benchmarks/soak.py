@@ -1,7 +1,7 @@
 """Checks that half an hour on Atari, with frequent evaluation and saving, leaks nothing.
 
     python benchmarks/soak.py rnd
-    python benchmarks/soak.py acktr     goes on until Pong is learnt, for the curve in the docs
+    python benchmarks/soak.py acktr
 
 `--report` reads the run folder as it is, without training.
 """
@@ -17,7 +17,7 @@ import harness
 
 from tfa_ext.reporting import run_files
 
-WARM_UP_SECS, SOAK_SECS, PONG_GOAL = 300, 1800, 15.0
+WARM_UP_SECS, SOAK_SECS = 300, 1800
 OFTEN = ("--num_eval_episodes=1", "train_eval.checkpoint_interval_secs=20")
 COMMANDS = {
     "rnd": harness.ours("rnd/atari.gin", *OFTEN, "train_eval.eval_interval_steps=16384"),
@@ -37,8 +37,7 @@ def train(algorithm: str, root: Path) -> None:
         while process.poll() is None:
             time.sleep(30)
             for last in list(run_files.read_metrics(root))[-1:]:
-                has_learnt = algorithm == "rnd" or (last["episode_return"] or 0) > PONG_GOAL
-                if last["wall_secs"] > SOAK_SECS and has_learnt:
+                if last["wall_secs"] > SOAK_SECS:
                     return
     finally:
         process.send_signal(signal.SIGINT)
@@ -59,27 +58,6 @@ def summarize(metrics: list[dict[str, Any]]) -> dict[str, Any]:
         "steps": soak[-1]["env_steps"],
         "evaluations": sum("eval_return" in m for m in soak),
     }
-
-
-def pong_curve(metrics: list[dict[str, Any]]) -> list[list[Any]]:
-    """Rows of steps, training return, and the medians of the KLs since the row before."""
-    rows, block = [], []
-    for record in metrics:
-        block.append(record)
-        if record["env_steps"] // 250_000 > len(rows) or record is metrics[-1]:
-            kls = [
-                statistics.median(m[key] for m in block)
-                for key in ("predicted_kl", "kl", "value_kl")
-            ]
-            rows.append(
-                [
-                    f"{record['env_steps']:,}",
-                    f"{record['episode_return']:.1f}",
-                    *(f"{kl:.4f}" for kl in kls),
-                ]
-            )
-            block = []
-    return rows
 
 
 def main() -> None:
@@ -106,9 +84,6 @@ def main() -> None:
     ]
     header = ["Run", "Steps", "Evaluations", "Memory", "Growth", "Threads", "Open files", "Graphs"]
     harness.publish("results.md", "soak", harness.table(header, rows))
-    if options.algorithm == "acktr":
-        header = ["Steps", "Return, last 100 episodes", "Predicted KL", "Policy KL", "Critic KL"]
-        harness.publish("results.md", "pong", harness.table(header, pong_curve(metrics)))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,47 @@ CARTPOLE = harness.ours(
     *("--nouse_rnd", "--num_eval_episodes=0", "--num_parallel_environments=8", "--num_epochs=4"),
     "RndPpoAgent.num_minibatches=4",
 )
+# DQN as Stable-Baselines3 has it, with none of our additions.
+PLAIN_DQN = (
+    *("--num_eval_episodes=0", "DqnAgent.head='scalar'", "DqnAgent.double=False"),
+    *("DqnAgent.n_steps=1", "DqnNetwork.dueling=False", "DqnNetwork.layer_norm=False"),
+    *("ReplayBuffer.priority_exponent=0", "Adam.max_gradient_norm=10"),
+)
+DQN = harness.ours(
+    "dqn/atari.gin",
+    *(
+        *PLAIN_DQN,
+        "--num-timesteps=1536",
+        "train_eval.log_interval_steps=1",
+        "DqnAgent.pixels=None",
+    ),
+    *(
+        "DqnNetwork.conv_layers=((32, 8, 4), (64, 4, 2), (64, 3, 1))",
+        "DqnNetwork.hidden_sizes=(512,)",
+    ),
+    *("DqnAgent.batch_size=32", "DqnAgent.updates_per_step=0.25", "DqnAgent.target_period=256"),
+    "ReplayBuffer.capacity=20000",
+)
+CARTPOLE_DQN = harness.ours(
+    "dqn/discrete.gin",
+    *(*PLAIN_DQN, "--env=CartPole-v1", "--num-timesteps=10240", "train_eval.rollout_length=32"),
+    *("DqnNetwork.hidden_sizes=(256, 256)", "DqnAgent.updates_per_step=0.5"),
+    "DqnAgent.target_period=128",
+)
 STOCK = [sys.executable, str(HERE / "peers/stock_tf_agents.py")]
 RATIOS = (  # numerator, denominator
     ("Atari PPO", "Atari PPO, Stable-Baselines3"),
     ("Atari PPO", "Atari PPO, stock TF-Agents"),
     ("Atari RND-PPO", "Atari RND-PPO, floor"),
+    ("CartPole PPO", "CartPole PPO, Stable-Baselines3"),
+)
+ACKTR_RATIOS = (
     ("Atari ACKTR", "Atari A2C, Stable-Baselines3"),
     ("Atari ACKTR", "Atari A2C"),
-    ("CartPole PPO", "CartPole PPO, Stable-Baselines3"),
+)
+DQN_RATIOS = (
+    ("Atari DQN", "Atari DQN, Stable-Baselines3"),
+    ("CartPole DQN", "CartPole DQN, Stable-Baselines3"),
 )
 
 
@@ -47,12 +81,27 @@ def workloads(peer_python: Path) -> dict[str, list[str]]:
         "Atari RND-PPO": RND,
         "Atari RND-PPO, bfloat16": [*RND, f"--gin_param={BFLOAT16}"],
         "Atari RND-PPO, floor": [sys.executable, str(HERE / "floor.py")],
-        "Atari ACKTR": ACKTR,
-        "Atari ACKTR, bfloat16": [*ACKTR, f"--gin_param={BFLOAT16}"],
-        "Atari A2C": [*ACKTR, "--gin_file=acktr/a2c.gin"],
-        "Atari A2C, Stable-Baselines3": [*sb3, "a2c", "6400"],
         "CartPole PPO": CARTPOLE,
         "CartPole PPO, Stable-Baselines3": [*sb3, "cartpole", "30720"],
+    }
+
+
+def acktr_workloads(peer_python: Path) -> dict[str, list[str]]:
+    sb3 = [str(peer_python), str(HERE / "peers/sb3.py")]
+    return {
+        "Atari ACKTR": ACKTR,
+        "Atari A2C": [*ACKTR, "--gin_file=acktr/a2c.gin"],
+        "Atari A2C, Stable-Baselines3": [*sb3, "a2c", "6400"],
+    }
+
+
+def dqn_workloads(peer_python: Path) -> dict[str, list[str]]:
+    sb3 = [str(peer_python), str(HERE / "peers/sb3.py")]
+    return {
+        "Atari DQN": DQN,
+        "Atari DQN, Stable-Baselines3": [*sb3, "dqn", "2048"],
+        "CartPole DQN": CARTPOLE_DQN,
+        "CartPole DQN, Stable-Baselines3": [*sb3, "dqn_cartpole", "5120"],
     }
 
 
@@ -87,7 +136,7 @@ def measure(name: str, command: list[str]) -> dict[str, Any]:
     }
 
 
-def report(names: list[str], results: harness.Results) -> str:
+def report(names: list[str], pairs: Sequence[tuple[str, str]], results: harness.Results) -> str:
     rows, speed = [], {}
     for name in names:
         runs = results[name]
@@ -96,7 +145,7 @@ def report(names: list[str], results: harness.Results) -> str:
         first, peak = ([run[key] for run in runs if key in run] for key in ("first", "peak"))
         extra = [f"{statistics.median(first):.1f}", gib(max(peak))] if peak else ["", ""]
         rows.append([name, f"{speed[name]:,.0f}", each, *extra])
-    ratios = [[f"{a} against {b}", f"{speed[a] / speed[b]:.2f}×"] for a, b in RATIOS]
+    ratios = [[f"{a} against {b}", f"{speed[a] / speed[b]:.2f}×"] for a, b in pairs]
     header = ["Work", "Steps/s", "Each run", "First update (s)", "Peak (GiB)"]
     return harness.table(["Ratio", "Measured"], ratios) + "\n" + harness.table(header, rows)
 
@@ -105,16 +154,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=harness.PEERS)
+    parser.add_argument("--only", choices=["speed", "acktr", "dqn"], help="one of the tables")
     options = parser.parse_args()
-    commands, results = workloads(harness.install_peers(options.peers)), harness.Results("speed")
-    for repeat in range(options.repeats):
-        for name in commands:
-            if len(results.get(name, [])) <= repeat:
-                results[name] = [*results.get(name, []), measure(name, commands[name])]
-                print(name, results[name][-1], flush=True)
-    harness.publish(
-        "speed.md", "speed", report(list(commands), results) + "\n" + bytes_per_step(results)
-    )
+    peer, results = harness.install_peers(options.peers), harness.Results("speed")
+    tables = {
+        "speed": (workloads(peer), RATIOS),
+        "acktr": (acktr_workloads(peer), ACKTR_RATIOS),
+        "dqn": (dqn_workloads(peer), DQN_RATIOS),
+    }
+    for table in [options.only] if options.only else tables:
+        commands, pairs = tables[table]
+        for repeat in range(options.repeats):
+            for name in commands:
+                if len(results.get(name, [])) <= repeat:
+                    results[name] = [*results.get(name, []), measure(name, commands[name])]
+                    print(name, results[name][-1], flush=True)
+        growth = f"\n{bytes_per_step(results)}" if table == "speed" else ""
+        harness.publish("speed.md", table, report(list(commands), pairs, results) + growth)
 
 
 if __name__ == "__main__":

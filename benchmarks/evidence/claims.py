@@ -85,16 +85,15 @@ KFAC_SEARCHES = [
         greedy=True,
     ),
 ]
+ATARI_A2C = Arm(  # the rollout of OpenAI Baselines' A2C
+    ("acktr/atari.gin", "acktr/a2c.gin"),
+    ("train_eval.num_parallel_environments=16", "train_eval.rollout_length=5"),
+    algorithm="acktr",
+)
+BREAKOUT = "train_eval.env_name='BreakoutNoFrameskip-v4'"
 PONG = Task(
     "Pong",
-    {
-        "ACKTR": preset("acktr/atari"),
-        "A2C": Arm(  # the rollout of OpenAI Baselines' A2C
-            ("acktr/atari.gin", "acktr/a2c.gin"),
-            ("train_eval.num_parallel_environments=16", "train_eval.rollout_length=5"),
-            algorithm="acktr",
-        ),
-    },
+    {"ACKTR": preset("acktr/atari"), "A2C": ATARI_A2C},
     threshold=15,
     episodes=0,
     seeds=(11,),
@@ -102,6 +101,8 @@ PONG = Task(
     stops_after=2_200_000,
 )
 MONTEZUMA = preset("rnd/montezuma")
+DEEP_SEA = preset("dqn/deep_sea")
+BALL = preset("efficientzero/bouncing_ball")
 CONTROL = MONTEZUMA._replace(num_seeds=3)
 
 
@@ -119,13 +120,155 @@ def check(name: str, agent: str, file: str, threshold: float) -> Task:
     return Task(name, {agent: preset(file)}, threshold, episodes=50, seeds=(11, 12, 13))
 
 
+def each_update(name: str, *bindings: str) -> Arm:
+    """It logs every update, so that the KL of each is known."""
+    return preset(name, "train_eval.log_interval_steps=1", *bindings)
+
+
+def acktr(name: str, file: str, threshold: float, steps: int) -> Task:
+    arms = {"ACKTR": each_update(file, f"train_eval.env_name={name!r}")}
+    return Task(name, arms, threshold, steps, steps // 10)
+
+
+def mujoco(name: str, threshold: float) -> Task:
+    """The threshold is what CleanRL publishes for its PPO, on the task's fourth version.
+
+    Our PPO has the discount and step size of the PPO paper's MuJoCo runs, and our A2C what won
+    the search on InvertedDoublePendulum.
+    """
+    ppo = preset("rnd/continuous", "RndPpoAgent.gamma=0.99", "tfa_ext.Adam.learning_rate=3e-4")
+    a2c = Arm(("acktr/mujoco.gin", "acktr/a2c.gin"), algorithm="acktr").also(
+        "train_eval.rollout_length=25", "tfa_ext.RMSprop.learning_rate=0.002"
+    )
+    arms = {"ACKTR": each_update("acktr/mujoco"), "Our PPO": without_rnd(ppo), "Our A2C": a2c}
+    arms = {label: arm.also(f"train_eval.env_name={name!r}") for label, arm in arms.items()}
+    return Task(name, arms, threshold, 1_000_000, episodes=0, seeds=(11, 12, 13))
+
+
+def default(algorithm: str, kind: str, env_name: str, *bindings: str) -> Arm:
+    return preset(f"{algorithm}/{kind}", f"train_eval.env_name={env_name!r}", *bindings)
+
+
+def dqn(name: str, threshold: float, steps: int, stops_at_threshold: bool = False) -> Task:
+    """With the warm-up, `steps` stays within the round number above it."""
+    arms, interval = {"DQN": default("dqn", "discrete", name)}, min(steps // 10, 10_000)
+    return Task(name, arms, threshold, steps, interval, stops_at_threshold=stops_at_threshold)
+
+
+def atari_100k(game: str, threshold: float, kind: str = "atari") -> Task:
+    arms = {"DQN": default("dqn", kind, f"{game}NoFrameskip-v4")}
+    return Task(game, arms, threshold, 98_944, 50_000, episodes=8, seeds=(11, 12))
+
+
+def maze(name: str) -> Task:
+    bindings = (f"train_eval.env_name='MiniGrid-{name}-v0'", "load_environment.backend='envpool'")
+    arms = {"The count": preset("rnd/minigrid_hard", *bindings)}
+    return Task(name, arms, 0.8, 1_500_000, episodes=0, seeds=(11,), stops_at_threshold=True)
+
+
 CLAIMS = {
+    "dqn": [
+        dqn("CartPole-v1", 475, 48_896),
+        atari_100k("Freeway", 25),
+        atari_100k("Breakout", 20),
+        atari_100k("Boxing", 9, "atari_100k"),
+    ],
+    "dqn_races": [
+        dqn("Acrobot-v1", -100, 198_912, stops_at_threshold=True),
+        dqn("LunarLander-v3", 200, 198_912, stops_at_threshold=True),
+        Task(
+            "Deep Sea 20",
+            {
+                "DQN with RND": DEEP_SEA,
+                "Noisy layers, no bonus": DEEP_SEA._replace(num_seeds=3).also(
+                    "DqnAgent.bonus=None"
+                ),
+                "ε-greedy alone": DEEP_SEA.also("DqnAgent.bonus=None", "DqnNetwork.noisy=False"),
+            },
+            threshold=0.9,
+            steps=80_000,
+            interval=2016,
+            episodes=1,
+            stops_at_threshold=True,
+        ),
+    ],
+    "mazes": [maze("ObstructedMaze-1Dlh")],
+    "efficientzero": [
+        Task(
+            "CartPole-v1",
+            {"EfficientZero": default("efficientzero", "discrete", "CartPole-v1")},
+            threshold=475,
+            interval=1024,
+            seeds=(11, 12, 13),
+            stops_at_threshold=True,
+            stops_after=18_944,
+        ),
+        Task(
+            "BouncingBall-v0",
+            {
+                "EfficientZero": BALL,
+                "No consistency loss": BALL.also("EfficientZeroAgent.consistency_coefficient=0.0"),
+                "DQN": default(
+                    "dqn", "discrete", "BouncingBall-v0", "DqnAgent.anneal_learning_rate=False"
+                ),
+            },
+            threshold=0.4,
+            interval=1024,
+            episodes=200,
+            seeds=(11, 12, 13),
+            stops_at_threshold=True,
+            stops_after=12_288,
+        ),
+    ],
+    "acktr": [
+        acktr("CartPole-v1", "acktr/discrete", 475, 150_000),
+        acktr("Acrobot-v1", "acktr/discrete", -100, 200_000),
+        acktr("LunarLander-v3", "acktr/discrete", 200, 1_000_000),
+        acktr("Pendulum-v1", "acktr/continuous", -250, 300_000),
+        Task(
+            "HiddenCue-v0",
+            {
+                "ACKTR": each_update(
+                    "acktr/discrete",
+                    "train_eval.env_name='HiddenCue-v0'",
+                    "train_eval.use_rnns=True",
+                )
+            },
+            threshold=0.9,
+            steps=150_000,
+            interval=15_000,
+            episodes=100,
+        ),
+    ],
+    "acktr_mujoco": [
+        mujoco("Hopper-v5", 2383),
+        mujoco("Walker2d-v5", 2288),
+        mujoco("HalfCheetah-v5", 1443),
+    ],
+    "acktr_long": [
+        Task(
+            "Pong",
+            {"ACKTR": each_update("acktr/atari")},
+            18,
+            1_500_000,
+            episodes=0,
+            seeds=(11, 12, 13),
+            stops_at_threshold=True,
+        ),
+    ],
+    "acktr_breakout": [
+        Task(
+            "Breakout",
+            {"ACKTR": each_update("acktr/atari", BREAKOUT), "A2C": ATARI_A2C.also(BREAKOUT)},
+            100,
+            2_500_000,
+            episodes=0,
+            seeds=(11,),
+        ),
+    ],
     "presets": [
         check("CartPole-v1", "RND-PPO", "rnd/cartpole", 475),
         check("Pendulum-v1", "RND-PPO", "rnd/continuous", -250),
-        check("CartPole-v1", "ACKTR", "acktr/cartpole", 475),
-        check("Acrobot-v1", "ACKTR", "acktr/acrobot", -100),
-        check("Pendulum-v1", "ACKTR", "acktr/continuous", -250),
     ],
     "memory": [
         Task(

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from evidence.runner import Curve
-from evidence.tables import Finished
+from evidence.tables import FEWEST_FOR_A_MEAN, Finished
 from tfa_ext.reporting.charts import COLOURS
 from tfa_ext.reporting.intervals import mean_interval
 
@@ -24,7 +24,8 @@ def draw(done: Finished, path: Path) -> None:
     for index, (task, arms) in enumerate(done):
         axes = figure.add_subplot(rows, columns, index + 1)
         for arm, curves in arms.items():
-            draw_arm = _each_seed if task.stops_at_threshold or task.replays else _mean_of_seeds
+            has_no_mean = task.stops_at_threshold or task.replays or len(curves) < FEWEST_FOR_A_MEAN
+            draw_arm = _each_seed if has_no_mean else _mean_of_seeds
             handles[arm] = draw_arm(axes, curves, colours[arm])
         scores = [task.threshold, *(x for cs in arms.values() for c in cs for x in c["return"])]
         margin = 0.06 * np.ptp(scores) or 1

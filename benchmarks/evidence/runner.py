@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import harness
+import numpy as np
 
 from evidence.tasks import Job, Task
 from tfa_ext.reporting import run_files
@@ -134,4 +135,18 @@ def _read_curve(task: Task, folder: Path) -> Curve:
     if not points:
         raise RuntimeError(f"The run in {folder} has no return yet. Give it more steps.")
     steps, returns = zip(*points[:: -(1 + len(points) // _MAX_POINTS)][::-1], strict=True)
-    return {"steps": list(steps), "return": list(returns)}
+    return {"steps": list(steps), "return": list(returns)} | _kl_shares(task, folder)
+
+
+def _kl_shares(task: Task, folder: Path) -> Curve:
+    """Multiples of the target, if each update has a record. Learning ends at the threshold."""
+    records = list(run_files.read_metrics(folder))
+    if "target_kl" not in records[0] or records[-1]["iterations"] != len(records):
+        return {}
+    policy, critic = (
+        np.array([each[key] / each["target_kl"] for each in records]) for key in ("kl", "value_kl")
+    )
+    solved = (i for i, r in enumerate(records) if (_score(task, r) or -np.inf) >= task.threshold)
+    learning = policy[: 1 + next(solved, len(records))]
+    shares = (*np.quantile(policy + critic, [0.5, 0.99]), np.median(learning))
+    return {"kl": [round(float(share), 3) for share in shares]}

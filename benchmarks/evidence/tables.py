@@ -11,6 +11,8 @@ from evidence.tasks import Task, jobs_of
 from tfa_ext.reporting.intervals import mean_interval
 
 Finished = list[tuple[Task, dict[str, list[Curve]]]]
+FEWEST_FOR_A_MEAN = 3  # seeds; the interval of two says nothing, so each is shown
+_KL_COLUMNS = ("Median KL", "99th percentile", "Policy's part")
 
 
 def finished(tasks: Sequence[Task], results: harness.Results) -> Finished:
@@ -51,10 +53,15 @@ def table(done: Finished) -> str:
             row["Threshold"] = f"{task.threshold:g}"
             row["Median steps to it"] = _count(median_steps(task, curves))
             row["By seed"] = ", ".join(each)
+            if "kl" in curves[0]:
+                shares = zip(*(curve["kl"] for curve in curves), strict=True)
+                for name, worst, own in zip(_KL_COLUMNS, (max, max, min), shares, strict=True):
+                    row[name] = f"{worst(own):.2f}"
             rows.append(row)
     if not rows:
         return "This comparison has not been run.\n"
-    return harness.table(list(rows[0]), [row.values() for row in rows])
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    return harness.table(header, [[row.get(name, "") for name in header] for row in rows])
 
 
 def _last_quarter(curve: Curve) -> float:
@@ -71,6 +78,11 @@ def _count(steps: float) -> str:
 
 def _mean(values: list[float]) -> str:
     mean, half_width = map(float, mean_interval(values))
-    digits = 2 if abs(mean) < 10 else 0
-    mean = round(mean, digits) + 0.0  # not -0.00
-    return f"{mean:.{digits}f}" + ("" if len(values) == 1 else f" ± {half_width:.{digits}f}")
+    digits = 2 if abs(mean) < 10 else 1 if abs(mean) < 50 else 0
+
+    def shown(value: float) -> str:
+        return f"{round(value, digits) + 0.0:.{digits}f}"  # not -0.00
+
+    if len(values) < FEWEST_FOR_A_MEAN:
+        return ", ".join(map(shown, values))
+    return f"{shown(mean)} ± {shown(half_width)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
-from stable_baselines3 import A2C, PPO
+from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv
@@ -57,6 +57,27 @@ class NarrowCnn(BaseFeaturesExtractor):
 
 
 def make(workload: str) -> Any:
+    if workload == "dqn_cartpole":  # the zoo's network and ratio of updates
+        return DQN(
+            "MlpPolicy",
+            make_vec_env("CartPole-v1", 8),
+            batch_size=64,
+            learning_starts=1024,
+            train_freq=32,
+            gradient_steps=128,
+            target_update_interval=256,
+            policy_kwargs={"net_arch": [256, 256]},
+        )
+    if workload == "dqn":
+        return DQN(
+            "CnnPolicy",
+            NativeAtari(8),
+            buffer_size=20_000,
+            learning_starts=1024,
+            train_freq=16,
+            gradient_steps=32,
+            target_update_interval=1024,
+        )
     if workload == "cartpole":
         return PPO(
             "MlpPolicy", make_vec_env("CartPole-v1", 8), n_steps=128, batch_size=256, n_epochs=4
@@ -75,15 +96,15 @@ def make(workload: str) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=["ppo", "a2c", "cartpole"])
+    parser.add_argument("workload", choices=["ppo", "a2c", "cartpole", "dqn", "dqn_cartpole"])
     parser.add_argument("steps", type=int)
     parser.add_argument("--root_dir", type=Path, required=True)
     options = parser.parse_args()
     model = make(options.workload)
     train = model.train
 
-    def train_and_log() -> None:
-        train()
+    def train_and_log(**sizes: int) -> None:
+        train(**sizes)
         log_update(options.root_dir, model.num_timesteps)
 
     model.train = train_and_log

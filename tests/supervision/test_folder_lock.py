@@ -1,12 +1,15 @@
 """Two runs cannot share a folder."""
 
+import errno
 import os
 import subprocess
 import sys
 
+import filelock
 import pytest
 
 from tfa_ext.errors import ConfigError
+from tfa_ext.run_folder import file_lock
 from tfa_ext.run_folder.lock import lock_folder
 from tfa_ext.supervision.process import children
 
@@ -39,6 +42,16 @@ def test_the_lock_excludes_its_own_process_until_released(tmp_path):
                 pass
     with lock_folder(tmp_path / "new"):
         pass
+
+
+def test_a_file_system_without_locks_is_used_with_a_warning(tmp_path, monkeypatch, capsys):
+    def acquire(*_, **__):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
+    with file_lock.holding(tmp_path / "new", lambda: ConfigError("in use")):
+        assert (tmp_path / "new" / file_lock.LOCK_NAME).exists()
+    assert "has no locks" in capsys.readouterr().err
 
 
 def test_a_file_in_the_way_is_refused(tmp_path):

@@ -160,3 +160,16 @@ def test_a_capacity_that_cannot_fit_is_refused_with_one_that_does(limit, tmp_pat
         )
     (fitting,) = re.findall(r"--gin_param=(ReplayBuffer.capacity=[1-9]\d+)", str(refusal.value))
     tfa_ext.train_eval(gin_param=fitting, **options)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "network"), [("dqn", "DqnNetwork"), ("efficientzero", "WorldModel")]
+)
+def test_convolutions_that_do_not_fit_are_traced_to_their_setting(algorithm, network):
+    with pytest.raises(tfa_ext.ConfigError, match=f"{network}.conv_layers comes from"):
+        tfa_ext.train_eval(
+            algorithm=algorithm,
+            env_name="fault_envs:Pictures-v0",
+            gin_param=f"{network}.conv_layers = [(4, 200, 1)]",
+            dry_run=True,
+        )

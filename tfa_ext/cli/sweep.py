@@ -1,13 +1,10 @@
 """`tfa-ext sweep`."""
 
 import contextlib
-import os
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from tfa_ext import algorithms, console, errors
 from tfa_ext.algorithms import Flag
@@ -18,6 +15,7 @@ from tfa_ext.console import format_count
 from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.extras import import_extra
+from tfa_ext.run_folder import file_lock
 from tfa_ext.supervision import status
 from tfa_ext.supervision.memory import limits
 from tfa_ext.supervision.phases import StopRequested
@@ -46,7 +44,6 @@ _BEST = "best.gin"
 _DEFAULT_TRIALS = 20
 _MOST_TRIALS = 1000
 _ROOM_OVER_PLAN = 1.2  # the guard's margin, and what plans differ by from one start to the next
-_WAIT_SECS = 1.0  # a sweep that was just killed holds its lock until the system has cleared it away
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -197,17 +194,13 @@ def _share_machine(
 def _holding(root: Path) -> Iterator[None]:
     if (root / run_files.CONFIG).exists():
         raise ConfigError(f"{root} is the folder of a single run. Choose a new --root_dir.")
+    in_use = ConfigError(
+        f"{root} is in use by another sweep. To help with it, give each machine a --root_dir of "
+        "its own and the same --storage."
+    )
     with contextlib.ExitStack() as stack:
         try:
-            os.makedirs(root, exist_ok=True)
-            stack.enter_context(filelock.FileLock(root / ".lock", _WAIT_SECS))
-        except filelock.Timeout:
-            raise ConfigError(
-                f"{root} is in use by another sweep. To help with it, give each machine a "
-                "--root_dir of its own and the same --storage."
-            ) from None
+            stack.enter_context(file_lock.holding(root, lambda: in_use))
         except OSError as error:
-            raise ConfigError(
-                f"Cannot write to {root}: {error.strerror}. Choose another --root_dir."
-            ) from error
+            raise file_lock.cannot_write(root, error) from error
         yield

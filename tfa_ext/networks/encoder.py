@@ -18,6 +18,18 @@ ConvLayers = Sequence[tuple[int, int, int]]
 NATURE_CONVOLUTIONS: ConvLayers = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _COPIES_OF_A_KERNEL = 5  # at the least: itself, its gradients and the optimiser's state
 _FLAT_GRID_SIDE = 12  # grids under this size are flattened; larger ones are halved until they are
+# An error may blame any network's setting, since a run points only to those that were bound.
+_SIZE_SETTINGS = (
+    "ActorCriticNetwork.hidden_sizes",
+    "DqnNetwork.hidden_sizes",
+    "WorldModel.hidden_size",
+    "WorldModel.latent_size",
+)
+_CONVOLUTION_SETTINGS = (
+    "ActorCriticNetwork.conv_layers",
+    "DqnNetwork.conv_layers",
+    "WorldModel.conv_layers",
+)
 
 
 class _CheckedOrthogonal(tf_keras.initializers.Orthogonal):
@@ -29,8 +41,8 @@ class _CheckedOrthogonal(tf_keras.initializers.Orthogonal):
             require_memory(
                 _COPIES_OF_A_KERNEL * size,
                 f"Training a layer of {' x '.join(map(str, shape))} weights",
-                "Lower ActorCriticNetwork.hidden_sizes, or set a smaller Preprocessing.size.",
-                "ActorCriticNetwork.hidden_sizes",
+                "Lower the network's hidden sizes, or set a smaller Preprocessing.size.",
+                *_SIZE_SETTINGS,
                 "Preprocessing.size",
             )
         return super().__call__(shape, dtype, **kwargs)
@@ -144,7 +156,7 @@ def _convolutions(leaf: tf.TensorSpec, conv_layers: ConvLayers, activation: Any)
                 raise ConfigError(
                     f"The convolutions {tuple(conv_layers)} do not fit an image of {leaf.shape}. "
                     "Use smaller kernels or strides, or a larger Preprocessing.size.",
-                    "ActorCriticNetwork.conv_layers",
+                    *_CONVOLUTION_SETTINGS,
                     "Preprocessing.size",
                 )
             side = (side - kernel) // stride + 1

@@ -1,24 +1,20 @@
 """Keeps two runs out of one folder, and keeps a run in the folder that it locked."""
 
 import contextlib
-import errno
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import psutil
 
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
-from tfa_ext.run_folder import atomic
+from tfa_ext.run_folder import atomic, file_lock
+from tfa_ext.run_folder.file_lock import LOCK_NAME
 from tfa_ext.supervision import status
 
-LOCK_NAME = ".lock"
 _SETTING = "train_eval.root_dir"
-_WAIT_SECS = 1.0  # a run that was just killed holds its lock until the system has cleared it away
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class HeldFolder:
@@ -48,23 +44,14 @@ class HeldFolder:
         return False
 
     def _take(self, path: Path) -> None:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(
-            path / LOCK_NAME, _WAIT_SECS, thread_local=False, preserve_lock_file=True
-        )
-        try:
-            self._stack.enter_context(lock)
-        except filelock.Timeout:
-            raise ConfigError(
+        def in_use() -> ConfigError:
+            return ConfigError(
                 f"{path} is in use by another run (pid {status.holder(path) or 'unknown'}). Stop "
                 "that run, or choose another --root_dir.",
                 _SETTING,
-            ) from None
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            console.warn(f"The file system of {path} has no locks. Start no other run there.")
-            self._stack.enter_context((path / LOCK_NAME).open("ab"))  # so that it can be followed
+            )
+
+        self._stack.enter_context(file_lock.holding(path, in_use))
         (path / status.PID_FILE).write_text(str(status.current.run_pid))
         self.path, self._identity = path, (path / LOCK_NAME).stat()
 
@@ -86,7 +73,5 @@ def lock_folder(path: str | os.PathLike[str]) -> Iterator[HeldFolder]:
         try:
             held = HeldFolder(Path(path), stack)
         except OSError as error:
-            raise ConfigError(
-                f"Cannot write to {path}: {error.strerror}. Choose another --root_dir.", _SETTING
-            ) from error
+            raise file_lock.cannot_write(path, error, _SETTING) from error
         yield held

@@ -5,11 +5,12 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from rollouts import IMAGE, VECTOR, make_agent, random_rollout
 from tf_agents.specs import BoundedTensorSpec
 
 import tfa_ext
-from tfa_ext.networks import encoder
+from tfa_ext.networks import convolution, encoder
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 DENSE = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=())
@@ -56,3 +57,23 @@ def test_a_balanced_cue_weighs_as_much_as_hundreds_of_cells():
     features = layer({"cells": tf.ones([1, 300]), "cue": tf.constant([2], tf.int64)}).numpy()[0]
     assert np.square(features[:300]).sum() == pytest.approx(1, rel=1e-5)
     assert features[300:].tolist() == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_our_convolution_is_keras_own_and_never_runs_on_one_picture(batch):
+    x = tf.random.stateless_normal([batch, 9, 7, 3], [1, 2])
+    ours, stock = convolution.Conv2D(5, 3, 2), tf_keras.layers.Conv2D(5, 3, 2)
+    graph = tf.function(ours, autograph=False).get_concrete_function(x).graph
+    (op,) = [op for op in graph.get_operations() if op.type == "Conv2D"]
+    assert op.inputs[0].shape[0] == max(batch, 2)
+    stock.build(x.shape)
+    stock.set_weights(ours.get_weights())
+
+    def with_gradients(layer):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.sin(layer(x))
+        return y, *tape.gradient(y, [x, *layer.weights])
+
+    for one, other in zip(with_gradients(ours), with_gradients(stock), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5)

@@ -15,12 +15,13 @@ from tfa_ext.kfac.blocks import Block, DiagonalBlock, EmbeddingBlock, GruBlock, 
 from tfa_ext.kfac.capture import Layer, kernel_of, sites_of
 from tfa_ext.kfac.probe import Findings, probe
 from tfa_ext.kfac.structures import BlockDiagonal, Kronecker, Shape, Structure
+from tfa_ext.networks.convolution import Conv2D
 from tfa_ext.networks.gru import Gru
 
 _MAX_BLOCK_SIZE = 256  # of a block-diagonal factor
 _MAX_EXACT_DIAGONAL = 64  # each element costs a pass from the variable to the likelihood
 _FLOAT_BYTES = 4
-_FACTORED_FROM_THE_START = (tf_keras.layers.Dense, tf_keras.layers.Conv2D)
+_FACTORED_FROM_THE_START = (tf_keras.layers.Dense, Conv2D, tf_keras.layers.Conv2D)
 _FACTORED = (*_FACTORED_FROM_THE_START, tf_keras.layers.Conv1D, tf_keras.layers.Embedding, Gru)
 
 

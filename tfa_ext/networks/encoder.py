@@ -12,6 +12,7 @@ from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext import specs
 from tfa_ext.errors import ConfigError
+from tfa_ext.networks.convolution import Conv2D
 from tfa_ext.supervision.memory.usage import require_memory
 
 ConvLayers = Sequence[tuple[int, int, int]]
@@ -167,7 +168,6 @@ def _convolutions(leaf: tf.TensorSpec, conv_layers: ConvLayers, activation: Any)
             side = -(-side // 2)
             plan.append((32, 3, 2, "same"))
     layers = [
-        tf_keras.layers.Conv2D(*layer, activation=activation, kernel_initializer=orthogonal())
-        for layer in plan
+        Conv2D(*layer, activation=activation, kernel_initializer=orthogonal()) for layer in plan
     ]
     return [*layers, tf_keras.layers.Flatten()]

@@ -4,6 +4,7 @@ import tensorflow as tf
 from tf_agents.typing.types import NestedSpec
 from tf_keras import layers
 
+from tfa_ext.networks.convolution import Conv2D
 from tfa_ext.networks.encoder import orthogonal
 from tfa_ext.networks.layers import Chain
 
@@ -54,10 +55,8 @@ def squeeze() -> list[layers.Layer]:
     return [*_normed(16, 1), layers.ReLU(), layers.Flatten()]
 
 
-def _convolution(channels: int, kernel: int, stride: int) -> layers.Conv2D:
-    return layers.Conv2D(
-        channels, kernel, stride, "same", use_bias=False, kernel_initializer=orthogonal()
-    )
+def _convolution(channels: int, kernel: int, stride: int) -> Conv2D:
+    return Conv2D(channels, kernel, stride, "same", use_bias=False, kernel_initializer=orthogonal())
 
 
 def _normed(channels: int, kernel: int = 3, stride: int = 1) -> list[layers.Layer]:

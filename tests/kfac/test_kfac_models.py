@@ -130,6 +130,18 @@ def test_model_that_cannot_be_traced_says_so_and_trains():
     assert_trains(model.trainable_variables, kfac, lambda: model(x, 2.0))
 
 
+def test_a_model_that_branches_on_a_tensor_is_still_traced():
+    class Branching(Subclassed):
+        def call(self, x):
+            if tf.reduce_sum(x) > 0:
+                x = -x
+            return Subclassed.call(self, x)
+
+    model = Branching()
+    model(tf.zeros([2, 5, 6, 2]))
+    assert "Kronecker 20 x 3" in Kfac(model, max_factor_width=20).describe()
+
+
 def test_input_spec():
     model = Subclassed()
     model(tf.zeros([1, 5, 6, 2]))

@@ -1,7 +1,7 @@
 """Traces a model once, computing nothing, to see how its layers are called."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,7 +45,7 @@ def probe(model: Layer, layers: Sequence[Layer], input_spec: Any, findings: Find
         calls.update(recorded)
 
     try:
-        graph = tf.function(run).get_concrete_function().graph
+        graph = _trace(run)
     except Exception as error:  # the model's own code, which may need more arguments
         reason = f"{model.name} could not be traced on {spec}: {type(error).__name__}"
         if input_spec is not None:
@@ -66,6 +66,14 @@ def probe(model: Layer, layers: Sequence[Layer], input_spec: Any, findings: Find
             findings.floats_per_sample[id(layer)] = -(-floats // _BATCH)
             if seen[0].inputs.shape[1:].is_fully_defined() and seen[0].inputs.shape.rank == 2:
                 findings.layouts[id(layer)] = _layout(seen[0].inputs)
+
+
+def _trace(run: Callable[[], None]) -> tf.Graph:
+    """AutoGraph takes seconds, so only a model that branches or loops on a tensor gets it."""
+    try:
+        return tf.function(run, autograph=False).get_concrete_function().graph
+    except TypeError:  # what Python's control flow raises for a symbolic tensor
+        return tf.function(run).get_concrete_function().graph
 
 
 def _recorded_spec(model: Layer) -> Any:

@@ -40,6 +40,9 @@ class Command:
         self.root = Path(root)
         self._log = self.root.with_name(f"{self.root.name}-{time.time_ns()}.log")
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
+        # Many commands compile the same update, so those of one pytest process share the result.
+        cache = self.root.parents[1] / "xla"
+        variables["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={cache}"
         script = script or TESTS.parent / "examples" / f"train_eval_{algorithm}.py"
         with open(self._log, "w") as log:
             self.process = subprocess.Popen(

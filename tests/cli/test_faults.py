@@ -88,7 +88,7 @@ def test_a_worker_that_blocks_at_close_loses_no_work(tmp_path):
 def test_slowness_and_sleep_do_not_trip_the_watchdog_and_sigint_saves(tmp_path):
     # A rollout takes 3.2 s, the first compile takes longer, and the deadline is 2 s.
     flags = (*faulty(fault="slow", seconds=0.05), "--gin_param=train_eval.stall_timeout_secs=2")
-    with Command(tmp_path / "run", *QUICK, *flags, ENDLESS) as run:
+    with Command(tmp_path / "run", *QUICK, *flags, ENDLESS, env={"TF_XLA_FLAGS": ""}) as run:
         run.wait_for("steps/s")
         os.killpg(run.process.pid, signal.SIGSTOP)
         time.sleep(4)

@@ -36,6 +36,7 @@ class Run:
                 stderr=err,
                 env=os.environ | paths,
                 start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # undoes nohup
             )
         self.pid = self.process.pid
 

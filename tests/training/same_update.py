@@ -68,6 +68,7 @@ AGENTS = (rnd_ppo, acktr, dqn)
 def main(output, num_devices):
     wanted = settings.Settings(dry_run=True, num_devices=int(num_devices))
     strategy = hardware.choose_hardware(wanted, cluster.find_cluster()).strategy
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # one run each
     results = {}
     for make in AGENTS:
         alone = make()

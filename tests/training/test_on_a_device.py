@@ -20,6 +20,7 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("device")
     variables = {
         "TF_XLA_FLAGS": "--tf_xla_enable_xla_devices",
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",  # there, every op is compiled alone
         "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]),
     }
     command = [sys.executable, on_a_device.__file__, folder]

@@ -26,6 +26,10 @@ SLOWEST_FILES = (
     "test_stored_runs.py",
     "test_xla_cache.py",
     "test_runs.py",
+    "test_replay_runs.py",
+    "test_configuration.py",
+    "test_folders.py",
+    "test_settings.py",
 )
 WHOLE_RUNS = ("test_runs.py", "test_replay_runs.py")
 
@@ -39,6 +43,17 @@ def pytest_collection_modifyitems(items):
 def _clean_gin():
     yield
     gin.clear_config()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _trace_no_stacks():
+    """TensorFlow records where each op was made, which is slow under pytest's deep stacks."""
+    from tensorflow.python.util import tf_stack
+
+    stack = tf_stack.extract_stack()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tf_stack, "extract_stack", lambda stacklevel=1: stack)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -60,9 +75,8 @@ def _optimise_only_whole_runs(request):
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_brief})
 
 
-@pytest.fixture(scope="module")
-def _without_xla():
-    """For files whose runs are tiny, and about something else: compiling is most of their time.
+def _turn_xla_off():
+    """For runs that are tiny, and about something else: compiling is most of their time.
 
     Updates then go piece by piece, as a convolutional network's do.
     """
@@ -73,3 +87,7 @@ def _without_xla():
         patch.setattr("tfa_ext.compute.executor._FUSED_WORK", 0)
         patch.setattr(Executor, "call", lambda self, *args, use_xla=False: call(self, *args))
         yield
+
+
+_without_xla = pytest.fixture(_turn_xla_off, scope="module", name="_without_xla")
+_once_without_xla = pytest.fixture(_turn_xla_off, name="_once_without_xla")

@@ -32,6 +32,7 @@ SHORT = [
     "train_eval.rollout_length = 8",
     "train_eval.max_eval_episode_steps = 10",
     "train_eval.num_eval_episodes = 1",
+    "ActorCriticNetwork.hidden_sizes = (8,)",
 ]
 
 
@@ -92,7 +93,10 @@ def test_the_gin_snippets_run(block, capsys):
 
 
 def test_the_commands_run(tmp_path, monkeypatch):
-    """In the order of their pages, with training cut short. `run.py` has run the installers."""
+    """In the order of their pages. `run.py` has run the installers.
+
+    Training is cut short, and is a dry run where no other command reads its folder.
+    """
     starts = {
         "tfa-ext": [],
         "python run.py": [],
@@ -121,7 +125,9 @@ def test_the_commands_run(tmp_path, monkeypatch):
         arguments = [*starts[start], *arguments]
         if arguments[0] in algorithms.TABLE and "--dry_run" not in arguments:
             arguments = [x for x in arguments if not x.startswith("--num_environment_steps")]
-            arguments += [f"--gin_param={binding}" for binding in SHORT]
+            folder = re.search(r"--root_dir=(\S+)", line)[1]
+            is_read = sum(folder in each for each in lines) > 1
+            arguments += [f"--gin_param={each}" for each in SHORT] if is_read else ["--dry_run"]
         with pytest.raises(SystemExit, match="^0$"):
             main(arguments)
         gin.clear_config()

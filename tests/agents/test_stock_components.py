@@ -1,4 +1,7 @@
-"""The agents among TF-Agents' own drivers, buffers, networks, savers and Learner."""
+"""The agents among TF-Agents' own networks, savers and Learner.
+
+`test_notebooks.py` has them learn under a stock driver and buffer.
+"""
 
 import functools
 
@@ -16,9 +19,6 @@ from rollouts import (
     random_rollout,
     state_of,
 )
-from tf_agents.drivers import dynamic_step_driver
-from tf_agents.environments import tf_py_environment
-from tf_agents.metrics import tf_metrics
 from tf_agents.networks import (
     actor_distribution_network,
     actor_distribution_rnn_network,
@@ -26,7 +26,6 @@ from tf_agents.networks import (
     value_rnn_network,
 )
 from tf_agents.policies import policy_saver
-from tf_agents.replay_buffers import tf_uniform_replay_buffer
 from tf_agents.train import learner
 from tf_agents.utils import common
 
@@ -35,36 +34,6 @@ from tfa_ext import AcktrAgent, RndPpoAgent
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 both_agents = pytest.mark.parametrize("agent_class", [RndPpoAgent, AcktrAgent])
-
-
-@both_agents
-def test_learns_cartpole_under_a_stock_driver_and_buffer(agent_class):
-    tf_keras.utils.set_random_seed(0)
-    env = tf_py_environment.TFPyEnvironment(tfa_ext.load_environment("CartPole-v1", 16, seed=0))
-    options = {
-        RndPpoAgent: {"optimizer": tf_keras.optimizers.Adam(2e-3)},
-        AcktrAgent: {
-            "optimizer": functools.partial(
-                tfa_ext.Kfac, kl_clip=0.02, momentum=0.0, inverse_period=2
-            ),
-            "normalize_advantages": True,
-        },
-    }[agent_class]
-    agent = agent_class(
-        env.time_step_spec(), env.action_spec(), reward_transform="scale", **options
-    )
-    agent.initialize()
-    buffer = tf_uniform_replay_buffer.TFUniformReplayBuffer(agent.collect_data_spec, 16, 33)
-    score = tf_metrics.AverageReturnMetric(batch_size=16, buffer_size=16)
-    driver = dynamic_step_driver.DynamicStepDriver(
-        env, agent.collect_policy, [buffer.add_batch, score], num_steps=10**9
-    )
-    collect, train = common.function(driver.run), common.function(agent.train)
-    for _ in range(35):
-        collect(maximum_iterations=33)
-        train(buffer.gather_all())
-        buffer.clear()
-    assert score.result() > 60  # a random policy scores about 22
 
 
 @both_agents

@@ -42,7 +42,7 @@ def acktr(network=SMALL, **options):
     "make",
     [
         functools.partial(ppo, observation=IMAGE, network=SMALL),
-        functools.partial(ppo, action=CONTINUOUS, use_rnns=True, use_rnd=False),
+        functools.partial(ppo, action=CONTINUOUS, network=RECURRENT, use_rnd=False),
         functools.partial(acktr, observation=IMAGE),
         functools.partial(acktr, action=CONTINUOUS, network=RECURRENT),
     ],
@@ -144,6 +144,7 @@ def test_a_checkpoint_misses_no_variable():
         assert [name for name in missed if not any(word in name for word in derived)] == []
 
 
+@pytest.mark.usefixtures("_once_without_xla")
 def test_boundary_rows_enter_neither_the_gradient_nor_the_factors():
     clean, spoilt = (acktr(normalize_observations=False) for _ in range(2))
     experience = random_rollout(clean, 4, 9)
@@ -161,6 +162,7 @@ def test_boundary_rows_enter_neither_the_gradient_nor_the_factors():
         np.testing.assert_allclose(value, state_of(clean)[name], atol=1e-6, err_msg=name)
 
 
+@pytest.mark.usefixtures("_once_without_xla")
 def test_acktr_steps_stay_near_the_trust_region_whatever_the_rewards():
     kfac = functools.partial(tfa_ext.Kfac, inverse_period=1, momentum=0.0, kl_clip=0.002)
     agent = make_agent(AcktrAgent, network=SMALL, optimizer=kfac)

@@ -4,6 +4,7 @@ import gc
 
 import numpy as np
 import tensorflow as tf
+from rollouts import TINY_NETWORK
 
 import tfa_ext
 from tfa_ext import xla_cache
@@ -57,6 +58,6 @@ def test_a_second_run_compiles_nothing_new(tmp_path, monkeypatch):
             rollout_length=8,
             num_environment_steps=8,
             random_seed=seed,
-            gin_param="RndBonus.warm_up_steps = 8",
+            gin_param=["RndBonus.warm_up_steps = 8", *TINY_NETWORK],
         )
     assert names[0] == names[1] and len(names[0]) >= 3

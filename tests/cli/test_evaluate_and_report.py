@@ -1,5 +1,4 @@
 import base64
-import json
 import subprocess
 import sys
 
@@ -14,7 +13,6 @@ import tfa_ext
 from tfa_ext.cli import main
 from tfa_ext.reporting import events
 from tfa_ext.reporting.intervals import mean_interval
-from tfa_ext.training import play
 
 
 def test_intervals_follow_students_t():
@@ -24,6 +22,7 @@ def test_intervals_follow_students_t():
     assert mean_interval(fourteen)[1] == pytest.approx(2.160 * fourteen.std(ddof=1) / 14**0.5, 2e-3)
 
 
+@pytest.mark.usefixtures("_once_without_xla")
 def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
     root = tmp_path / "run"
     tfa_ext.train_eval(
@@ -63,14 +62,6 @@ def test_settings_reach_tensorboards_hparams_with_their_types(tmp_path):
     content = event.summary.value[0].metadata.plugin_data.content
     found = MessageToDict(metadata.parse_session_start_info_plugin_data(content))["hparams"]
     assert found == {"A.rate": 0.001, "A.on": True, "A.name": "x", "A.bonus": "@B()", "A.n": "(1,)"}
-
-
-def test_evaluate_scores_what_the_stored_weights_score(tmp_path):
-    root = tmp_path / "run"
-    run = tfa_ext.train_eval(root, gin_file="rnd/cartpole.gin", num_environment_steps=12288)
-    play.replay(root, "latest", True, 5, 3, None)
-    returns = json.loads((root / "evaluation.json").read_text())["returns"]
-    assert run.summary["eval_return"] > 150 and min(returns) > 100  # untrained, it scores about 10
 
 
 @pytest.mark.parametrize("command", [["report", "nowhere"], ["evaluate", "--root_dir=nowhere"]])

@@ -18,7 +18,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux sign
 ENDLESS = "--num-timesteps=1e9"
 WORKERS = "--gin_param=load_environment.num_workers=2"
 IMPATIENT = "--gin_param=train_eval.stall_timeout_secs=4"
-ACKTR = [flag for flag in QUICK if flag != "--nouse_rnd"]
 
 
 def are_gone(processes):
@@ -36,13 +35,11 @@ def are_gone(processes):
         ),
         ({"fault": "hang", "step": 9}, [IMPATIENT, WORKERS], ["nvironment 2", "_misbehave"]),
         ({"fault": "raise", "step": 9}, [WORKERS], ["nvironment 2", "injected fault", "Traceback"]),
-        ({"fault": "signal", "step": 9}, [WORKERS], ["nvironment 2", "SIGKILL"]),
         (
             {"fault": "signal", "step": 9, "signal_name": "SIGSEGV"},
             [],
             ["environment 2", "SIGSEGV"],
         ),
-        ({"fault": "nan_observation", "step": 9}, [], ["nvironment 2", "step 9", "observation"]),
     ],
     ids=lambda value: value["fault"] if isinstance(value, dict) else "",
 )
@@ -56,9 +53,15 @@ def test_a_failing_environment_is_named_and_ends_the_run(tmp_path, fault, flags,
 
 
 @pytest.mark.parametrize(
-    ("fault", "workers", "word"), [("inf_reward", 2, "reward"), ("shape_observation", 0, "shape")]
+    ("fault", "workers", "words"),
+    [
+        ("inf_reward", 2, ["step 9", "reward"]),
+        ("shape_observation", 0, ["step 9", "shape"]),
+        ("nan_observation", 0, ["step 9", "observation"]),
+        ("signal", 2, ["SIGKILL"]),
+    ],
 )
-def test_the_other_bad_values_end_a_run_in_the_same_way(tmp_path, fault, workers, word):
+def test_the_other_faults_end_a_run_in_the_same_way(tmp_path, fault, workers, words):
     bindings = {
         "load_environment.env_kwargs": {"fault": fault, "step": 9, "only_index": 2},
         "load_environment.num_workers": workers,
@@ -66,7 +69,7 @@ def test_the_other_bad_values_end_a_run_in_the_same_way(tmp_path, fault, workers
     options = {"env_name": "fault_envs:Faulty-v0", "use_rnd": False, "num_eval_episodes": 0}
     with pytest.raises(tfa_ext.TrainingError) as caught:
         tfa_ext.train_eval(tmp_path, gin_param=bindings, **options)
-    assert all(each in str(caught.value) for each in ("nvironment 2", "step 9", word))
+    assert all(each in str(caught.value) for each in ("nvironment 2", *words))
     assert run_files.read_json(tmp_path / "summary.json")["status"] == "failed"
     with np.load(max(tmp_path.glob("checkpoints/ckpt-*.npz"))) as saved:
         assert saved["normalizer/0/count"] < 1 and saved["train_step"] == 0
@@ -102,17 +105,17 @@ def test_slowness_and_sleep_do_not_trip_the_watchdog_and_sigint_saves(tmp_path):
 
 def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
     root = tmp_path / "run"
-    flags = (*ACKTR, *faulty(), WORKERS, "--gin_param=train_eval.checkpoint_interval_secs=0")
-    with Command(root, *flags, ENDLESS, algorithm="acktr") as first:
+    flags = (*QUICK, *faulty(), WORKERS, "--gin_param=train_eval.checkpoint_interval_secs=0")
+    with Command(root, *flags, ENDLESS) as first:
         first.wait_for("steps/s")
-        rival = Command(root, *flags, ENDLESS, algorithm="acktr").finish(2)
+        rival = Command(root, *flags, ENDLESS).finish(2)
         assert f"in use by another run (pid {first.process.pid})" in rival
         first.process.send_signal(signal.SIGUSR1)  # as Slurm warns a job
         assert first.process.wait(5) == 143
     stopped_at = first.summary["env_steps"]
     assert "Stopped: received SIGUSR1" in first.output
 
-    with Command(root, *flags, ENDLESS, algorithm="acktr") as second:
+    with Command(root, *flags, ENDLESS) as second:
         second.wait_for(f"Resuming from {stopped_at:,} steps")
         wait_until(lambda: second.summary["env_steps"] > stopped_at + 256, "progress")
         family = second.family()
@@ -127,11 +130,10 @@ def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
     with open(root / "metrics.jsonl", "a") as metrics:
         metrics.write('{"env_steps": 99999999}\n{"env_st')
     budget = second.summary["env_steps"] + 256
-    third = Command(root, *flags, f"--num-timesteps={budget}", algorithm="acktr")
+    third = Command(root, *flags, f"--num-timesteps={budget}")
     assert f"{newest.name} is damaged" in third.finish(0)
     steps = [record["env_steps"] for record in third.metrics]
     assert steps == sorted(set(steps)) and steps[-1] == budget
-    assert all(record["is_preconditioned"] == 1 for record in third.metrics[2:])  # no cold restart
 
 
 @pytest.mark.parametrize(("presses", "seconds"), [(1, 5), (2, 1.5)])

@@ -52,7 +52,8 @@ def test_the_2019_command_trains_without_noise(tmp_path):
 
 def test_a_misspelt_name_exits_2_with_its_file_and_line(tmp_path):
     (tmp_path / "mine.gin").write_text("# settings\nPreprocessing.greyscale = False\n")
-    output = Command(tmp_path / "run", f"--gin_file={tmp_path / 'mine.gin'}").finish(2)
+    flag = f"--gin_file={tmp_path / 'mine.gin'}"
+    output = Command(tmp_path / "run", flag, algorithm="acktr").finish(2)
     assert "mine.gin, line 2" in output and "Did you mean Preprocessing.grayscale?" in output
     assert "Traceback" not in output and not (tmp_path / "run").exists()
 

@@ -65,6 +65,7 @@ def starts(root):
     return {log.relative_to(root).as_posix(): log.read_text().count("Started") for log in logs}
 
 
+@pytest.mark.usefixtures("_once_without_xla")
 def test_real_runs_a_refused_one_and_a_best_file_that_repeats_the_best_run(tmp_path):
     script = tmp_path / "sweep.py"
     script.write_text(

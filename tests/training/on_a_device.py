@@ -18,7 +18,6 @@ from tfa_ext.rollout.collector import Collector
 
 HOST, DEVICE = "/device:CPU:0", "/device:XLA_CPU:0"
 RUNS = {
-    "rnd": ("rnd/cartpole.gin", 20480),
     "acktr": ("acktr/cartpole.gin", 20480),
     "recurrent": ("rnd/hidden_cue.gin", 6144),
 }

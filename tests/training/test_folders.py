@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from rollouts import TINY_NETWORK
 from test_runs import contents
 
 import tfa_ext
@@ -56,7 +57,9 @@ def test_a_live_run_never_writes_into_a_folder_that_took_its_place(
             root.rename(tmp_path / "run-moved") if fate == "moved" else shutil.rmtree(root)
             shutil.copytree(original, root)
 
-    result = tfa_ext.train_eval(root, num_environment_steps=128, callbacks=[replace], **TINY)
+    result = tfa_ext.train_eval(
+        root, gin_param=TINY_NETWORK, num_environment_steps=128, callbacks=[replace], **TINY
+    )
     assert list(contents(root).values()) == list(contents(original).values())
     assert result.root_dir.name.startswith("run-moved" if fate == "moved" else "run-rescued-")
     assert str(result.root_dir) in capsys.readouterr().err

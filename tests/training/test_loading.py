@@ -1,9 +1,6 @@
 """`tfa_ext.load` and the saved policy, against what `evaluate` does."""
 
-import json
 import random
-import subprocess
-import sys
 
 import gin
 import numpy as np
@@ -101,17 +98,3 @@ def test_tensorflow_lite_runs_the_signatures_with_the_same_actions(root):
         state = serve(**inputs, **state)
         served.append(state.pop("action")[0])
     assert served == list(actions)
-
-
-def test_sampling_differs_from_one_load_to_the_next(tmp_path):
-    tfa_ext.train_eval(
-        tmp_path, env_name="CartPole-v1", use_rnd=False, rollout_length=8, num_environment_steps=8
-    )
-    script = (
-        "import sys, tensorflow as tf\n"
-        "policy = tf.saved_model.load(sys.argv[1])\n"
-        "print(policy.sample(tf.zeros([60, 4])).numpy().tolist())"
-    )
-    command = [sys.executable, "-c", script, tmp_path / "policy"]
-    first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
-    assert first != second

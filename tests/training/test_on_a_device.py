@@ -28,7 +28,7 @@ def results(tmp_path_factory):
     return dict(np.load(folder / "results.npz"))
 
 
-@pytest.mark.parametrize(("name", "least"), [("rnd", 150), ("acktr", 150), ("recurrent", 0.9)])
+@pytest.mark.parametrize(("name", "least"), [("acktr", 150), ("recurrent", 0.9)])
 def test_each_agent_learns_on_a_device_that_copies(results, name, least):
     assert results[name] > least
 

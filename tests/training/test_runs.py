@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rollouts import state_of
+from rollouts import TINY_NETWORK, state_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tfa_ext
 from tfa_ext.agents.on_policy import OnPolicy
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
+from tfa_ext.training import play
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 PLAIN = {"env_name": "CartPole-v1", "use_rnd": False, "num_eval_episodes": 0}
@@ -67,7 +68,7 @@ def test_it_learns_and_fills_the_folder(finished):
         assert (final.step, final.value) == (40960, pytest.approx(last[key]))
 
 
-def test_the_saved_policy_needs_only_tensorflow(finished, tmp_path):
+def test_the_saved_policy_needs_only_tensorflow_and_samples_anew_on_each_load(finished, tmp_path):
     step = tfa_ext.load_environment("CartPole-v1", 64, seed=3).reset()
     np.save(tmp_path / "observation.npy", step.observation)
     script = (
@@ -79,12 +80,21 @@ def test_the_saved_policy_needs_only_tensorflow(finished, tmp_path):
     )
     arguments = [finished.root_dir / "policy", tmp_path / "observation.npy"]
     clean = {name: value for name, value in os.environ.items() if name != "TF_USE_LEGACY_KERAS"}
-    output = subprocess.check_output([sys.executable, "-c", script, *arguments], env=clean)
-    greedy, mean = json.loads(output)
+    command = [sys.executable, "-c", script, *arguments]
+    (greedy, mean), (_, again) = (
+        json.loads(subprocess.check_output(command, env=clean)) for _ in range(2)
+    )
+    assert mean != again
     assert greedy == finished.agent.policy.action(step).action.numpy().tolist()
     assert set(greedy) == {0, 1}
     chances = finished.agent.collect_policy.distribution(step).action.probs_parameter()[:, 1]
     np.testing.assert_allclose(mean, chances, atol=0.15)
+
+
+def test_evaluate_scores_what_the_stored_weights_score(copy):
+    play.replay(copy, "latest", True, 5, 3, None)
+    returns = json.loads((copy / "evaluation.json").read_text())["returns"]
+    assert min(returns) > 100  # untrained, it scores about 10
 
 
 def test_the_saved_config_alone_repeats_the_run_bit_for_bit(finished, tmp_path):
@@ -166,6 +176,7 @@ def test_a_new_run_starts_from_anothers_weights(finished, tmp_path):
     assert result.summary["env_steps"] == 2048 and result.summary["eval_return"] > 150
 
 
+@pytest.mark.usefixtures("_once_without_xla")
 @pytest.mark.parametrize("algorithm", ["rnd", "acktr"])
 def test_runs_of_format_1_resume_without_a_second_warm_up(tmp_path, algorithm, capsys):
     root = Path(shutil.copytree(FORMAT_1 / algorithm, tmp_path / "run"))
@@ -174,13 +185,16 @@ def test_runs_of_format_1_resume_without_a_second_warm_up(tmp_path, algorithm, c
     assert [record["env_steps"] for record in result.metrics] == [64, 128, 192]
     assert result.summary["warm_up_steps"] == 64 and result.agent.train_step_counter == 3
     assert "warm-up" not in capsys.readouterr().out
+    assert algorithm != "acktr" or result.metrics[-1]["is_preconditioned"] == 1  # no cold restart
 
 
 def test_an_interrupt_in_a_script_saves_and_then_raises(tmp_path):
     handler = signal.getsignal(signal.SIGINT)
     interrupt = [lambda *_: signal.raise_signal(signal.SIGINT)]
     with pytest.raises(KeyboardInterrupt):
-        tfa_ext.train_eval(tmp_path, callbacks=interrupt, precision="bfloat16", **PLAIN)
+        tfa_ext.train_eval(
+            tmp_path, gin_param=TINY_NETWORK, callbacks=interrupt, precision="bfloat16", **PLAIN
+        )
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
     assert Checkpoints(tmp_path / "checkpoints").latest().counters.env_steps == 2048
     assert signal.getsignal(signal.SIGINT) is handler

@@ -130,7 +130,7 @@ def acktr(name: str, file: str, threshold: float, steps: int) -> Task:
     return Task(name, arms, threshold, steps, steps // 10)
 
 
-def mujoco(name: str, threshold: float, seeds: tuple[int, ...] = (11, 12, 13)) -> Task:
+def mujoco(name: str, threshold: float) -> Task:
     """The threshold is what CleanRL publishes for its PPO, on the task's fourth version.
 
     Our PPO has the discount and step size of the PPO paper's MuJoCo runs, and our A2C what won
@@ -140,13 +140,9 @@ def mujoco(name: str, threshold: float, seeds: tuple[int, ...] = (11, 12, 13)) -
     a2c = Arm(("acktr/mujoco.gin", "acktr/a2c.gin"), algorithm="acktr").also(
         "train_eval.rollout_length=25", "tfa_ext.RMSprop.learning_rate=0.002"
     )
-    arms = {
-        "ACKTR": each_update("acktr/mujoco"),
-        "Our PPO": without_rnd(ppo)._replace(num_seeds=1),
-        "Our A2C": a2c._replace(num_seeds=1),
-    }
+    arms = {"ACKTR": each_update("acktr/mujoco"), "Our PPO": without_rnd(ppo), "Our A2C": a2c}
     arms = {label: arm.also(f"train_eval.env_name={name!r}") for label, arm in arms.items()}
-    return Task(name, arms, threshold, 1_000_000, episodes=0, seeds=seeds)
+    return Task(name, arms, threshold, 1_000_000, episodes=0, seeds=(11, 12, 13))
 
 
 def default(algorithm: str, kind: str, env_name: str, *bindings: str) -> Arm:
@@ -247,7 +243,7 @@ CLAIMS = {
     "acktr_mujoco": [
         mujoco("Hopper-v5", 2383),
         mujoco("Walker2d-v5", 2288),
-        mujoco("HalfCheetah-v5", 1443, seeds=(11,)),
+        mujoco("HalfCheetah-v5", 1443),
     ],
     "acktr_long": [
         Task(

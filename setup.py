@@ -55,6 +55,7 @@ setup(
         "filelock>=3.32",
         "gin-config==0.5.0",  # tfa_ext.configuration.gin_internals reads its internals
         "gymnasium>=1.3,<1.5",
+        "ml-dtypes!=0.7.0",  # TensorFlow imports it, and that release takes a second to load
         "numpy>=2,<2.4",  # 2.4 breaks TF-Agents' CategoricalProjectionNetwork
         "opencv-python-headless>=4.10,<6",
         "packaging>=23",

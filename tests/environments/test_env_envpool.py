@@ -1,13 +1,16 @@
 """EnvPool against the Gymnasium path. The two draw different mazes from one seed."""
 
+import functools
 import importlib.util
 import os
 
+import cv2
+import gymnasium
 import numpy as np
 import pytest
 
 import tfa_ext
-from tfa_ext.environments import loading
+from tfa_ext.environments import envpool_backend, loading
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("envpool"), reason="it has no wheel for this Python"
@@ -50,6 +53,27 @@ def test_a_stream_depends_only_on_the_seed_and_the_index(load):
     assert (whole != views(5, 4)).any() and (whole != whole[0]).any()
 
 
+def solvable_share(make):
+    """Of 12 mazes, from their pictures: the agent and the goal must be on one side of the walls."""
+    solvable = []
+    with make(render_mode="rgb_array") as env:
+        for seed in range(12):
+            env.reset(seed=seed)
+            tiles = env.render().reshape(25, 32, 25, 32, 3).swapaxes(1, 2)[:, :, 2:-2, 2:-2]
+            is_wall = (tiles.min((2, 3, 4)) > 90) & (np.ptp(tiles, axis=(2, 3, 4)) < 5)
+            sides = cv2.connectedComponents(np.uint8(~is_wall), connectivity=4)[1]
+            red, green, _ = np.moveaxis(tiles[:, :, 14, 14] > 240, 2, 0)
+            solvable.append(sides[red & ~green].item() == sides[green & ~red].item())
+    return np.mean(solvable)
+
+
+def test_it_still_draws_rooms_that_cannot_be_left():
+    """This fails once EnvPool is mended, and the refusal can then go."""
+    name = "MiniGrid-MultiRoom-N2-S4-v0"
+    assert solvable_share(envpool_backend.Task(name, {})) < 1
+    assert solvable_share(functools.partial(gymnasium.make, f"minigrid:{name}")) == 1
+
+
 def test_continuous_actions_and_doom(load, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # ViZDoom leaves its settings in the working directory
     step = load("Pendulum-v1", 2, 0, backend="envpool").step(np.float32([[9], [-9]]))
@@ -69,6 +93,7 @@ def test_the_users_plots_keep_their_backend(load):
     ("name", "options", "words"),
     [
         ("MiniGrid-Emty-5x5-v0", {}, MAZE),
+        ("MiniGrid-MultiRoom-N6-v0", {}, "no way to the goal"),
         ("Pong-v5", {}, "'gymnasium' for Atari"),
         (MAZE, {"env_kwargs": {"colour": 1}}, "some of EnvPool's settings"),
         (MAZE, {"wrappers": ["gymnasium.Wrapper"]}, "wrappers"),
@@ -84,4 +109,5 @@ def test_only_a_run_that_would_gain_is_told_and_once(capsys):
         tfa_ext.train_eval(env_name=MAZE, use_rnd=False, dry_run=True)
     assert capsys.readouterr().err.count("backend='envpool'") == 1
     assert not loading.inspect_environment(MAZE, backend="envpool").gains_from_envpool
-    assert not loading.inspect_environment("CartPole-v1").gains_from_envpool
+    for name in ("CartPole-v1", "MiniGrid-MultiRoom-N6-v0"):
+        assert not loading.inspect_environment(name).gains_from_envpool

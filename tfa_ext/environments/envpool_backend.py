@@ -21,6 +21,7 @@ from tfa_ext.supervision import phases
 _BACKEND, _KWARGS = "load_environment.backend", "load_environment.env_kwargs"
 _OURS = ("num_envs", "batch_size", "num_threads", "seed", "env_seed", "max_episode_steps")
 _DOOM = {"stack_num": 1, "use_combined_action": True}  # we stack; buttons become one choice
+UNSOLVABLE = "MiniGrid-MultiRoom-"  # EnvPool 1.2.5 puts doors in the corners of these ids' rooms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,12 @@ def find(env_name: object, kwargs: Mapping[str, Any], max_episode_steps: int | N
             f"EnvPool has no environment called {env_name!r}.{hint} "
             f"To run it in Python, set {_BACKEND} = 'gymnasium'.",
             ids.SETTING,
+            _BACKEND,
+        )
+    if env_name.startswith(UNSOLVABLE):
+        raise errors.ConfigError(
+            f"Many of the mazes that EnvPool draws for {env_name} have no way to the goal, so no "
+            f"agent could solve them. Set {_BACKEND} = 'gymnasium'.",
             _BACKEND,
         )
     defaults = envpool.make_spec(env_name).config._asdict()

@@ -164,7 +164,8 @@ class EnvironmentInfo:
         plan = self.definition
         is_maze = self.env_id.startswith("MiniGrid-") and self.env_id.endswith("-v0")
         is_pooled = isinstance(plan.origin, envpool_backend.Task)
-        return is_maze and not (is_pooled or plan.wrappers or plan.kwargs)
+        is_refused = self.env_id.startswith(envpool_backend.UNSOLVABLE)
+        return is_maze and not (is_pooled or is_refused or plan.wrappers or plan.kwargs)
 
 
 def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> EnvironmentInfo:

@@ -16,6 +16,7 @@ from tfa_ext.compute.replicas import Replicas
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 FRAMES = BoundedArraySpec((37, 42, 2), np.uint8, 0, 255, name="observation_stack2")
+GRID = BoundedArraySpec((2, 3, 2), np.int64, [1, 0], [3, 1], "observation_onehot")
 
 
 def runner(bonus, spec=VECTOR):
@@ -210,15 +211,32 @@ def test_state_that_no_checkpoint_would_hold_gets_a_warning(capsys):
     assert "Mine.table changes, but no checkpoint holds it" in capsys.readouterr().err
 
 
-def test_the_count_of_a_grid_takes_each_cell_with_its_content():
-    spec = BoundedArraySpec((2, 3, 2), np.int64, [1, 0], [3, 1], "observation_onehot")
-    bonus, rng, counts = tfa_ext.FactoredCountBonus(stages=1), np.random.default_rng(0), {}
-    bonus.build(spec)
+@pytest.mark.parametrize("focus", [None, [], [(1, 2), (0, 1)]])
+def test_the_count_of_a_grid_takes_each_place_with_its_content(focus):
+    bonus, rng = tfa_ext.FactoredCountBonus(stages=1, focus=focus), np.random.default_rng(0)
+    bonus.build(GRID)
+    places = {cell: cell if focus is None or cell in focus else None for cell in np.ndindex(2, 3)}
+    counts = {}
     for _ in range(6):
         memory, seen = np.array([bonus.reset()]), set()
         for grid in rng.integers([1, 0], [4, 2], (9, 2, 3, 2)):
-            new = {(y, x, *grid[y, x]) for y, x in np.ndindex(2, 3)} - seen
+            new = {(place, *grid[cell]) for cell, place in places.items()} - seen
             counts |= {feature: counts.get(feature, 0) + 1 for feature in new}
             seen |= new
             wanted = max((counts[feature] ** -0.5 for feature in new), default=0)
             assert bonus.visit(grid[None], memory)[0] == pytest.approx(wanted)
+    assert bonus.counts.sum() == sum(counts.values())
+
+
+@pytest.mark.parametrize(
+    ("spec", "focus", "words"),
+    [
+        (GRID, (1, 2), "pairs of indices"),
+        (GRID, [(1, -1)], "focus"),
+        (GRID, [(2, 1)], "cells of the 2 x 3 grid"),
+        (FRAMES, [(1, 2)], "None for an image"),
+    ],
+)
+def test_a_focus_that_names_no_cells_is_refused(spec, focus, words):
+    with pytest.raises(tfa_ext.ConfigError, match=words):
+        tfa_ext.FactoredCountBonus(focus=focus).build(spec)

@@ -14,6 +14,8 @@ from tfa_ext.bonuses.base import Bonus
 from tfa_ext.networks.encoder import is_categorical
 from tfa_ext.supervision.memory.usage import require_memory
 
+_FOCUS = "FactoredCountBonus.focus"
+
 
 @gin.configurable(module="tfa_ext")
 class FactoredCountBonus(Bonus):
@@ -31,6 +33,9 @@ class FactoredCountBonus(Bonus):
         levels: The grey levels that a block's mean is reduced to.
         stages: Each positive reward begins a new stage of the episode, with counts of its own and
             nothing seen yet, so that the way back with a key is new. Later ones share the last.
+        focus: The indices of the only cells of a grid that count by their position. The others
+            count as one place, so that a thing pays once, and not again in each cell of the view
+            that it passes through. With None, every cell counts by its position.
     """
 
     title = "count bonus"
@@ -44,6 +49,7 @@ class FactoredCountBonus(Bonus):
         block: Sequence[int] = (3, 4),
         levels: int = 8,
         stages: int = 16,
+        focus: Sequence[Sequence[int]] | None = None,
     ) -> None:
         super().__init__(
             coefficient=coefficient,
@@ -58,6 +64,7 @@ class FactoredCountBonus(Bonus):
         if self._levels > 256:
             raise errors.refuse("FactoredCountBonus.levels", levels, "at most 256")
         self._stages = errors.check_int("FactoredCountBonus.stages", stages)
+        self._focus = None if focus is None else _check_focus(focus)
 
     def build(self, observation_spec: NestedTensorSpec) -> None:
         leaves = tf.nest.flatten(tensor_spec.from_spec(observation_spec))
@@ -88,10 +95,13 @@ class FactoredCountBonus(Bonus):
             for bound in (leaf.minimum, leaf.maximum)
         )
         self._lowest, self._codes = low.min(0), high.max(0) - low.min(0) + 1
-        return len(low) * math.prod(self._codes.tolist())
+        self._places = _number_places(tuple(leaf.shape[:2]), self._focus)
+        return (int(self._places.max()) + 1) * math.prod(self._codes.tolist())
 
     def _measure_image(self, leaf: tf.TensorSpec) -> int:
         """Returns the number of features."""
+        if self._focus is not None:
+            raise errors.refuse(_FOCUS, self._focus, "None for an image, since it is for grids")
         height, width, channels = leaf.shape
         self._channels = channels // specs.stack_depth(leaf)
         self._grid = (height // self._block[0], width // self._block[1])
@@ -108,7 +118,9 @@ class FactoredCountBonus(Bonus):
         leaf = tf.nest.flatten(observation)[self._leaf]
         features = self._cells(leaf) if self._is_grid else self._features(leaf)
         rows, blocks = np.nonzero(~np.take_along_axis(memory["seen"], features, 1))
-        new, stages = features[rows, blocks], memory["stage"][rows]
+        size = self.counts.shape[1]  # cells that share a place can show one feature twice
+        rows, new = np.divmod(np.unique(rows * size + features[rows, blocks]), size)
+        stages = memory["stage"][rows]
         memory["seen"][rows, new] = True
         np.add.at(self.counts, (stages, new), 1)
         bonus = np.zeros(len(memory))
@@ -132,7 +144,7 @@ class FactoredCountBonus(Bonus):
         cells = grids.reshape(len(grids), grids.shape[1] * grids.shape[2], -1)
         contents = np.moveaxis(cells[..., -len(self._codes) :] - self._lowest, 2, 0)
         codes = np.ravel_multi_index(tuple(contents), tuple(self._codes))
-        return codes + self._codes.prod() * np.arange(cells.shape[1])
+        return codes + self._codes.prod() * self._places
 
     def _features(self, images: np.ndarray) -> np.ndarray:
         """`[n, blocks]`: the number of each block's feature. A remainder at an edge is left out."""
@@ -143,3 +155,23 @@ class FactoredCountBonus(Bonus):
         totals = sum(np.asarray(bands)[:, :, start::width] for start in range(width))
         levels = np.reshape(totals * self._levels // (256 * height * width), (len(images), -1))
         return levels + self._levels * np.arange(levels.shape[1])
+
+
+def _check_focus(focus: object) -> tuple[tuple[int, ...], ...]:
+    if not isinstance(focus, tuple | list) or not all(
+        isinstance(cell, tuple | list) and len(cell) == 2 for cell in focus
+    ):
+        raise errors.refuse(_FOCUS, focus, "a list of pairs of indices, such as [(3, 6)]")
+    return tuple(tuple(errors.check_int(_FOCUS, index, 0) for index in cell) for cell in focus)
+
+
+def _number_places(shape: tuple[int, ...], focus: Sequence[tuple[int, ...]] | None) -> np.ndarray:
+    """`[cells]`: the place that each cell of a grid counts as."""
+    if focus is None:
+        return np.arange(math.prod(shape))
+    places = np.zeros(shape, np.int64)
+    for number, cell in enumerate(focus, 1):
+        if cell[0] >= shape[0] or cell[1] >= shape[1]:
+            raise errors.refuse(_FOCUS, focus, f"cells of the {shape[0]} x {shape[1]} grid")
+        places[cell] = number
+    return places.ravel()

@@ -11,14 +11,14 @@ import psutil
 
 TESTS = Path(__file__).parent
 PATIENCE_SECS = 180
+TINY_NETWORK = ["ActorCriticNetwork.hidden_sizes = (8,)", "ActorCriticNetwork.shared = True"]
 QUICK = (
     "--nouse_rnd",
     "--num_parallel_environments=4",
     "--num_eval_episodes=0",
     "--gin_param=train_eval.rollout_length=16",
     "--gin_param=train_eval.log_interval_steps=256",
-    "--gin_param=ActorCriticNetwork.hidden_sizes=(8,)",
-    "--gin_param=ActorCriticNetwork.shared=True",
+    *(f"--gin_param={each}" for each in TINY_NETWORK),
 )
 
 

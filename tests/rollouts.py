@@ -12,7 +12,6 @@ VECTOR = BoundedArraySpec((3,), np.float32, -2, 5)
 IMAGE = BoundedArraySpec((36, 38, 4), np.uint8, 0, 255, name="observation_stack4")
 DISCRETE = BoundedArraySpec((), np.int32, 0, 2)
 CONTINUOUS = BoundedArraySpec((2,), np.float32, -1, 3)
-TINY_NETWORK = ["ActorCriticNetwork.hidden_sizes = (8,)", "ActorCriticNetwork.shared = True"]
 
 
 def random_outcomes(rng, batch_size, columns):

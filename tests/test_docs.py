@@ -8,6 +8,7 @@ from pathlib import Path
 import gin
 import pytest
 import stand_in_run
+from commands import TINY_NETWORK
 
 import tfa_ext
 from tfa_ext import _api, _startup, algorithms, console
@@ -32,7 +33,7 @@ SHORT = [
     "train_eval.rollout_length = 8",
     "train_eval.max_eval_episode_steps = 10",
     "train_eval.num_eval_episodes = 1",
-    "ActorCriticNetwork.hidden_sizes = (8,)",
+    *TINY_NETWORK,
 ]
 
 

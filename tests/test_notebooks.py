@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
-from commands import PATIENCE_SECS, wait_until
+from commands import PATIENCE_SECS, TINY_NETWORK, wait_until
 from jupyter_client.manager import start_new_kernel
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -47,7 +47,8 @@ def test_an_interrupt_leaves_the_kernel_and_the_agent_usable(tmp_path):
     try:
         client.execute(
             "import tfa_ext\n"
-            "result = tfa_ext.train_eval('run', env_name='CartPole-v1', use_rnd=False)"
+            "result = tfa_ext.train_eval(\n"
+            f"    'run', env_name='CartPole-v1', use_rnd=False, gin_param={TINY_NETWORK}\n)"
         )
         metrics = tmp_path / "run" / "metrics.jsonl"
         wait_until(lambda: metrics.exists() and metrics.stat().st_size, "training")

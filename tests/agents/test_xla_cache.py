@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import tensorflow as tf
-from rollouts import TINY_NETWORK
+from commands import TINY_NETWORK
 
 import tfa_ext
 from tfa_ext import xla_cache

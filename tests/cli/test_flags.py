@@ -44,7 +44,8 @@ def test_the_2019_command_trains_without_noise(tmp_path):
     run = Command(tmp_path / "run", "--logtostderr", *retired, "--num-timesteps=2048")
     lines = run.finish(0).splitlines()
     ours = ("tfa-ext", "Notice", "Defaults", "Device", "RndPpo", "Memory plan", "  ", "Environment")
-    ours += ("2,048 steps in rollouts", "warm-up", "train", "eval", "Finished", "still ")
+    ours += ("2,048 steps in rollouts", "warm-up", "train", "eval", "Finished")
+    ours += ("still in", "still running, now in")
     assert [line for line in lines if not line.startswith(ours)] == []
     assert "LunarLander-v3" in run.output and "train_eval.rollout_length replaces it" in run.output
     assert run.summary["peak_rss_bytes"] <= run.summary["planned_peak_bytes"]

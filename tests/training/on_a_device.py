@@ -17,6 +17,7 @@ from tfa_ext.rollout.actor import Actor
 from tfa_ext.rollout.collector import Collector
 
 HOST, DEVICE = "/device:CPU:0", "/device:XLA_CPU:0"
+ONE_TOWER = ["ActorCriticNetwork.hidden_sizes = (32,)", "ActorCriticNetwork.shared = True"]
 RUNS = {
     "acktr": ("acktr/cartpole.gin", 20480),
     "recurrent": ("rnd/hidden_cue.gin", 6144),
@@ -63,10 +64,9 @@ def two_pixel_updates(device, before=None):
 def main(folder):
     results = {}
     for name, (preset, steps) in RUNS.items():
+        options = {"num_environment_steps": steps, "num_eval_episodes": 16, "gin_param": ONE_TOWER}
         with tf.device(DEVICE):
-            run = tfa_ext.train_eval(
-                folder / name, gin_file=preset, num_environment_steps=steps, num_eval_episodes=16
-            )
+            run = tfa_ext.train_eval(folder / name, gin_file=preset, **options)
         assert run.agent.network.weights[0].device.endswith(DEVICE)
         results[name] = run.summary["eval_return"]
     before, host = two_pixel_updates(HOST)

@@ -63,9 +63,10 @@ def test_two_workers_learn_then_one_is_killed_and_one_resumes(tmp_path):
         "--env=CartPole-v1",
         "--nouse_rnd",
         "--num_epochs=4",
+        "--gin_param=ActorCriticNetwork.hidden_sizes=(64,)",
         "--gin_param=RndPpoAgent.num_minibatches=4",
         "--gin_param=tfa_ext.Adam.learning_rate=3e-3",
-        "--gin_param=train_eval.eval_interval_steps=16384",
+        "--gin_param=train_eval.eval_interval_steps=8192",
         "--gin_param=train_eval.checkpoint_interval_secs=1",
         "--gin_param=train_eval.stall_timeout_secs=30",
     )

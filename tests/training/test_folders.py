@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from rollouts import TINY_NETWORK
+from commands import TINY_NETWORK
 from test_runs import contents
 
 import tfa_ext

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rollouts import TINY_NETWORK, state_of
+from commands import TINY_NETWORK
+from rollouts import state_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tfa_ext

@@ -160,10 +160,23 @@ def atari_100k(game: str, threshold: float, kind: str = "atari") -> Task:
     return Task(game, arms, threshold, 98_944, 50_000, episodes=8, seeds=(11, 12))
 
 
-def maze(name: str) -> Task:
-    bindings = (f"train_eval.env_name='MiniGrid-{name}-v0'", "load_environment.backend='envpool'")
-    arms = {"The count": preset("rnd/minigrid_hard", *bindings)}
-    return Task(name, arms, 0.8, 1_500_000, episodes=0, seeds=(11,), stops_at_threshold=True)
+def maze(name: str, time_limit: int, backend: str = "envpool") -> Task:
+    """RND has the coefficient of `rnd/minigrid.gin`, which was tuned for it."""
+    bindings = (f"train_eval.env_name='MiniGrid-{name}-v0'", f"load_environment.{backend=}")
+    arm = preset("rnd/minigrid_hard", *bindings)
+    control = arm._replace(num_seeds=1)
+    arms = {
+        "The preset": arm,
+        "No focus": control.also("FactoredCountBonus.focus=None"),
+        "RND alone": control.also("RndPpoAgent.bonus=@RndBonus()", "RndBonus.coefficient=0.15"),
+    }
+    options = {"seeds": (11, 12, 13), "stops_at_threshold": True, "time_limit": time_limit}
+    return Task(name, arms, 0.9, 1_500_000, episodes=0, **options)
+
+
+def without_controls(task: Task, steps: int) -> Task:
+    first = next(iter(task.arms))
+    return dataclasses.replace(task, arms={first: task.arms[first]}, steps=steps, seeds=(11,))
 
 
 CLAIMS = {
@@ -192,7 +205,13 @@ CLAIMS = {
             stops_at_threshold=True,
         ),
     ],
-    "mazes": [maze("ObstructedMaze-1Dlh")],
+    "mazes": [
+        maze("DoorKey-16x16", 2560),
+        maze("ObstructedMaze-1Dlh", 288),
+        maze("KeyCorridorS4R3", 480),
+        maze("MultiRoom-N6", 120, backend="gymnasium"),
+        without_controls(maze("KeyCorridorS6R3", 1080), steps=5_000_000),
+    ],
     "efficientzero": [
         Task(
             "CartPole-v1",

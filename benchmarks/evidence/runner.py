@@ -20,6 +20,7 @@ from tfa_ext.sweeps import pool
 
 Curve = dict[str, Any]
 _MAX_POINTS = 100
+_MAZES_SIDE_BY_SIDE = 64  # in rnd/minigrid_hard.gin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,7 +116,24 @@ def _replay(job: Job, folder: Path) -> Curve:
 
 def _score(task: Task, record: dict[str, Any]) -> float | None:
     key = run_files.TRAINING_RETURN if task.episodes == 0 else run_files.EVAL_RETURN
-    return record.get(key) if run_files.settled([record], key) else None
+    if not run_files.settled([record], key):
+        return None
+    return _success_rate(task.time_limit, record) if task.time_limit else record.get(key)
+
+
+def _success_rate(time_limit: int, record: dict[str, Any]) -> float | None:
+    """Of the last 100 training episodes, once the failures have had the time to end.
+
+    MiniGrid pays 1 − 0.9 × length / limit for a success. A failure lasts to the limit and pays 0.1
+    less than that, so the mean return and the mean length give the share of failures.
+    """
+    if record["env_steps"] < 2 * _MAZES_SIDE_BY_SIDE * time_limit:
+        return None
+    if_all_succeed = 1 - 0.9 * record["episode_length"] / time_limit
+    failures = (if_all_succeed - record[run_files.TRAINING_RETURN]) / 0.1
+    if abs(failures - round(failures, 2)) > 1e-3:
+        raise RuntimeError(f"The returns do not fit a time limit of {time_limit} steps.")
+    return 1 - round(failures, 2)
 
 
 def _is_over(task: Task, record: dict[str, Any]) -> bool:

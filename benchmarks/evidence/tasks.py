@@ -32,6 +32,7 @@ class Task:
     stops_at_threshold: bool = False
     stops_after: int | None = None  # steps; unlike `steps`, it leaves the rate's schedule alone
     replays: int = 0  # episodes that the last policy plays on one emulator, to count its rooms
+    time_limit: int | None = None  # of a MiniGrid maze, whose curves then show the success rate
 
 
 class Job(NamedTuple):

@@ -1,7 +1,8 @@
 """The floor: the emulator alone, plus the bare passes that each algorithm needs, one after another.
 
 Inputs are already float tensors, and nothing is gathered, normalised, summed or applied. Each
-training pass is timed at its fastest chunk size. It prints steps/s as JSON.
+training pass is timed at its fastest chunk size. It prints steps/s as JSON. Given the name of a
+game, it times that game's emulator alone.
 """
 
 from tfa_ext.cli import process
@@ -10,6 +11,7 @@ process.load_package()  # the same allocator and TensorFlow settings as a run
 
 # isort: split
 import json  # noqa: E402
+import sys  # noqa: E402
 import time  # noqa: E402
 from collections.abc import Callable  # noqa: E402
 from typing import Any  # noqa: E402
@@ -57,12 +59,19 @@ def fastest(model: Sequential, backward: bool, sizes: tuple[int, ...] = CHUNKS) 
     return secs_per_sample(lambda: run(best), len(best), 2.0)  # the least of noisy times is too low
 
 
-def main() -> None:
-    tf.config.threading.set_inter_op_parallelism_threads(1)
-    games = AtariVectorEnv("pong", GAMES, stack_num=1, use_fire_reset=False)
+def emulator_secs(game: str, seconds: float) -> float:
+    games = AtariVectorEnv(game, GAMES, stack_num=1, use_fire_reset=False)
     games.reset(seed=0)
-    rng = np.random.default_rng(0)
-    emulator = secs_per_sample(lambda: games.step(rng.integers(6, size=GAMES)), GAMES, 2.0)
+    rng, actions = np.random.default_rng(0), games.single_action_space.n
+    return secs_per_sample(lambda: games.step(rng.integers(actions, size=GAMES)), GAMES, seconds)
+
+
+def main() -> None:
+    if sys.argv[1:]:
+        print(json.dumps({"emulator": 1 / emulator_secs(sys.argv[1], 8.0)}))
+        return
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    emulator = emulator_secs("pong", 2.0)
     policy = network(4, "relu", 1, 8)
     target, predictor = (network(1, tf.nn.leaky_relu, hidden, 512) for hidden in (0, 2))
     ppo = emulator + fastest(policy, False, (GAMES,)) + EPOCHS * fastest(policy, True)

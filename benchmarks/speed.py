@@ -54,6 +54,24 @@ CARTPOLE_DQN = harness.ours(
     *("DqnNetwork.hidden_sizes=(256, 256)", "DqnAgent.updates_per_step=0.5"),
     "DqnAgent.target_period=128",
 )
+MAZE = harness.ours(
+    "rnd/minigrid_hard.gin",
+    *("--env=MiniGrid-KeyCorridorS4R3-v0", "--num_eval_episodes=0"),
+    "train_eval.log_interval_steps=1",
+)
+FLOOR = [sys.executable, str(HERE / "floor.py")]
+EXPLORATION = {
+    "Montezuma": harness.ours(
+        "rnd/montezuma.gin",
+        *("--num_eval_episodes=0", "--num-timesteps=16384", "train_eval.log_interval_steps=1"),
+    ),
+    "Montezuma, emulator alone": [*FLOOR, "montezuma_revenge"],
+    "Maze, EnvPool": [
+        *MAZE,
+        *("--num-timesteps=81920", "--gin_param=load_environment.backend='envpool'"),
+    ],
+    "Maze, Gymnasium": [*MAZE, "--num-timesteps=20480"],
+}
 STOCK = [sys.executable, str(HERE / "peers/stock_tf_agents.py")]
 RATIOS = (  # numerator, denominator
     ("Atari PPO", "Atari PPO, Stable-Baselines3"),
@@ -65,14 +83,18 @@ ACKTR_RATIOS = (
     ("Atari ACKTR", "Atari A2C, Stable-Baselines3"),
     ("Atari ACKTR", "Atari A2C"),
 )
+EXPLORATION_RATIOS = (
+    ("Montezuma", "Montezuma, emulator alone"),
+    ("Maze, EnvPool", "Maze, Gymnasium"),
+)
 DQN_RATIOS = (
     ("Atari DQN", "Atari DQN, Stable-Baselines3"),
     ("CartPole DQN", "CartPole DQN, Stable-Baselines3"),
 )
 
 
-def workloads(peer_python: Path) -> dict[str, list[str]]:
-    sb3 = [str(peer_python), str(HERE / "peers/sb3.py")]
+def workloads(peers: Path) -> dict[str, list[str]]:
+    sb3 = [str(harness.install_peers(peers)), str(HERE / "peers/sb3.py")]
     return {
         "Atari PPO": PPO,
         "Atari PPO, bfloat16": [*PPO, f"--gin_param={BFLOAT16}"],
@@ -80,14 +102,14 @@ def workloads(peer_python: Path) -> dict[str, list[str]]:
         "Atari PPO, stock TF-Agents": [*STOCK, "128", "2"],
         "Atari RND-PPO": RND,
         "Atari RND-PPO, bfloat16": [*RND, f"--gin_param={BFLOAT16}"],
-        "Atari RND-PPO, floor": [sys.executable, str(HERE / "floor.py")],
+        "Atari RND-PPO, floor": FLOOR,
         "CartPole PPO": CARTPOLE,
         "CartPole PPO, Stable-Baselines3": [*sb3, "cartpole", "30720"],
     }
 
 
-def acktr_workloads(peer_python: Path) -> dict[str, list[str]]:
-    sb3 = [str(peer_python), str(HERE / "peers/sb3.py")]
+def acktr_workloads(peers: Path) -> dict[str, list[str]]:
+    sb3 = [str(harness.install_peers(peers)), str(HERE / "peers/sb3.py")]
     return {
         "Atari ACKTR": ACKTR,
         "Atari A2C": [*ACKTR, "--gin_file=acktr/a2c.gin"],
@@ -95,14 +117,22 @@ def acktr_workloads(peer_python: Path) -> dict[str, list[str]]:
     }
 
 
-def dqn_workloads(peer_python: Path) -> dict[str, list[str]]:
-    sb3 = [str(peer_python), str(HERE / "peers/sb3.py")]
+def dqn_workloads(peers: Path) -> dict[str, list[str]]:
+    sb3 = [str(harness.install_peers(peers)), str(HERE / "peers/sb3.py")]
     return {
         "Atari DQN": DQN,
         "Atari DQN, Stable-Baselines3": [*sb3, "dqn", "2048"],
         "CartPole DQN": CARTPOLE_DQN,
         "CartPole DQN, Stable-Baselines3": [*sb3, "dqn_cartpole", "5120"],
     }
+
+
+TABLES = {
+    "speed": (workloads, RATIOS),
+    "acktr": (acktr_workloads, ACKTR_RATIOS),
+    "dqn": (dqn_workloads, DQN_RATIOS),
+    "exploration": (lambda _: EXPLORATION, EXPLORATION_RATIOS),
+}
 
 
 def bytes_per_step(results: harness.Results) -> str:
@@ -125,9 +155,9 @@ def bytes_per_step(results: harness.Results) -> str:
 
 
 def measure(name: str, command: list[str]) -> dict[str, Any]:
-    if name.endswith("floor"):
+    if command[: len(FLOOR)] == FLOOR:
         floor = json.loads(subprocess.check_output(command).splitlines()[-1])
-        return {"steps_per_sec": floor["rnd"], "parts": floor}
+        return {"steps_per_sec": floor.get("rnd", floor["emulator"]), "parts": floor}
     run = harness.measure(command)
     return {
         "steps_per_sec": run.steps_per_sec(),
@@ -154,16 +184,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=harness.PEERS)
-    parser.add_argument("--only", choices=["speed", "acktr", "dqn"], help="one of the tables")
+    parser.add_argument("--only", choices=TABLES, help="one of the tables")
     options = parser.parse_args()
-    peer, results = harness.install_peers(options.peers), harness.Results("speed")
-    tables = {
-        "speed": (workloads(peer), RATIOS),
-        "acktr": (acktr_workloads(peer), ACKTR_RATIOS),
-        "dqn": (dqn_workloads(peer), DQN_RATIOS),
-    }
-    for table in [options.only] if options.only else tables:
-        commands, pairs = tables[table]
+    results = harness.Results("speed")
+    for table in [options.only] if options.only else TABLES:
+        make_commands, pairs = TABLES[table]
+        commands = make_commands(options.peers)
         for repeat in range(options.repeats):
             for name in commands:
                 if len(results.get(name, [])) <= repeat:

@@ -160,7 +160,7 @@ class EnvironmentInfo:
 
     @property
     def gains_from_envpool(self) -> bool:
-        """Whether EnvPool has this environment and would make a run several times faster."""
+        """Whether EnvPool has this environment and would make a run faster."""
         plan = self.definition
         is_maze = self.env_id.startswith("MiniGrid-") and self.env_id.endswith("-v0")
         is_pooled = isinstance(plan.origin, envpool_backend.Task)

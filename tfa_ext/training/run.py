@@ -152,7 +152,7 @@ class Run:
         console.say(f"Environment {env.protocol}")
         if self._info.gains_from_envpool:
             notify(
-                "EnvPool steps MiniGrid many times faster. Run `pip install envpool`, and add "
+                "MiniGrid trains faster in EnvPool. Run `pip install envpool`, and add "
                 "--gin_param=\"load_environment.backend='envpool'\"."
             )
         for binding in self._bindings.unused():

@@ -65,6 +65,7 @@ setup(
         "tensorflow>=2.22,<2.23",
         "tf-agents==0.19.0",  # its last release
         "tf-keras>=2.22,<2.23",
+        "wrapt>=2.2",  # with 1.17 or 2.1, tracing fails on the dicts that TensorFlow tracks
     ],
     extras_require={
         "cuda": ['tensorflow[and-cuda]>=2.22,<2.23; sys_platform == "linux"'],

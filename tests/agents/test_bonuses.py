@@ -9,7 +9,7 @@ from rollouts import FIRST, LAST, VECTOR, make_agent, random_outcomes, random_ro
 from tf_agents.specs import BoundedArraySpec
 
 import tfa_ext
-from tfa_ext import Bonus, RndBonus
+from tfa_ext import Bonus, RndBonus, state
 from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute.executor import Executor
 from tfa_ext.compute.replicas import Replicas
@@ -226,6 +226,7 @@ def test_the_count_of_a_grid_takes_each_place_with_its_content(focus):
             wanted = max((counts[feature] ** -0.5 for feature in new), default=0)
             assert bonus.visit(grid[None], memory)[0] == pytest.approx(wanted)
     assert bonus.counts.sum() == sum(counts.values())
+    assert set(state.own_state(bonus)) == {"own/_codes", "own/_lowest", "own/counts"}
 
 
 @pytest.mark.parametrize(

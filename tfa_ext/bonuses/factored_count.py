@@ -95,8 +95,9 @@ class FactoredCountBonus(Bonus):
             for bound in (leaf.minimum, leaf.maximum)
         )
         self._lowest, self._codes = low.min(0), high.max(0) - low.min(0) + 1
-        self._places = _number_places(tuple(leaf.shape[:2]), self._focus)
-        return (int(self._places.max()) + 1) * math.prod(self._codes.tolist())
+        # Not an array, which would be saved with the run though the settings give it.
+        self._places = tuple(_number_places(tuple(leaf.shape[:2]), self._focus).tolist())
+        return (max(self._places) + 1) * math.prod(self._codes.tolist())
 
     def _measure_image(self, leaf: tf.TensorSpec) -> int:
         """Returns the number of features."""
@@ -144,7 +145,7 @@ class FactoredCountBonus(Bonus):
         cells = grids.reshape(len(grids), grids.shape[1] * grids.shape[2], -1)
         contents = np.moveaxis(cells[..., -len(self._codes) :] - self._lowest, 2, 0)
         codes = np.ravel_multi_index(tuple(contents), tuple(self._codes))
-        return codes + self._codes.prod() * self._places
+        return codes + self._codes.prod() * np.array(self._places)
 
     def _features(self, images: np.ndarray) -> np.ndarray:
         """`[n, blocks]`: the number of each block's feature. A remainder at an edge is left out."""

@@ -104,6 +104,7 @@ MONTEZUMA = preset("rnd/montezuma")
 DEEP_SEA = preset("dqn/deep_sea")
 BALL = preset("efficientzero/bouncing_ball")
 CONTROL = MONTEZUMA._replace(num_seeds=3)
+VENTURE = MONTEZUMA.also("train_eval.env_name='VentureNoFrameskip-v4'")
 
 
 def tuned_tasks() -> list[Task]:
@@ -334,15 +335,24 @@ CLAIMS = {
             {
                 "The preset": MONTEZUMA,
                 "No bonus": without_rnd(CONTROL),
-                "RND alone": CONTROL._replace(num_seeds=1).also(
-                    "RndBonus.pool=2", "RndPpoAgent.bonus=@RndBonus()"
-                ),
+                "RND alone": CONTROL.also("RndBonus.pool=2", "RndPpoAgent.bonus=@RndBonus()"),
                 "Raw pixels": CONTROL.also("RndPpoAgent.pixels=None"),
             },
             threshold=250,
             steps=750_000,
             episodes=0,
             replays=10,
+        )
+    ],
+    "venture": [
+        Task(
+            "Venture",
+            {"The preset": VENTURE, "No bonus": without_rnd(VENTURE)},
+            threshold=200,
+            steps=3_000_000,
+            episodes=0,
+            seeds=(11, 12),
+            stops_at_threshold=True,
         )
     ],
 }

@@ -54,6 +54,9 @@ def test_rollouts_replay_the_environment(name, options):
         np.testing.assert_array_equal(
             stored.numpy().reshape(seen.observation.shape), seen.observation
         )
+        for t in (0, 6, length):
+            column = tfa_ext.Bonus.observations(experience, t)
+            np.testing.assert_array_equal(column, seen.observation[:, t], strict=True)
         np.testing.assert_array_equal(experience.step_type, seen.step_type)
         np.testing.assert_array_equal(experience.next_step_type[:, :-1], seen.step_type[:, 1:])
         np.testing.assert_array_equal(experience.reward[:, :-1], seen.reward[:, 1:])

@@ -11,6 +11,7 @@ from tf_agents.specs import BoundedTensorSpec
 
 import tfa_ext
 from tfa_ext.networks import convolution, encoder
+from tfa_ext.rollout.frames import StackedFrames
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 DENSE = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=())
@@ -36,6 +37,24 @@ def test_the_network_sees_pooled_pixels_standardised_with_a_floor(agent_class):
     np.testing.assert_allclose(seen, expected, atol=1e-4)
     assert seen[0, 0, 0, 0, 0] == 5 and abs(seen[1:, :, 0]).max() < 0.15
     assert "normalizer/0/variance" in agent.state_variables()
+
+
+def test_frames_stored_once_give_the_loss_and_the_moments_of_whole_stacks():
+    pixels = tfa_ext.StandardizedPixels(pool=2, frames=3)
+    options = {"use_rnd": False, "num_epochs": 1, "num_minibatches": 1}
+    agent = make_agent(tfa_ext.RndPpoAgent, IMAGE, network=DENSE, pixels=pixels, **options)
+    rng = np.random.default_rng(0)
+    frames = rng.integers(256, size=(9, *IMAGE.shape[:2], 1), dtype=np.uint8)
+    index = rng.integers(9, size=(3, 7, 4), dtype=np.int32)
+    stacks = np.moveaxis(frames[index][..., 0], 2, -1)
+    whole = random_rollout(agent, 3, 6)._replace(observation=tf.constant(stacks))
+    stored = whole._replace(observation=StackedFrames(frames, index))
+
+    agent.warm_up(stored)
+    pooled = stacks[:, :-1, ..., 1:].reshape(18, 18, 2, 19, 2, 3).mean((0, 2, 4))
+    np.testing.assert_allclose(agent.state_variables()["normalizer/0/mean"], pooled)
+    loss = float(agent.loss(whole).loss)
+    assert agent.update(stored)["loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize(

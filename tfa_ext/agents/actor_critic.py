@@ -275,7 +275,8 @@ class ActorCriticAgent(ChunkedAgent):
         self, rows: tf.Tensor, experience: Trajectory, training: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Parameters `[N, P]` and values `[N, heads]`, for rows `[N]` or sequences `[n, T]`."""
-        inputs, state = minibatches.pick((experience.observation, experience.step_type), rows), ()
+        step_type, state = minibatches.pick(experience.step_type, rows), ()
+        inputs = (self._pick_observations(experience, rows), step_type)
         if rows.shape.rank == 2:
             inputs = tf.nest.map_structure(
                 lambda x: tf.reshape(x, [tf.shape(rows)[0], tf.shape(rows)[1], *x.shape[1:]]),

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tf_agents.agents import data_converter, tf_agent
 from tf_agents.trajectories.trajectory import Trajectory
-from tf_agents.typing.types import NestedSpec
+from tf_agents.typing.types import NestedSpec, NestedTensor
 
 from tfa_ext import compat, errors, specs
 from tfa_ext.agents.policy import Policy
@@ -18,6 +18,7 @@ from tfa_ext.networks.footprint import Footprint
 from tfa_ext.normalization.moments import MomentSums
 from tfa_ext.normalization.observations import ObservationNormalizer
 from tfa_ext.normalization.pixels import StandardizedPixels
+from tfa_ext.rollout.frames import drop_older
 from tfa_ext.state import State, nest_state
 
 _CHUNK_BYTES = 192 * 2**20  # gives the Nature CNN its fastest chunk, 256
@@ -108,7 +109,14 @@ class ChunkedAgent(tf_agent.TFAgent):
 
     def _observation_sums(self, rows: tf.Tensor, experience: Trajectory) -> dict[str, MomentSums]:
         assert self.normalizer is not None
-        return self.normalizer.sums(minibatches.pick(experience.observation, rows), rows >= 0)
+        return self.normalizer.sums(self._pick_observations(experience, rows), rows >= 0)
+
+    def _pick_observations(self, experience: Trajectory, rows: tf.Tensor) -> NestedTensor:
+        """As `[N, ...]`, for the policy alone: frames that it does not look at may be missing."""
+        leaves = tf.nest.flatten(experience.observation)
+        if self.normalizer is not None:
+            leaves = [drop_older(x, self.normalizer.frames_read(i)) for i, x in enumerate(leaves)]
+        return minibatches.pick(tf.nest.pack_sequence_as(experience.observation, leaves), rows)
 
 
 def check_pixels(setting: str, pixels: object, observation_spec: NestedSpec) -> None:

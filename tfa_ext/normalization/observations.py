@@ -48,6 +48,10 @@ class ObservationNormalizer(tf.Module):
                 leaves[index] = moments.standardize(leaves[index], self._limit)
         return tf.nest.pack_sequence_as(observation, leaves)
 
+    def frames_read(self, index: int) -> int | None:
+        """How many of the newest frames it reads of the stack in a leaf. None is all."""
+        return self._pixels.frames if self._pixels and self._reduced_spec(index) else None
+
     def sums(self, observation: NestedTensor, included: tf.Tensor) -> dict[str, MomentSums]:
         """Mergeable sums over the rows of one chunk where `included` is true."""
         leaves = self._reduce(observation)

@@ -32,7 +32,7 @@ class StandardizedPixels:
         self._pool = errors.check_int("StandardizedPixels.pool", pool)
         if frames is not None:
             frames = errors.check_int("StandardizedPixels.frames", frames)
-        self._frames = frames
+        self.frames = frames
         self.floor = errors.check_float("StandardizedPixels.floor", floor, low_open=True)
         self.warm_up_steps = errors.check_int("StandardizedPixels.warm_up_steps", warm_up_steps, 0)
 
@@ -42,10 +42,10 @@ class StandardizedPixels:
         if height % self._pool or width % self._pool:
             wanted = f"a number that divides both sides of the {height}x{width} images"
             raise errors.refuse("StandardizedPixels.pool", self._pool, wanted)
-        if (self._frames or depth) > depth:
+        if (self.frames or depth) > depth:
             wanted = f"at most the {depth} that Preprocessing.frame_stack keeps"
-            raise errors.refuse("StandardizedPixels.frames", self._frames, wanted)
-        kept = channels // depth * (self._frames or depth)
+            raise errors.refuse("StandardizedPixels.frames", self.frames, wanted)
+        kept = channels // depth * (self.frames or depth)
         return tf.TensorSpec([height // self._pool, width // self._pool, kept], tf.float32)
 
     def reduce(self, images: tf.Tensor, reduced: tf.TensorSpec) -> tf.Tensor:

@@ -41,6 +41,13 @@ def gather_newest(leaf: Any, rows: tf.Tensor, depth: int) -> tf.Tensor:
     return newest_frame(gather_rows(leaf, rows), depth)
 
 
+def drop_older(leaf: Any, count: int | None) -> Any:
+    """Leaves the newest `count` frames of each stack to be gathered, where that saves work."""
+    if count and isinstance(leaf, StackedFrames):
+        return StackedFrames(leaf.frames, leaf.index[..., -count:])
+    return leaf
+
+
 def newest_frame(stack: tf.Tensor, depth: int) -> tf.Tensor:
     return stack if depth == 1 else stack[..., -(stack.shape[-1] // depth) :]
 

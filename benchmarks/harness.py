@@ -59,6 +59,11 @@ def install_peers(folder: Path) -> Path:
     return python
 
 
+def sb3(peers: Path, *arguments: str) -> list[str]:
+    """The command for one of Stable-Baselines3's workloads."""
+    return [str(install_peers(peers)), str(HERE / "peers/sb3.py"), *arguments]
+
+
 def start(command: Sequence[str], folder: Path) -> subprocess.Popen:
     """Starts a command on `--root_dir=folder`, with its output in `folder`.log."""
     folder.parent.mkdir(parents=True, exist_ok=True)

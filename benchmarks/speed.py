@@ -94,36 +94,33 @@ DQN_RATIOS = (
 
 
 def workloads(peers: Path) -> dict[str, list[str]]:
-    sb3 = [str(harness.install_peers(peers)), str(HERE / "peers/sb3.py")]
     return {
         "Atari PPO": PPO,
         "Atari PPO, bfloat16": [*PPO, f"--gin_param={BFLOAT16}"],
-        "Atari PPO, Stable-Baselines3": [*sb3, "ppo", "8192"],
+        "Atari PPO, Stable-Baselines3": harness.sb3(peers, "ppo", "8192"),
         "Atari PPO, stock TF-Agents": [*STOCK, "128", "2"],
         "Atari RND-PPO": RND,
         "Atari RND-PPO, bfloat16": [*RND, f"--gin_param={BFLOAT16}"],
         "Atari RND-PPO, floor": FLOOR,
         "CartPole PPO": CARTPOLE,
-        "CartPole PPO, Stable-Baselines3": [*sb3, "cartpole", "30720"],
+        "CartPole PPO, Stable-Baselines3": harness.sb3(peers, "cartpole", "30720"),
     }
 
 
 def acktr_workloads(peers: Path) -> dict[str, list[str]]:
-    sb3 = [str(harness.install_peers(peers)), str(HERE / "peers/sb3.py")]
     return {
         "Atari ACKTR": ACKTR,
         "Atari A2C": [*ACKTR, "--gin_file=acktr/a2c.gin"],
-        "Atari A2C, Stable-Baselines3": [*sb3, "a2c", "6400"],
+        "Atari A2C, Stable-Baselines3": harness.sb3(peers, "a2c", "6400"),
     }
 
 
 def dqn_workloads(peers: Path) -> dict[str, list[str]]:
-    sb3 = [str(harness.install_peers(peers)), str(HERE / "peers/sb3.py")]
     return {
         "Atari DQN": DQN,
-        "Atari DQN, Stable-Baselines3": [*sb3, "dqn", "2048"],
+        "Atari DQN, Stable-Baselines3": harness.sb3(peers, "dqn", "2048"),
         "CartPole DQN": CARTPOLE_DQN,
-        "CartPole DQN, Stable-Baselines3": [*sb3, "dqn_cartpole", "5120"],
+        "CartPole DQN, Stable-Baselines3": harness.sb3(peers, "dqn_cartpole", "5120"),
     }
 
 

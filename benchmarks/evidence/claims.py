@@ -344,6 +344,17 @@ CLAIMS = {
             replays=10,
         )
     ],
+    "montezuma_long": [
+        Task(
+            "Montezuma's Revenge",
+            {"The preset": MONTEZUMA},
+            threshold=2500,
+            steps=10_000_000,
+            episodes=0,
+            seeds=(11,),
+            replays=20,
+        )
+    ],
     "venture": [
         Task(
             "Venture",

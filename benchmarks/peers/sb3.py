@@ -9,7 +9,8 @@ from ale_py.vector_env import AtariVectorEnv
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.utils import LinearSchedule, set_random_seed
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from torch import nn
 from update_log import log_update
 
@@ -17,14 +18,16 @@ from update_log import log_update
 class NativeAtari(VecEnv):
     """ale-py's threaded games, as we use them: faster than SB3's own wrappers in subprocesses."""
 
-    def __init__(self, count: int) -> None:
-        self._games = AtariVectorEnv("pong", count, autoreset_mode="SameStep", use_fire_reset=False)
+    def __init__(self, count: int, **rules: float) -> None:
+        self._games = AtariVectorEnv(
+            "pong", count, autoreset_mode="SameStep", use_fire_reset=False, **rules
+        )
         super().__init__(
             count, self._games.single_observation_space, self._games.single_action_space
         )
 
     def reset(self) -> np.ndarray:
-        return self._games.reset(seed=0)[0]
+        return self._games.reset(seed=self._seeds[0])[0]
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
@@ -57,6 +60,20 @@ class NarrowCnn(BaseFeaturesExtractor):
 
 
 def make(workload: str) -> Any:
+    if workload == "zoo_pong":  # the zoo's settings for Atari, under the RND paper's rules
+        games = NativeAtari(
+            8, repeat_action_probability=0.25, noop_max=0, max_num_frames_per_episode=18_000
+        )
+        return PPO(
+            "CnnPolicy",
+            VecMonitor(games),
+            n_steps=128,
+            batch_size=256,
+            n_epochs=4,
+            learning_rate=LinearSchedule(2.5e-4, 0, 1),
+            clip_range=LinearSchedule(0.1, 0, 1),
+            ent_coef=0.01,
+        )
     if workload == "dqn_cartpole":  # the zoo's network and ratio of updates
         return DQN(
             "MlpPolicy",
@@ -96,16 +113,22 @@ def make(workload: str) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=["ppo", "a2c", "cartpole", "dqn", "dqn_cartpole"])
+    workloads = ["ppo", "a2c", "cartpole", "dqn", "dqn_cartpole", "zoo_pong"]
+    parser.add_argument("workload", choices=workloads)
     parser.add_argument("steps", type=int)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--root_dir", type=Path, required=True)
     options = parser.parse_args()
+    set_random_seed(options.seed)
     model = make(options.workload)
+    model.env.seed(options.seed)
     train = model.train
 
     def train_and_log(**sizes: int) -> None:
         train(**sizes)
-        log_update(options.root_dir, model.num_timesteps)
+        recent = [episode["r"] for episode in model.ep_info_buffer]  # the last 100
+        score = {"episode_return": float(np.mean(recent))} if recent else {}
+        log_update(options.root_dir, model.num_timesteps, **score)
 
     model.train = train_and_log
     model.learn(options.steps)

@@ -33,6 +33,7 @@ __all__ = [  # noqa: F405
     "RndBonus",
     "RndPpoAgent",
     "RunResult",
+    "SelfImitation",
     "StandardizedPixels",
     "TrainingError",
     "load",

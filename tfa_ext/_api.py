@@ -5,6 +5,7 @@ import tfa_ext.kfac.keras_fit  # noqa: F401  (lets Model.compile take a Kfac)
 from tfa_ext.agents.acktr import AcktrAgent
 from tfa_ext.agents.dqn import DqnAgent
 from tfa_ext.agents.efficientzero import EfficientZeroAgent
+from tfa_ext.agents.imitation import SelfImitation
 from tfa_ext.agents.rnd_ppo import RndPpoAgent
 from tfa_ext.bonuses.base import Bonus
 from tfa_ext.bonuses.factored_count import FactoredCountBonus
@@ -41,6 +42,7 @@ __all__ = [
     "RndBonus",
     "RndPpoAgent",
     "RunResult",
+    "SelfImitation",
     "StandardizedPixels",
     "load",
     "load_environment",

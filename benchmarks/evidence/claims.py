@@ -104,7 +104,7 @@ MONTEZUMA = preset("rnd/montezuma")
 DEEP_SEA = preset("dqn/deep_sea")
 BALL = preset("efficientzero/bouncing_ball")
 CONTROL = MONTEZUMA._replace(num_seeds=3)
-VENTURE = MONTEZUMA.also("train_eval.env_name='VentureNoFrameskip-v4'")
+VENTURE = preset("rnd/venture")
 
 
 def tuned_tasks() -> list[Task]:
@@ -347,7 +347,7 @@ CLAIMS = {
     "montezuma_long": [
         Task(
             "Montezuma's Revenge",
-            {"The preset": MONTEZUMA},
+            {"The preset": preset("rnd/montezuma_long")},
             threshold=2500,
             steps=10_000_000,
             episodes=0,
@@ -358,7 +358,10 @@ CLAIMS = {
     "venture": [
         Task(
             "Venture",
-            {"The preset": VENTURE, "No bonus": without_rnd(VENTURE)},
+            {
+                "The preset": VENTURE,
+                "Plain PPO": without_rnd(VENTURE).also("RndPpoAgent.imitation=None"),
+            },
             threshold=200,
             steps=3_000_000,
             episodes=0,

@@ -115,6 +115,27 @@ def test_the_factored_count_is_that_of_a_counter(seed, stages):
     )
 
 
+def test_a_place_that_was_crossed_in_one_scene_is_new_in_the_next():
+    def bonuses(**options):
+        bonus = tfa_ext.FactoredCountBonus(block=(4, 4), power=1.0, **options)
+        bonus.build(FRAMES)
+        walk = [(0, 0), (0, 1), (1, 0), (1, 1), (1, 1), (2, 1), (0, 1), (0, 2)]
+        for _ in range(3):
+            memory, paid = np.array([bonus.reset()]), []
+            for room, place in walk:
+                frame = np.zeros((1, *FRAMES.shape), np.uint8)
+                frame[:, 20:] = (0, 100, 200)[room]
+                frame[:, :4, 4 * place : 4 * place + 4] = 255
+                paid.append(3 * bonus.visit(frame, memory)[0])
+        return paid, bonus.metrics().get("scenes_seen")
+
+    assert bonuses() == ([1, 1, 1, 0, 0, 1, 0, 1], None)
+    assert bonuses(scenes=4) == ([1, 1, 1, 1, 0, 1, 0, 1], 3)
+    assert bonuses(scenes=2) == ([1, 1, 1, 1, 0, 1, 0, 1], 2)
+    with pytest.raises(tfa_ext.ConfigError, match="1 for a grid"):
+        tfa_ext.FactoredCountBonus(scenes=2).build(GRID)
+
+
 def test_noveld_pays_for_a_rise_in_novelty_on_first_visits():
     whole, bonus = stream(0, lambda *args: few_points(*args) / 10), tfa_ext.NovelDBonus(ratio=0.8)
     raw = runner(bonus).score(whole).raw

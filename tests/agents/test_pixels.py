@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from rollouts import IMAGE, VECTOR, make_agent, random_rollout
+from rollouts import IMAGE, VECTOR, make_agent, random_rollout, state_of
 from tf_agents.specs import BoundedTensorSpec
 
 import tfa_ext
@@ -55,6 +55,35 @@ def test_frames_stored_once_give_the_loss_and_the_moments_of_whole_stacks():
     np.testing.assert_allclose(agent.state_variables()["normalizer/0/mean"], pooled)
     loss = float(agent.loss(whole).loss)
     assert agent.update(stored)["loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_each_scene_loses_its_own_background():
+    pixels = tfa_ext.StandardizedPixels(frames=2, floor=5.1, scenes=3)
+    options = {"use_rnd": False, "network": DENSE, "pixels": pixels, "chunk_size": 5}
+    agent = make_agent(tfa_ext.RndPpoAgent, IMAGE, **options)
+    rng, rollout = np.random.default_rng(0), random_rollout(agent, 3, 6)
+    walls = rng.integers(240, size=(3, *IMAGE.shape[:2], 1)) // np.reshape([1, 2, 5], (3, 1, 1, 1))
+    rooms = rng.integers(3, size=(3, 7))
+    frames = (walls[rooms] + rng.integers(9, size=(3, 7, *IMAGE.shape))).astype(np.uint8)
+    for _ in range(40):  # each of the first three finds a scene
+        agent.warm_up(rollout._replace(observation=tf.constant(frames)))
+
+    state, trained_on = state_of(agent), frames[:, :-1, ..., -1]
+    means = np.stack([trained_on[rooms[:, :-1] == room].mean(0) for room in range(3)])
+    found = state["normalizer/scenes_0/backgrounds"].reshape(means.shape)
+    order = [abs(found - mean).mean((1, 2)).argmin() for mean in means]
+    np.testing.assert_allclose(found[order], means, atol=0.1)
+    left = frames[..., 2:] - 0.98 * found[order][rooms][..., None]
+    deviation = np.sqrt(state["normalizer/0/variance"])
+    expected = (left - state["normalizer/0/mean"]) / (deviation + 5.1)
+    np.testing.assert_allclose(agent.normalizer(tf.constant(frames)), expected, atol=1e-4)
+    assert deviation.max() < 5, "the walls, which differ by up to 240, are not in the moments"
+
+    frames[0, 0] = 255  # with no room for a fourth scene, it joins the nearest
+    agent.warm_up(rollout._replace(observation=tf.constant(frames)))
+    counts = state_of(agent)["normalizer/scenes_0/counts"] - state["normalizer/scenes_0/counts"]
+    rooms[0, 0] = 0
+    assert counts[order].tolist() == np.bincount(rooms[:, :-1].ravel()).tolist()
 
 
 @pytest.mark.parametrize(

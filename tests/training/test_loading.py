@@ -15,8 +15,14 @@ from tfa_ext.training import play
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 STEPS = 60
+SCENES_AND_CLIPS = [
+    "StandardizedPixels.warm_up_steps = 64",
+    "StandardizedPixels.scenes = 3",
+    "RndPpoAgent.imitation = @SelfImitation()",
+    "SelfImitation.clip_length = 5",
+]
 RUNS = {
-    "pong": {"gin_file": "rnd/fast_atari.gin", "gin_param": "StandardizedPixels.warm_up_steps=64"},
+    "pong": {"gin_file": "rnd/fast_atari.gin", "gin_param": SCENES_AND_CLIPS},
     "recurrent": {"env_name": "Acrobot-v1", "use_rnd": False, "use_rnns": True},
     "masked": {"env_name": "Taxi-v4", "algorithm": "acktr"},
 }

@@ -5,7 +5,9 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tfa_ext.agents.actor_critic import ActorCriticAgent
 from tfa_ext.agents.agent_algorithm import MIB, AgentAlgorithm
 from tfa_ext.agents.algorithm import Chunking, MemoryItem, RolloutShape
+from tfa_ext.agents.rnd_ppo import RndPpoAgent
 from tfa_ext.kfac.optimizer import Kfac
+from tfa_ext.state import size_in_bytes
 
 # These allowances come from measured runs. benchmarks/memory_plan.py checks them.
 _RECURRENT_BYTES = 64 * MIB  # compiling the loop over time and its gradient
@@ -26,13 +28,15 @@ class OnPolicy(AgentAlgorithm):
         chunk = min(max(chunking.size, shape.length if is_recurrent else 1), rows)
         activations = self._activation_bytes(max(chunk * devices, shape.num_envs))
         factors = self._kfac.state_bytes if self._kfac else 0
+        imitator = agent.imitator if isinstance(agent, RndPpoAgent) else None
+        clips = size_in_bytes(imitator.clips.state_variables().values()) if imitator else 0
         loops = is_recurrent * (3 if self._kfac else 1)  # also for the factors, and for the KL
         compiler = self._compiler_bytes(chunking.allows_xla) + _RECURRENT_BYTES * loops
         items = [
             MemoryItem("runtime", compiler),
             MemoryItem("rollout", rows * _BYTES_PER_ROW),
             MemoryItem("activations", activations, self.chunk_setting, True),
-            self._weights_item(listed_elsewhere=factors),
+            self._weights_item(listed_elsewhere=factors + clips),
         ]
         if self._kfac:
             # Its workspace counts gradients too, and comes after the main pass has freed its own.
@@ -41,6 +45,9 @@ class OnPolicy(AgentAlgorithm):
             items.append(MemoryItem("K-FAC factors", factors + extra, None, True))
         if self.bonus:
             items.append(MemoryItem("bonus", self.bonus.host_bytes(*shape), f"{agent.name}.bonus"))
+        if imitator:
+            size = clips + imitator.working_bytes(shape.num_envs)
+            items.append(MemoryItem("self-imitation", size, imitator.setting))
         return items
 
     def allocate(self, shape: RolloutShape, chunking: Chunking) -> None:

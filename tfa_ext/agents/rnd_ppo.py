@@ -12,6 +12,7 @@ from tf_agents.typing.types import NestedSpec
 from tfa_ext import console, errors
 from tfa_ext.agents import losses
 from tfa_ext.agents.actor_critic import ActorCriticAgent, Samples
+from tfa_ext.agents.imitation import Imitator, SelfImitation
 from tfa_ext.agents.schedule import Points
 from tfa_ext.bonuses.base import Bonus, Novelty
 from tfa_ext.bonuses.rnd import RndBonus
@@ -19,6 +20,7 @@ from tfa_ext.compute import first_order, minibatches
 from tfa_ext.compute.executor import Metrics, add, repeat
 from tfa_ext.networks.factory import NetworkLike
 from tfa_ext.normalization.pixels import StandardizedPixels
+from tfa_ext.state import State, nest_state
 
 _SUMMED = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "weight")
 
@@ -47,6 +49,7 @@ class RndPpoAgent(ActorCriticAgent):
             from `(observation_spec, action_spec, num_values)`, such as a `NetworkPair`.
         optimizer: A Keras 2 optimiser. None is Adam, set by the gin name `Adam`.
         bonus: Any `Bonus`. None makes an `RndBonus`.
+        imitation: A `SelfImitation`, to replay the way to rare rewards. None does not.
         num_epochs: Passes over each rollout.
         num_minibatches: Gradient steps per pass.
         clip_ratio: How far the probability ratio may leave 1.
@@ -81,6 +84,7 @@ class RndPpoAgent(ActorCriticAgent):
         network: NetworkLike = None,
         optimizer: tf_keras.optimizers.Optimizer | None = None,
         bonus: Bonus | None = None,
+        imitation: SelfImitation | None = None,
         num_epochs: int = 4,
         num_minibatches: int = 4,
         clip_ratio: float = 0.2,
@@ -143,6 +147,7 @@ class RndPpoAgent(ActorCriticAgent):
             self.network.trainable_weights,
             "RndPpoAgent.optimizer",
         )
+        self.imitator = None if imitation is None else Imitator(imitation, self, gamma, pixels)
 
     def check_rollout_shape(self, num_envs: int, length: int) -> None:
         if self.network.state_spec:
@@ -159,10 +164,15 @@ class RndPpoAgent(ActorCriticAgent):
         ratio = losses.probability_ratio(log_prob, old_log_prob)
         return losses.clipped_surrogate(ratio, advantage, self._clip_ratio)
 
+    def _listed_state(self) -> State:
+        return super()._listed_state() | nest_state(clips=self.imitator and self.imitator.clips)
+
     def _update(self, experience: Trajectory, weights: tf.Tensor | None) -> Metrics:
         bonus = self.bonus_runner
         novelty = bonus.score(experience) if bonus else None
         metrics = self.executor.fused(self._optimize, experience, weights, novelty)
+        if self.imitator:
+            metrics |= self.imitator.learn(experience, weights)
         if bonus and novelty:
             metrics |= bonus.train(experience, novelty, self._num_epochs, self._num_minibatches)
         return metrics

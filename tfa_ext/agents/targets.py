@@ -70,6 +70,13 @@ class TargetMaker(tf.Module):
         sums = executor.replicas.sum_over_workers(sums)
         return executor.call(self._conclude, targets, sums)
 
+    def rewards(self, experience: trajectory.Trajectory) -> tf.Tensor:
+        """`[B, T]`: the extrinsic rewards, as the critic learns them."""
+        rewards = experience.reward[:, :-1]
+        if self._take_sign:
+            return tf.sign(rewards)
+        return rewards if self.reward_scaler is None else self.reward_scaler.scale(rewards)
+
     def _estimate(
         self,
         experience: trajectory.Trajectory,
@@ -77,11 +84,7 @@ class TargetMaker(tf.Module):
         bonus: tuple[tf.Tensor, tf.Tensor] | None,
     ) -> tuple[Targets, dict[str, tf.Tensor]]:
         """Returns the targets, and `[count, sum, sum of squares]` of some quantities."""
-        values, rewards = experience.policy_info["values"], experience.reward[:, :-1]
-        if self._take_sign:
-            rewards = tf.sign(rewards)
-        elif self.reward_scaler is not None:
-            rewards = self.reward_scaler.scale(rewards)
+        values, rewards = experience.policy_info["values"], self.rewards(experience)
         extrinsic = advantages.episodic_advantages(
             experience, rewards, values[..., 0], self._gamma, self._gae_lambda
         )
@@ -105,11 +108,7 @@ class TargetMaker(tf.Module):
         for head, name in enumerate(self._heads):
             watched[f"{name}_error"], watched[f"{name}_return"] = per_head[head], returns[..., head]
 
-        row_weights = tf.cast(~experience.is_boundary(), tf.float32)
-        if weights is not None:
-            weights = tf.cast(weights, tf.float32)
-            row_weights *= weights[:, None] if weights.shape.rank == 1 else weights
-        row_weights = row_weights[:, :-1]
+        row_weights = minibatches.transition_weights(experience, weights)
         x = tf.cast(tf.stack(list(watched.values())), tf.float64)
         powers = tf.stack([tf.ones_like(x), x, x * x], 1) * tf.cast(row_weights, tf.float64)
         sums = dict(zip(watched, tf.unstack(tf.reduce_sum(powers, [2, 3])), strict=True))

@@ -15,7 +15,7 @@ from tfa_ext.compute.executor import Executor, dim
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.networks.footprint import Footprint
 from tfa_ext.normalization.returns import ReturnScaler
-from tfa_ext.rollout.frames import StackedFrames
+from tfa_ext.rollout.frames import column_of
 from tfa_ext.supervision import phases
 
 
@@ -112,15 +112,7 @@ class Bonus(tf.Module):
     @staticmethod
     def observations(experience: Trajectory, t: int) -> NestedArray:
         """Column t's observations `[B, ...]`. A rollout stores each frame once, not in stacks."""
-
-        def column(leaf: tf.Tensor | StackedFrames) -> np.ndarray:
-            # NumPy gets views of the tensors, which is far quicker than an op.
-            if isinstance(leaf, StackedFrames):
-                frames = np.asarray(leaf.frames)[np.asarray(leaf.index)[:, t].T]
-                return np.concatenate(frames, -1)
-            return np.asarray(leaf)[:, t].copy()
-
-        return tf.nest.map_structure(column, experience.observation)
+        return tf.nest.map_structure(lambda leaf: column_of(leaf, t), experience.observation)
 
     # The rest is between a bonus and its agent.
 

@@ -15,6 +15,7 @@ from tfa_ext.networks.encoder import is_categorical
 from tfa_ext.supervision.memory.usage import require_memory
 
 _FOCUS = "FactoredCountBonus.focus"
+_NEW_SCENE = 0.12  # the share of its blocks in which a frame must differ from every known scene
 
 
 @gin.configurable(module="tfa_ext")
@@ -22,8 +23,8 @@ class FactoredCountBonus(Bonus):
     """Pays for the rarest feature of a frame that is new to this episode.
 
     A feature is a block of the newest frame together with its grey level, or a cell of a grid
-    of categories together with its content. The bonus is 1 / √(the episodes that have seen it). Its
-    return ends with the episode.
+    of categories together with its content. The bonus is 1 / n ** power, where n episodes have seen
+    it. Its return ends with the episode.
 
     Args:
         coefficient: The weight of the intrinsic advantage.
@@ -36,6 +37,10 @@ class FactoredCountBonus(Bonus):
         focus: The indices of the only cells of a grid that count by their position. The others
             count as one place, so that a thing pays once, and not again in each cell of the view
             that it passes through. With None, every cell counts by its position.
+        scenes: How many screens, such as a game's rooms, may have features of their own. With 1,
+            a place that the agent has crossed in one room is not new in the next.
+        power: How fast the bonus falls with the count. With 1, what every episode sees pays next
+            to nothing, so things that move by themselves do not distract the agent.
     """
 
     title = "count bonus"
@@ -50,6 +55,8 @@ class FactoredCountBonus(Bonus):
         levels: int = 8,
         stages: int = 16,
         focus: Sequence[Sequence[int]] | None = None,
+        scenes: int = 1,
+        power: float = 0.5,
     ) -> None:
         super().__init__(
             coefficient=coefficient,
@@ -65,6 +72,8 @@ class FactoredCountBonus(Bonus):
             raise errors.refuse("FactoredCountBonus.levels", levels, "at most 256")
         self._stages = errors.check_int("FactoredCountBonus.stages", stages)
         self._focus = None if focus is None else _check_focus(focus)
+        self._scenes = errors.check_int("FactoredCountBonus.scenes", scenes)
+        self._power = errors.check_float("FactoredCountBonus.power", power, low_open=True)
 
     def build(self, observation_spec: NestedTensorSpec) -> None:
         leaves = tf.nest.flatten(tensor_spec.from_spec(observation_spec))
@@ -89,6 +98,9 @@ class FactoredCountBonus(Bonus):
 
     def _measure_grid(self, leaf: tensor_spec.BoundedTensorSpec) -> int:
         """Returns the number of features."""
+        if self._scenes > 1:
+            wanted = "1 for a grid, since it is for images"
+            raise errors.refuse("FactoredCountBonus.scenes", self._scenes, wanted)
         channels = leaf.shape[2] // specs.stack_depth(leaf) if leaf.shape.rank == 3 else 1
         low, high = (
             np.broadcast_to(bound, leaf.shape).reshape(math.prod(leaf.shape[:2]), -1)[:, -channels:]
@@ -109,7 +121,11 @@ class FactoredCountBonus(Bonus):
         if not all(self._grid):
             wanted = f"at most the images' ({height}, {width})"
             raise errors.refuse("FactoredCountBonus.block", self._block, wanted)
-        return self._grid[0] * self._grid[1] * self._channels * self._levels
+        blocks = self._grid[0] * self._grid[1] * self._channels
+        if self._scenes > 1:
+            self.scene_levels = np.zeros((self._scenes, blocks), np.uint8)  # of its first frame
+            self.scenes_seen = np.zeros((), np.int64)
+        return self._scenes * blocks * self._levels
 
     def reset(self) -> np.ndarray:
         return np.zeros((), [("stage", np.int64), ("seen", bool, self.counts.shape[1])])
@@ -125,14 +141,14 @@ class FactoredCountBonus(Bonus):
         memory["seen"][rows, new] = True
         np.add.at(self.counts, (stages, new), 1)
         bonus = np.zeros(len(memory))
-        np.maximum.at(bonus, rows, self.counts[stages, new] ** -0.5)
+        np.maximum.at(bonus, rows, self.counts[stages, new] ** -self._power)
         return bonus
 
     def metrics(self) -> dict[str, float]:
         return {
             "first_visit_share": self._episodes.paid_share,
             "features_seen": float(np.count_nonzero(self.counts)),
-        }
+        } | ({"scenes_seen": float(self.scenes_seen)} if self._scenes > 1 else {})
 
     def _hear(self, reward: np.ndarray, memory: np.ndarray | None) -> None:
         assert memory is not None
@@ -155,7 +171,21 @@ class FactoredCountBonus(Bonus):
         bands = sum(newest[:, start::height].astype(np.int32) for start in range(height))
         totals = sum(np.asarray(bands)[:, :, start::width] for start in range(width))
         levels = np.reshape(totals * self._levels // (256 * height * width), (len(images), -1))
-        return levels + self._levels * np.arange(levels.shape[1])
+        places = np.arange(levels.shape[1])
+        if self._scenes > 1:
+            places = places + len(places) * self._scenes_of(levels.astype(np.uint8))[:, None]
+        return levels + self._levels * places
+
+    def _scenes_of(self, levels: np.ndarray) -> np.ndarray:
+        """`[n]`: the nearest scene to each frame. One that is far from all begins another."""
+        while True:
+            known = int(self.scenes_seen)
+            unlike = np.count_nonzero(levels[:, None] != self.scene_levels[:known], 2)
+            is_far = (unlike > _NEW_SCENE * levels.shape[1]).all(1)
+            if known == self._scenes or not is_far.any():
+                return unlike.argmin(1)
+            self.scene_levels[known] = levels[is_far.argmax()]
+            self.scenes_seen += 1
 
 
 def _check_focus(focus: object) -> tuple[tuple[int, ...], ...]:

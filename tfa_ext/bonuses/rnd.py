@@ -71,7 +71,8 @@ class RndBonus(Bonus):
             feature_size = errors.check_int("RndBonus.feature_size", feature_size)
         self._pixels = None
         if pool is not None:
-            self._pixels = StandardizedPixels(errors.check_int("RndBonus.pool", pool), None)
+            pool = errors.check_int("RndBonus.pool", pool)
+            self._pixels = StandardizedPixels(pool, None, scenes=1)  # a new background is novel
         self._proportion, self._feature_size = update_proportion, feature_size
 
     def build(self, observation_spec: NestedTensorSpec, executor: Executor | None = None) -> None:

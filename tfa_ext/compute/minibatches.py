@@ -7,6 +7,7 @@ holds the same samples however many workers share them, and each worker gets an 
 from typing import Any
 
 import tensorflow as tf
+from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext.compute.executor import NO_ROW, ceil_div, dim
 from tfa_ext.compute.random_stream import sort_keys
@@ -76,6 +77,15 @@ def pick(nest: Any, rows: tf.Tensor) -> Any:
 def pick_weights(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """Like `pick`, with zero for padding."""
     return tf.where(tf.reshape(rows, [-1]) == NO_ROW, 0.0, pick(weights, rows))
+
+
+def transition_weights(experience: Trajectory, weights: tf.Tensor | None) -> tf.Tensor:
+    """`[B, T]`: any `weights` given for rows or environments, and zero between two episodes."""
+    result = tf.cast(~experience.is_boundary(), tf.float32)
+    if weights is not None:
+        weights = tf.cast(weights, tf.float32)
+        result *= weights[:, None] if weights.shape.rank == 1 else weights
+    return result[:, :-1]
 
 
 def only(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -1,10 +1,12 @@
 """Standardises the float inputs of a network."""
 
+from typing import Any
+
 import tensorflow as tf
 from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext import specs
-from tfa_ext.normalization.moments import Moments, MomentSums
+from tfa_ext.normalization.moments import Moments
 from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.state import nest_state
 
@@ -35,11 +37,16 @@ class ObservationNormalizer(tf.Module):
             for index, leaf in enumerate(tf.nest.flatten(output_spec))
             if index in images or (limit is not None and leaf.dtype == tf.float32)
         }
+        self._scenes = {
+            str(i): pixels.make_scenes(leaves[i]) for i in images if pixels and pixels.scenes > 1
+        }
 
     def __call__(self, observation: NestedTensor) -> NestedTensor:
         leaves = self._reduce(observation)
         for key, moments in self._moments.items():
             index = int(key)
+            if key in self._scenes:
+                leaves[index] = self._scenes[key].without_background(leaves[index])
             if self._pixels and self._reduced_spec(index):
                 leaves[index] = moments.standardize(
                     leaves[index], self._pixels.limit, self._pixels.floor
@@ -52,17 +59,27 @@ class ObservationNormalizer(tf.Module):
         """How many of the newest frames it reads of the stack in a leaf. None is all."""
         return self._pixels.frames if self._pixels and self._reduced_spec(index) else None
 
-    def sums(self, observation: NestedTensor, included: tf.Tensor) -> dict[str, MomentSums]:
+    def sums(self, observation: NestedTensor, included: tf.Tensor) -> dict[str, Any]:
         """Mergeable sums over the rows of one chunk where `included` is true."""
         leaves = self._reduce(observation)
-        return {key: m.sums(leaves[int(key)], included) for key, m in self._moments.items()}
-
-    def merge(self, sums: dict[str, MomentSums]) -> None:
+        sums: dict[str, Any] = {}
         for key, moments in self._moments.items():
-            moments.merge(sums[key])
+            values, rows = leaves[int(key)], included
+            if key in self._scenes:
+                sums[f"scenes_{key}"], rows = self._scenes[key].sums(values, included)
+                values = self._scenes[key].without_background(values)
+            sums[key] = moments.sums(values, rows)
+        return sums
+
+    def merge(self, sums: dict[str, Any]) -> None:
+        for key, part in self._parts().items():
+            part.merge(sums[key])
 
     def state_variables(self) -> dict[str, tf.Variable]:
-        return nest_state(**self._moments)
+        return nest_state(**self._parts())
+
+    def _parts(self) -> dict[str, Any]:
+        return {**self._moments, **{f"scenes_{key}": each for key, each in self._scenes.items()}}
 
     def _reduce(self, observation: NestedTensor) -> list[tf.Tensor]:
         leaves = tf.nest.flatten(observation)

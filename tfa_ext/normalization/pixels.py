@@ -1,9 +1,11 @@
 """Standardised pixels: what a policy sees in place of images divided by 255."""
 
 import gin
+import numpy as np
 import tensorflow as tf
 
 from tfa_ext import errors, specs
+from tfa_ext.normalization.scenes import Scenes
 
 
 @gin.configurable(module="tfa_ext")
@@ -18,6 +20,8 @@ class StandardizedPixels:
         frames: How many of the stacked frames to keep, newest last. None keeps all.
         floor: Grey levels added to σ, so that a pixel that barely changes stays near zero.
         warm_up_steps: Random steps, over all environments, that a run takes first to warm μ and σ.
+        scenes: How many screens, such as a game's rooms, may have a background of their own, which
+            is taken off before standardising. With 1, μ is the only background.
     """
 
     limit = 5.0
@@ -28,6 +32,7 @@ class StandardizedPixels:
         frames: int | None = None,
         floor: float = 8.0,
         warm_up_steps: int = 4096,
+        scenes: int = 1,
     ) -> None:
         self._pool = errors.check_int("StandardizedPixels.pool", pool)
         if frames is not None:
@@ -35,6 +40,7 @@ class StandardizedPixels:
         self.frames = frames
         self.floor = errors.check_float("StandardizedPixels.floor", floor, low_open=True)
         self.warm_up_steps = errors.check_int("StandardizedPixels.warm_up_steps", warm_up_steps, 0)
+        self.scenes = errors.check_int("StandardizedPixels.scenes", scenes)
 
     def reduced_spec(self, image: tf.TensorSpec) -> tf.TensorSpec:
         """What the network gets in place of an image leaf."""
@@ -47,6 +53,22 @@ class StandardizedPixels:
             raise errors.refuse("StandardizedPixels.frames", self.frames, wanted)
         kept = channels // depth * (self.frames or depth)
         return tf.TensorSpec([height // self._pool, width // self._pool, kept], tf.float32)
+
+    def make_scenes(self, image: tf.TensorSpec) -> Scenes:
+        """The trace of a white background is the floor, so no trace is above one deviation."""
+        depth = self.frames or specs.stack_depth(image)
+        return Scenes(self.scenes, self.reduced_spec(image).shape, depth, self.floor / 255)
+
+    def shrink(self, images: np.ndarray) -> np.ndarray:
+        """Pools uint8 `[..., H, W, C]` for storing, and rounds the means to whole grey levels."""
+        pool = self._pool
+        bands = sum(images[..., row::pool, :, :].astype(np.uint32) for row in range(pool))
+        totals = sum(np.asarray(bands)[..., column::pool, :] for column in range(pool))
+        return np.asarray((totals + pool**2 // 2) // pool**2, np.uint8)
+
+    def enlarge(self, images: np.ndarray) -> np.ndarray:
+        """Frames of the full size, which pool to the `images` that `shrink` gave."""
+        return images.repeat(self._pool, -2).repeat(self._pool, -3)
 
     def reduce(self, images: tf.Tensor, reduced: tf.TensorSpec) -> tf.Tensor:
         """From uint8 `[..., H, W, C]` to the `reduced` spec, still on the scale of 0 to 255."""

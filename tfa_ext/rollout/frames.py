@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -39,6 +40,16 @@ def gather_newest(leaf: Any, rows: tf.Tensor, depth: int) -> tf.Tensor:
         with on_host():
             return tf.gather(leaf.frames, gather_rows(leaf.index, rows)[:, -1])
     return newest_frame(gather_rows(leaf, rows), depth)
+
+
+def column_of(leaf: Any, t: int, channels: int | None = None) -> np.ndarray:
+    """A copy of column t of an eager leaf, or of its last `channels`. NumPy is quicker than ops."""
+    if isinstance(leaf, StackedFrames):
+        frames, index = np.asarray(leaf.frames), np.asarray(leaf.index)[:, t]
+        count = channels // frames.shape[-1] if channels else index.shape[1]
+        return np.concatenate(frames[index[:, -count:].T], -1)
+    column = np.asarray(leaf)[:, t]
+    return (column[..., -channels:] if channels else column).copy()
 
 
 def drop_older(leaf: Any, count: int | None) -> Any:

@@ -66,11 +66,14 @@ def main(arguments: list) -> None:
         install("report,sweep,cuda" if has_nvidia_driver() else "report,sweep")
         become([PYTHON, "-m", "tfa_ext", *arguments])
     install("test")
-    for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
-        check([PYTHON, "-m", *tool])
     os.chdir(ROOT)
     # The tests start TensorFlow dozens of times, which takes far longer without cached bytecode.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # Collecting the tests fills that cache, on the core that mypy leaves idle.
+    collect = [PYTHON, "-m", "pytest", "--collect-only", *arguments[1:]]
+    with subprocess.Popen(collect, stdout=subprocess.DEVNULL):  # the real run reports any error
+        for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
+            check([PYTHON, "-m", *tool])
     workers = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
     become([PYTHON, "-m", "pytest", *workers, *arguments[1:]])
 

@@ -347,7 +347,7 @@ CLAIMS = {
     "montezuma_long": [
         Task(
             "Montezuma's Revenge",
-            {"The preset": preset("rnd/montezuma_long")},
+            {"The preset": MONTEZUMA},
             threshold=2500,
             steps=10_000_000,
             episodes=0,
@@ -365,7 +365,7 @@ CLAIMS = {
             threshold=200,
             steps=3_000_000,
             episodes=0,
-            seeds=(11, 12),
+            seeds=(12, 13),
             stops_at_threshold=True,
         )
     ],

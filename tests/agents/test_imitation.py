@@ -21,7 +21,7 @@ def slow_clips(outcomes, length, gamma):
     for end, env in np.argwhere(outcomes.reward.T > 0):
         clip, total = {}, min(outcomes.value_after[env, end], 0)
         for t in range(end, max(end - length, -1), -1):
-            if t < end and outcomes.is_first[env, t + 1]:
+            if t < end and (outcomes.reward[env, t] > 0 or outcomes.is_first[env, t + 1]):
                 break
             total = outcomes.reward[env, t] + gamma * total
             clip[env, t] = (total, max(total - outcomes.value[env, t], 0))
@@ -44,7 +44,7 @@ def test_the_clips_with_the_largest_gaps_are_kept_and_drawn_by_their_gaps(seed):
     assert len(ranked) > 4
     expected = np.array([(*step, *pair) for clip in ranked[-4:] for step, pair in clip.items()])
     batch = clips.sample(20_000, rng)
-    drawn = np.column_stack([batch.fields[0], batch.returns])  # clips may share steps
+    drawn = np.column_stack([batch.fields[0], batch.returns])
     matches = np.isclose(drawn[:, None], expected[:, :3], atol=1e-5).all(2)
     assert (matches.sum(1) == 1).all()
     np.testing.assert_allclose(matches.mean(0), expected[:, 3] / expected[:, 3].sum(), atol=0.01)

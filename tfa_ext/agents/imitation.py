@@ -29,7 +29,7 @@ class SelfImitation:
 
     Args:
         clips: How many ways to a reward are kept. Those with the least left to learn give way.
-        clip_length: The most steps before a reward that are kept.
+        clip_length: The most steps before a reward that are kept. A long clip is mostly wandering.
         batch_size: The steps that are replayed after each update, drawn in proportion to R − V.
         value_coefficient: The weight of (R − V)². With a large one, the critic learns the clips by
             heart, which ends the imitation before the policy has gained from it.
@@ -38,8 +38,8 @@ class SelfImitation:
     def __init__(
         self,
         *,
-        clips: int = 32,
-        clip_length: int = 512,
+        clips: int = 64,
+        clip_length: int = 128,
         batch_size: int = 256,
         value_coefficient: float = 0.03,
     ) -> None:

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
 
 class Clips:
-    """A clip is the last `length` steps of an episode before a positive reward.
+    """A clip is the last `length` steps before a positive reward, back to the one before it.
 
     A step's gap is how far its return is above the critic's value. A new clip takes the place of
     the one with the least total gap, if its own is larger. `fields` are examples of the arrays that
@@ -59,6 +59,7 @@ class Clips:
             self._ages = np.minimum(self._ages + 1, self._length)
             for env in np.flatnonzero((outcomes.reward[:, t] > 0) & (outcomes.weight[:, t] > 0)):
                 self._offer(env, outcomes.value_after[env, t])
+                self._ages[env] = 0
 
     def sample(self, size: int, rng: np.random.Generator) -> Batch:
         """Draws steps in proportion to their gaps."""

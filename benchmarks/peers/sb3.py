@@ -39,10 +39,13 @@ class NativeAtari(VecEnv):
     def get_attr(self, attr_name: str, indices: Any = None) -> list[None]:
         return [None] * self.num_envs
 
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs
+
     def _not_needed(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    close = set_attr = env_method = env_is_wrapped = _not_needed
+    close = set_attr = env_method = _not_needed
 
 
 class NarrowCnn(BaseFeaturesExtractor):

@@ -1,6 +1,6 @@
 """Self-imitation (Oh et al. 2018), on the steps that led up to rewards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gin
@@ -12,7 +12,7 @@ from tfa_ext import errors, specs
 from tfa_ext.agents import losses
 from tfa_ext.agents.actor_critic import ActorCriticAgent
 from tfa_ext.compute import minibatches
-from tfa_ext.compute.executor import Metrics
+from tfa_ext.compute.executor import Metrics, in_python
 from tfa_ext.compute.first_order import gradients_of
 from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.replay.clips import Clips, Outcomes
@@ -89,13 +89,13 @@ class Imitator:
         seed, outcomes = executor.call(self._outcomes, experience, weights)
         forms = [form.replayed_spec for form in self._forms]
         per_step = [tf.TensorSpec([], kind) for kind in (tf.int64, tf.float32, tf.float32)]
-        places, *batch = _in_python(
+        places, *batch = in_python(
             self._store_and_sample,
             (seed, outcomes, experience.observation, experience.action),
             [tf.TensorSpec([1, size, *x.shape], x.dtype) for x in (*per_step, *forms)],
         )
         gaps = executor.map(self._gaps, rows, batch)
-        _in_python(self._revise, (places, gaps), [])
+        in_python(self._revise, (places, gaps), [])
         gradients, sums = executor.sum(self._gradient_sums, rows, batch)
         return executor.call(self._step, gradients, sums)
 
@@ -179,17 +179,3 @@ class _Form:
 
     def replayed(self, stored: np.ndarray) -> np.ndarray:
         return self._pixels.enlarge(stored) if self._pixels else stored
-
-
-def _in_python(
-    function: Callable[..., list[np.ndarray]], arguments: Any, returned: Sequence[tf.TensorSpec]
-) -> list[tf.Tensor]:
-    """Calls `function` on eager tensors, now or whenever the graph that is being built runs."""
-    if tf.executing_eagerly():
-        return [tf.constant(result) for result in function(*arguments)]
-    results = tf.py_function(
-        lambda *leaves: function(*tf.nest.pack_sequence_as(arguments, leaves, True)),
-        tf.nest.flatten(arguments, expand_composites=True),
-        [spec.dtype for spec in returned],
-    )
-    return [tf.ensure_shape(results[i], spec.shape) for i, spec in enumerate(returned)]

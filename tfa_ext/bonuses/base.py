@@ -11,7 +11,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedArray, NestedTensorSpec
 
 from tfa_ext import errors, state
-from tfa_ext.compute.executor import Executor, dim
+from tfa_ext.compute.executor import Executor, dim, in_python
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.networks.footprint import Footprint
 from tfa_ext.normalization.returns import ReturnScaler
@@ -195,23 +195,18 @@ class Bonus(tf.Module):
             experience.step_type, experience.observation, (), (), (), experience.reward, ()
         )
 
-        def run(*leaves: tf.Tensor) -> np.ndarray:
-            rollout = tf.nest.pack_sequence_as(given, leaves, expand_composites=True)
+        def run(rollout: Trajectory) -> list[np.ndarray]:
             if learn:
-                return self._walk(rollout, self._episodes)
+                return [self._walk(rollout, self._episodes)]
             own = state.own_state(self)
             before = {name: np.array(value.numpy()) for name, value in own.items()}
             try:
-                return self._walk(rollout, self._episodes.for_looking())
+                return [self._walk(rollout, self._episodes.for_looking())]
             finally:
                 for name, value in own.items():
                     value.assign(before[name])
 
-        leaves = tf.nest.flatten(given, expand_composites=True)
-        if tf.executing_eagerly():
-            return tf.constant(run(*leaves))
-        raw = tf.py_function(run, leaves, tf.float32)
-        return tf.ensure_shape(raw, experience.step_type[:, :-1].shape)
+        return in_python(run, [given], [tf.TensorSpec(experience.step_type[:, :-1].shape)])[0]
 
     def _walk(self, experience: Trajectory, episodes: "_Episodes") -> np.ndarray:
         step_type, reward = experience.step_type.numpy(), experience.reward.numpy()

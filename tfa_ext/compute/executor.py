@@ -5,9 +5,10 @@ so can handle a signal between any two. Called under `tf.function`, the same cod
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
@@ -51,6 +52,20 @@ def repeat(
         parallel_iterations=1,  # more would hold several chunks in memory at once
     )
     return loop[1]
+
+
+def in_python(
+    function: Callable[..., list[np.ndarray]], arguments: Any, returned: Sequence[tf.TensorSpec]
+) -> list[tf.Tensor]:
+    """Calls `function` on eager tensors, now or whenever the graph that is being built runs."""
+    if tf.executing_eagerly():
+        return [tf.constant(result) for result in function(*arguments)]
+    results = tf.py_function(
+        lambda *leaves: function(*tf.nest.pack_sequence_as(arguments, leaves, True)),
+        tf.nest.flatten(arguments, expand_composites=True),
+        [spec.dtype for spec in returned],
+    )
+    return [tf.ensure_shape(results[i], spec.shape) for i, spec in enumerate(returned)]
 
 
 def dim(tensor: tf.Tensor, axis: int) -> Size:

@@ -352,6 +352,7 @@ CLAIMS = {
             steps=10_000_000,
             episodes=0,
             seeds=(11,),
+            threads=2,
             replays=20,
         )
     ],

@@ -1,4 +1,4 @@
-"""Has the sweep's pool train the jobs, one thread each, and keeps their learning curves."""
+"""Has the sweep's pool train the jobs, and keeps their learning curves."""
 
 import argparse
 import re
@@ -26,7 +26,7 @@ _MAZES_SIDE_BY_SIDE = 64  # in rnd/minigrid_hard.gin
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="", help="train only what has this in its name")
     parser.add_argument("--runs", type=Path, default=Path("runs/learning"))
-    parser.add_argument("--jobs", type=int, default=limits.cpu_limit(), help="runs side by side")
+    parser.add_argument("--jobs", type=int, default=limits.cpu_limit(), help="cores to use")
     parser.add_argument("--peers", type=Path, default=harness.PEERS)
 
 
@@ -34,13 +34,13 @@ def bindings(job: Job) -> list[str]:
     task = job.task
     settings = {
         "random_seed": job.seed,
-        "num_threads": 1,  # the thread count changes rounding, and so a seed's result
+        "num_threads": task.threads,
         "num_environment_steps": task.steps,
         "eval_interval_steps": task.interval,
         "num_eval_episodes": task.episodes,
     }
     given = [f"train_eval.{name}={value}" for name, value in settings.items() if value is not None]
-    return [*job.arm.bindings, *given, "load_environment.num_threads=1"]
+    return [*job.arm.bindings, *given, f"load_environment.num_threads={task.threads}"]
 
 
 def peer_command(job: Job, peers: Path) -> list[str]:
@@ -71,7 +71,9 @@ def train(
         reached = steps_to_threshold(curve, job.task.threshold)
         print(f"{job.name}: ends at {curve['return'][-1]}, threshold at {reached}", flush=True)
 
-    with pool.Pool(options.jobs, limits.memory_limit().usable, threads=1) as ours:
+    (threads,) = {job.task.threads for job in folders.values()} or {1}  # a pool has one count
+    size = max(1, options.jobs // threads)
+    with pool.Pool(size, limits.memory_limit().usable, threads) as ours:
         for folder, job in folders.items():
             if job.arm.gin_files:
                 ours.add(pool.Job(folder, arguments(job)))

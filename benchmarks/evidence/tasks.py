@@ -29,6 +29,7 @@ class Task:
     interval: int | None = None  # steps between evaluations
     episodes: int | None = 16  # in an evaluation; with 0, curves show the training return
     seeds: tuple[int, ...] = SEEDS
+    threads: int = 1  # fixed, because the count changes rounding, and so a seed's result
     stops_at_threshold: bool = False
     stops_after: int | None = None  # steps; unlike `steps`, it leaves the rate's schedule alone
     replays: int = 0  # episodes that the last policy plays on one emulator, to count its rooms

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _ROOM, _X, _Y = 3, 42, 43  # addresses in the RAM of Montezuma's Revenge
 _SETTLED = 8  # steps in a room by which the screen surely shows it
+_INDOORS = range(11, 152)  # columns clear of the doorways at the sides of the screen
 _TILE = 32  # pixels in a side of a MiniGrid cell
 _MOST_MAZES, _COLUMNS, _SIDE, _CAPTION = 6, 3, 420, 28
 _MARK, _PAPER, _INK = (255, 225, 0), (255, 255, 255), (40, 40, 40)
@@ -48,9 +49,11 @@ class Routes:
             room, point = int(ram[_ROOM]), (int(ram[_X]) + 4, 320 - int(ram[_Y]))
             self._stay = self._stay + 1 if room == self._room else 0
             self._room, place = room, self._place(room, f"room {room}")
-            if self._stay:  # the RAM has the new room before it has the place in that room
+            # The RAM has a new room before it has the place in that room. In a doorway the player
+            # can change rooms at every step, so the place may belong to either.
+            if self._stay and point[0] in _INDOORS:
                 place.points.add(point)
-            if place.stay < self._stay <= _SETTLED:  # and before the screen shows it
+            if place.stay < self._stay <= _SETTLED:  # the screen shows a new room late too
                 place.background, place.stay = self._viewer.render(), self._stay
         elif self._is_maze and self._episodes <= _MOST_MAZES and (cell := self._viewer.maze_cell()):
             point = (cell[0] * _TILE + _TILE // 2, cell[1] * _TILE + _TILE // 2)

@@ -109,13 +109,16 @@ class Executor:
         phases.poll()
         return self._functions[key](*args)
 
-    def fused(self, stage: Callable[..., Any], experience: Trajectory, *args: Any) -> Any:
-        """Runs `stage(experience, *args)` as one XLA call if it is small, else piece by piece."""
+    def fused(self, stage: Callable[..., Any], samples: Trajectory | tf.Tensor, *args: Any) -> Any:
+        """Runs `stage(samples, *args)` as one XLA call if it is small, else piece by piece.
+
+        `samples` is a trajectory, or rows of one.
+        """
         if tf.executing_eagerly() and self.suits_xla:
-            samples = experience.step_type.shape.num_elements()
-            if samples * self.work_per_sample < _FUSED_WORK:
-                return self.call(stage, experience, *args, use_xla=True)
-        return stage(experience, *args)
+            rows = samples.step_type if isinstance(samples, Trajectory) else samples
+            if rows.shape.num_elements() * self.work_per_sample < _FUSED_WORK:
+                return self.call(stage, samples, *args, use_xla=True)
+        return stage(samples, *args)
 
     def sum(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> Any:
         """Adds up `piece(chunk of rows, *args)` over all chunks and workers.

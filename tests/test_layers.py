@@ -28,6 +28,7 @@ LAYERS = [
     "_startup",
     "algorithms",
     "configuration",
+    "run_folder.migrations",
     "supervision",
     "compat",
     "xla_cache",
@@ -46,16 +47,23 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def layer_of(parts):
+    """A module that is listed by itself is a layer of its own."""
+    module = ".".join(parts[:2])
+    return module if module in LAYERS else parts[0]
+
+
 def test_imports_point_downwards():
     for path in PACKAGE.rglob("*.py"):
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        layer = layer_of(path.relative_to(PACKAGE).with_suffix("").parts)
         if not layer.startswith("__"):
-            used = {name.split(".")[1] for name in imports(path) if name.startswith("tfa_ext.")}
+            ours = [name for name in imports(path) if name.startswith("tfa_ext.")]
+            used = {layer_of(name.split(".")[1:]) for name in ours}
             assert used <= set(LAYERS[LAYERS.index(layer) :]), path
 
 
-def test_supervision_imports_no_tensorflow():
-    for path in (PACKAGE / "supervision").rglob("*.py"):
+def test_supervision_and_migrations_import_no_tensorflow():
+    for path in [*(PACKAGE / "supervision").rglob("*.py"), PACKAGE / "run_folder/migrations.py"]:
         assert not [name for name in imports(path) if name.startswith(("tensorflow", "tf_"))], path
 
 

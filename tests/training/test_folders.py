@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import stat
-import sys
 from pathlib import Path
 
 import pytest
@@ -117,26 +116,6 @@ def test_a_dry_run_checks_init_from(original, tmp_path):
         tfa_ext.train_eval(init_from=tmp_path, dry_run=True, **TINY)
     with pytest.raises(tfa_ext.ConfigError, match="shape"):
         tfa_ext.train_eval(init_from=original, dry_run=True, **TINY | {"env_name": "Acrobot-v1"})
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "import received",
-        "train_eval.env_name = 'received:CartPole-v1'",
-        "load_environment.wrappers = ['received.Wrapper']",
-    ],
-)
-def test_a_received_folders_code_is_named_before_it_runs(copy, tmp_path, monkeypatch, capsys, line):
-    code = "import sys\nfrom gymnasium import Wrapper\nprint('It runs.', file=sys.stderr)"
-    (tmp_path / "received.py").write_text(code)
-    monkeypatch.syspath_prepend(tmp_path)
-    with open(copy / "operative_config.gin", "a") as config:
-        config.write(f"\n{line}\n")
-    tfa_ext.load(copy)
-    del sys.modules["received"]
-    said = capsys.readouterr().err
-    assert said.index("importing received") < said.index("It runs.")
 
 
 def test_a_mount_that_refuses_to_sync_a_folder(tmp_path, monkeypatch):

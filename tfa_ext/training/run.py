@@ -95,7 +95,7 @@ class Run:
         return values
 
     def rehearse(self) -> None:
-        """The end of a dry run: checks `init_from`, and shows the protocol and unused bindings."""
+        """The end of a dry run: checks `init_from`, and shows the protocol."""
         root = self.settings.root_dir
         if not (root and Checkpoints(root / "checkpoints").exist()):
             self._start_from_other_run(self.settings_in_force())
@@ -155,8 +155,6 @@ class Run:
                 "MiniGrid trains faster in EnvPool. Run `pip install envpool`, and add "
                 "--gin_param=\"load_environment.backend='envpool'\"."
             )
-        for binding in self._bindings.unused():
-            console.warn(f"Warning: this run never uses {binding}")
 
     def _announce(self) -> None:
         settings, chosen = self.settings, self._hardware

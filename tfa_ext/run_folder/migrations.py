@@ -1,0 +1,130 @@
+"""Upgrades what earlier releases stored, as it is read. Nothing else knows of old formats.
+
+A stored run keeps the behaviour that its weights were trained with. So a new default that changes
+training needs an entry in `FORMER_BEHAVIOUR`, and a changed name in `state_variables()` a step in
+`upgrade_state`. tests/training/test_stored_runs.py opens a stored run of each format.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfa_ext import console
+from tfa_ext.errors import ConfigError
+
+FORMAT_VERSION = 3
+FORMAT_LINE = f"# Format: {FORMAT_VERSION}\n"
+"""The first line of a saved configuration."""
+
+# By the last format that lacks them: settings, with the value that does what that format did.
+FORMER_BEHAVIOUR = {
+    1: {
+        "ActorCriticNetwork.balance_fields": "False",
+        "Preprocessing.call_action_masks": "False",
+        "Preprocessing.one_hot_grids": "False",
+    },
+}
+_RETIRED = ("collect_episodes_per_iteration", "replay_buffer_capacity", "norm_init_episodes")
+
+_Arrays = dict[str, Any]  # each value has a `shape`, and `np.asarray` reads it
+
+
+def config_format(text: str) -> int:
+    """The format of a saved configuration, which its comments tell."""
+    stated = re.search(r"^# Format:(.*)", text, re.M)
+    if stated is None:
+        return 2 if re.search(r"^# Presets:", text, re.M) else 1
+    if not stated[1].strip().isdecimal():
+        raise ConfigError(f"`{stated[0].strip()}` names no format. Restore that line as it was.")
+    return _readable(int(stated[1]), "saved configuration")
+
+
+def upgrade_settings(settings: Mapping[str, str], version: int) -> dict[str, str]:
+    """Today's form of a run's settings, each of which is the text of a gin value."""
+    settings = dict(settings)
+    owners = {name.rpartition(".")[0] for name in settings}
+    for lacking, former in FORMER_BEHAVIOUR.items():
+        if version <= lacking:
+            used = {name: x for name, x in former.items() if name.rpartition(".")[0] in owners}
+            settings = used | settings
+    if version < 3:
+        settings = _settings_to_3(settings)
+    return settings
+
+
+def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
+    """Upgrades a checkpoint's header. Its `format_version` stays, for `upgrade_state`."""
+    version = _readable(header["format_version"], "checkpoint")
+    upgraded = dict(header, settings=upgrade_settings(header["settings"], version))
+    if version < 3:
+        budget = float(header["settings"]["train_eval.num_environment_steps"])
+        progress = min(1.0, header["counters"]["env_steps"] / budget)
+        upgraded["counters"] = header["counters"] | {"progress": progress}
+        upgraded |= {"task": None, "changes": []}
+    return upgraded
+
+
+def upgrade_state(
+    version: int, stored: Mapping[str, Any], fresh: Mapping[str, Any], settings: Mapping[str, str]
+) -> _Arrays:
+    """Returns a checkpoint's arrays under this release's names.
+
+    Args:
+        version: The checkpoint's format.
+        stored: Its arrays.
+        fresh: The `state_variables()` of a new agent, for what the format did not store.
+        settings: The text of each setting in its header.
+    """
+    arrays = dict(stored)
+    if version < 2:
+        arrays = _state_to_2(arrays, fresh)
+    if version < 3:
+        arrays = _state_to_3(arrays, fresh, settings)
+    return arrays
+
+
+def _settings_to_3(settings: dict[str, str]) -> dict[str, str]:
+    settings = {
+        _without_old_module(name): _without_old_module(text) if "@" in text else text
+        for name, text in settings.items()
+        if name.rpartition("train_eval.")[2] not in _RETIRED
+    }
+    if settings.get("RndPpoAgent.use_rnd") == "False":  # any bonus that was named was left out
+        settings["RndPpoAgent.bonus"] = "None"
+    return settings
+
+
+def _without_old_module(text: str) -> str:
+    return re.sub(r"(tfa_ext\.)?(agents\.)?rnd_bonus\.RndBonus", "RndBonus", text)
+
+
+def _state_to_2(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:
+    """Format 1 did not store what a user's subclass adds."""
+    added = [name for name in fresh if "own" in name.split("/")]
+    return {name: fresh[name].numpy() for name in added} | arrays
+
+
+def _state_to_3(arrays: _Arrays, fresh: Mapping[str, Any], settings: Mapping[str, str]) -> _Arrays:
+    return _with_kronecker_factors(arrays, fresh)
+
+
+def _with_kronecker_factors(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:
+    """K-FAC once gave some layers diagonal factors, which are of no use to it now."""
+    if not ("optimizer/factor_updates" in arrays and "optimizer/replanned/factor_updates" in fresh):
+        return arrays
+    console.warn(
+        "Notice: this checkpoint has diagonal factors for layers that now get Kronecker factors, "
+        "so K-FAC estimates its factors anew. The weights are as they were."
+    )
+    dropped = {name for name in arrays if name.startswith("optimizer/") and name not in fresh}
+    anew = {name: x.numpy() for name, x in fresh.items() if name.startswith("optimizer/")}
+    return anew | {name: x for name, x in arrays.items() if name not in dropped}
+
+
+def _readable(version: int, what: str) -> int:
+    if version > FORMAT_VERSION:
+        raise ConfigError(
+            f"This {what} has format {version}, and this tfa_ext reads up to {FORMAT_VERSION}. "
+            "Upgrade tfa_ext."
+        )
+    return version

@@ -1,6 +1,7 @@
-"""Turns one recorded forward pass into sums of Fisher factors."""
+"""Turns one recorded forward pass into gradients and sums of Fisher factors."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import tensorflow as tf
 
@@ -10,8 +11,51 @@ from tfa_ext.kfac.capture import Call, kernel_of
 from tfa_ext.kfac.plan import Plan
 
 
+@dataclass(frozen=True)
+class Recording:
+    """A forward pass: its persistent tape, and the calls of the plan's layers."""
+
+    plan: Plan
+    tape: tf.GradientTape
+    calls: Mapping[int, Sequence[Call]]
+    first_seed: tf.Tensor
+
+    def gradients(self, loss: tf.Tensor) -> list[tf.Tensor]:
+        """Dense, for each of the plan's variables."""
+        gradients = self.tape.gradient(loss, self.plan.variables)
+        pairs = zip(gradients, self.plan.variables, strict=True)
+        require_gradients([variable for gradient, variable in pairs if gradient is None])
+        return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    def factor_sums(
+        self,
+        log_likelihood: tf.Tensor,
+        weights: tf.Tensor | None = None,
+        seeds: tf.Tensor | None = None,
+    ) -> dict[str, tf.Tensor]:
+        """Returns `count` and every factor's sum over the samples whose weight is not zero.
+
+        Args:
+          log_likelihood: Of labels sampled from the model, [N].
+          weights: [N], or None for all ones.
+          seeds: [N], which choose each sample's patches. None counts up from `first_seed`.
+        """
+        seeds = self.first_seed if seeds is None else tf.cast(seeds, tf.int32)
+        return _sum_factors(self.plan, self.tape, self.calls, log_likelihood, weights, seeds)
+
+
+def require_gradients(missing: Sequence[tf.Variable]) -> None:
+    """Refuses the variables that have none."""
+    if missing:
+        raise ConfigError(
+            f"Kfac has no gradient for {', '.join(variable.name for variable in missing)}. Make "
+            "the loss depend on every trainable variable, or freeze the unused ones before "
+            "building Kfac."
+        )
+
+
 @tf.autograph.experimental.do_not_convert
-def sum_factors(
+def _sum_factors(
     plan: Plan,
     tape: tf.GradientTape,
     calls: Mapping[int, Sequence[Call]],
@@ -19,16 +63,6 @@ def sum_factors(
     weights: tf.Tensor | None,
     seeds: tf.Tensor,
 ) -> dict[str, tf.Tensor]:
-    """Returns `count` and every factor's sum over the samples whose weight is not zero.
-
-    Args:
-      plan: The blocks.
-      tape: A persistent tape that recorded the forward pass.
-      calls: The layers' calls in that pass.
-      log_likelihood: Of labels sampled from the model, [N].
-      weights: 0 or 1 for each sample, [N], or None for all ones.
-      seeds: Choose each sample's patches. Either [N], or a scalar that they count up from.
-    """
     if not tf.is_tensor(log_likelihood) or log_likelihood.shape.rank not in (1, None):
         raise ConfigError(
             "Kfac needs one log-likelihood per sample, a tensor of shape [N], and got "

@@ -1,30 +1,30 @@
 """The K-FAC optimiser."""
 
+import contextlib
+import functools
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gin
 import tensorflow as tf
 
 from tfa_ext import console
+from tfa_ext.compute.executor import Executor
 from tfa_ext.errors import ConfigError, TrainingError, check_choice, check_float, check_int
 from tfa_ext.kfac import inverses, trust_region
 from tfa_ext.kfac.capture import record_calls
-from tfa_ext.kfac.fisher import sum_factors
-from tfa_ext.kfac.plan import Limits, make_plan, state_shapes
+from tfa_ext.kfac.fisher import Recording, require_gradients
+from tfa_ext.kfac.plan import Limits, make_plan
+from tfa_ext.kfac.state import by_plain_name, create_state
+from tfa_ext.kfac.stepping import Stepper
 from tfa_ext.kfac.trust_region import dot
-from tfa_ext.state import REPLANNED
+from tfa_ext.optimizers.interface import Batch, Objective, Step
 from tfa_ext.supervision.memory.usage import require_memory
 
 _COLD_GRADIENT_NORM = 0.5
 _MAX_FAILURES_IN_A_ROW = 10
 _SEED_STRIDE = 1_000_003  # between the default patch seeds of successive updates
-_COUNTERS = (
-    *("step", "factor_updates", "refreshes", "skipped_steps", "skipped_factor_updates"),
-    *("step_streak", "step_culprit", "factor_streak", "factor_culprit"),
-)
-_OF_ANY_PLAN = ("step", "learning_rate_scale", "skipped_steps", "skipped_factor_updates")
 
 # AutoGraph has nothing to do in the optimiser's own code, and would make tracing slow.
 _plain_python = tf.autograph.experimental.do_not_convert
@@ -38,7 +38,8 @@ class Kfac(tf.Module):
     `apply_gradients` and `raise_if_failing`, which a caller that works in chunks or on several
     devices runs in that order. Under `tf.distribute`, `factor_sums` runs in each replica and the
     others run in cross-replica context on reduced tensors. `correct_step` and `resize_step` then
-    fit the step to the KL that it really caused. A Kfac is also an optimiser for `Model.compile`.
+    fit the step to the KL that it really caused. `step` does all of that for the agents. A Kfac is
+    also an optimiser for the `compile` of the Keras model that it was made from.
 
     Args:
       model: A built Keras 2 model or layer, a TF-Agents network, or a list of these and of
@@ -56,6 +57,8 @@ class Kfac(tf.Module):
       patches_per_sample: Patches of each image that enter a convolution's input factor.
       input_spec: `tf.TensorSpec`s of one sample, for a model that has not recorded its input.
     """
+
+    suits_xla = False  # a step's decompositions and skips have shapes and branches of their own
 
     def __init__(
         self,
@@ -101,7 +104,8 @@ class Kfac(tf.Module):
             if block.fallback_reason:
                 console.warn(f"K-FAC trains {block.name} with a {block}.")
         # The keys of this attribute are those of users' `tf.train.Checkpoint` files.
-        self._state = {self._stored_name(k): v for k, v in self._create_state().items()}
+        self._state = create_state(self._plan)
+        self._stepper = functools.cache(functools.partial(Stepper, self))
         self._settings = types.SimpleNamespace(
             learning_rate=learning_rate,
             damping=self._damping,
@@ -124,6 +128,11 @@ class Kfac(tf.Module):
         return self._state["learning_rate_scale"]
 
     @property
+    def trained_variables(self) -> list[tf.Variable]:
+        """The variables that a step moves."""
+        return self._plan.variables
+
+    @property
     def state_bytes(self) -> int:
         """The size of the factors, their eigenbases and the momentum."""
         return self._plan.state_bytes
@@ -140,6 +149,10 @@ class Kfac(tf.Module):
         """Returns the plan: each layer's structure and size, and every fallback."""
         return self._plan.describe()
 
+    def step(self, executor: Executor, objective: Objective, batch: Batch) -> Step:
+        """Takes one step and fits it to its KL: whole, or not at all if it fails or is stopped."""
+        return self._stepper(executor, objective).step(batch)
+
     def minimize(self, fn: Callable[[], tuple[tf.Tensor, tf.Tensor]]) -> dict[str, tf.Tensor]:
         """Makes one update. Returns `loss` and the statistics of `apply_gradients`.
 
@@ -148,20 +161,18 @@ class Kfac(tf.Module):
             labels sampled from the model's own prediction (not the true labels).
         """
         self._refuse_replicas()
-        tape, calls, result = self._record(fn)
+        with self.record() as recording:
+            result = fn()
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ConfigError(
                 "The function given to Kfac.minimize must return (loss, log_likelihood): the mean "
                 "loss, and each sample's log-likelihood of a label drawn from the model."
             )
         loss, log_likelihood = result
-        variables = self._plan.variables
-        gradients = tape.gradient(loss, variables)
-        self.update_factors(
-            sum_factors(self._plan, tape, calls, log_likelihood, None, self._first_seed())
-        )
+        gradients = recording.gradients(loss)
+        self.update_factors(recording.factor_sums(log_likelihood))
         self.refresh_inverses()
-        stats = self.apply_gradients([(gradients[i], v) for i, v in enumerate(variables)])
+        stats = self.apply_gradients(zip(gradients, self.trained_variables, strict=True))
         self.raise_if_failing()
         return {"loss": tf.cast(loss, tf.float32), **stats}
 
@@ -180,9 +191,17 @@ class Kfac(tf.Module):
           sample_seeds: int32 [N], which choose each sample's patches. By default they come from
             the update count and the sample's place in the chunk.
         """
-        tape, calls, log_likelihood = self._record(log_likelihood_fn)
-        seeds = self._first_seed() if sample_seeds is None else tf.cast(sample_seeds, tf.int32)
-        return sum_factors(self._plan, tape, calls, log_likelihood, weights, seeds)
+        with self.record() as recording:
+            log_likelihood = log_likelihood_fn()
+        return recording.factor_sums(log_likelihood, weights, sample_seeds)
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[Recording]:
+        """Records the block's calls of the model, which then give gradients and factors."""
+        layers = [block.layer for block in self._plan.layer_blocks]
+        first_seed = tf.cast(self._held["step"] * _SEED_STRIDE % 2**30, tf.int32)
+        with record_calls(layers) as calls, tf.GradientTape(persistent=True) as tape:
+            yield Recording(self._plan, tape, calls, first_seed)
 
     @_plain_python
     def update_factors(self, sums: Mapping[str, tf.Tensor]) -> None:
@@ -239,11 +258,7 @@ class Kfac(tf.Module):
         self._refuse_replicas()
         state, blocks = self._held, self._plan.blocks
         gradients = self._gradients_by_block(grads_and_vars)
-        step = tf.convert_to_tensor(state["step"])
-        rate = self._learning_rate(step) if callable(self._learning_rate) else self._learning_rate
-        rate = tf.cast(rate, tf.float32) * self.learning_rate_scale
-        oldest = tf.minimum(tf.reduce_min(state["decomposed_at"]), step + 1)  # 0 means never
-        is_warm = (oldest > 0) & (state["factor_updates"] > 0)
+        rate, age, is_warm = self._outlook()
 
         def precondition() -> list[list[tf.Tensor]]:
             pairs = zip(blocks, gradients, strict=True)
@@ -268,17 +283,12 @@ class Kfac(tf.Module):
 
         tf.cond(is_finite, lambda: self._move(directions, scale, rate), skip)
         state["step"].assign_add(1)
-        stats = {
-            "trust_region_scale": scale,
-            "predicted_kl": tf.where(is_warm & is_finite, 0.5 * (scale * rate * length) ** 2, 0.0),
-            "learning_rate": rate,
-            "damping": self._damping,
-            "inverse_age": step + 1 - tf.maximum(oldest, 1),
-            "is_preconditioned": is_warm,
-            "skipped_steps": state["skipped_steps"],
-            "skipped_factor_updates": state["skipped_factor_updates"],
-        }
-        return {name: tf.cast(value, tf.float32) for name, value in stats.items()}
+        predicted_kl = tf.where(is_warm & is_finite, 0.5 * (scale * rate * length) ** 2, 0.0)
+        return self._stats(scale, predicted_kl, rate, age, is_warm)
+
+    def stats_of_no_step(self) -> dict[str, tf.Tensor]:
+        """Like those of `apply_gradients`, for a step of length zero. Writes nothing."""
+        return self._stats(tf.zeros([]), tf.zeros([]), *self._outlook())
 
     @_plain_python
     def correct_step(
@@ -391,32 +401,31 @@ class Kfac(tf.Module):
 
     @property
     def _held(self) -> dict[str, tf.Variable]:
-        return {name.removeprefix(REPLANNED): variable for name, variable in self._state.items()}
+        return by_plain_name(self._state)
 
-    def _stored_name(self, name: str) -> str:
-        is_kept = name in _OF_ANY_PLAN or not self._plan.was_once_diagonal
-        return name if is_kept else REPLANNED + name
+    def _outlook(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The next step's rate, the age of its oldest decomposition, and whether it has all."""
+        state = self._held
+        step = tf.convert_to_tensor(state["step"])
+        rate = self._learning_rate(step) if callable(self._learning_rate) else self._learning_rate
+        rate = tf.cast(rate, tf.float32) * self.learning_rate_scale
+        oldest = tf.minimum(tf.reduce_min(state["decomposed_at"]), step + 1)  # 0 means never
+        return rate, step + 1 - tf.maximum(oldest, 1), (oldest > 0) & (state["factor_updates"] > 0)
 
-    def _create_state(self) -> dict[str, tf.Variable]:
-        jobs = len(inverses.list_jobs(self._plan.layer_blocks))
-        initial = {"learning_rate_scale": tf.ones([])}
-        initial.update({name: tf.zeros([], tf.int64) for name in _COUNTERS})
-        for name in ("decomposed_at", "decomposition_streaks"):
-            initial[name] = tf.zeros([jobs], tf.int64)
-        state = {k: tf.Variable(v, trainable=False, name=f"kfac/{k}") for k, v in initial.items()}
-        for block in self._plan.blocks:
-            for name, shape in state_shapes(block).items():
-                state[name] = tf.Variable(tf.zeros(shape), trainable=False, name=f"kfac/{name}")
-        return state
-
-    def _record(self, fn: Callable[[], Any]) -> tuple[tf.GradientTape, Any, Any]:
-        layers = [block.layer for block in self._plan.layer_blocks]
-        with record_calls(layers) as calls, tf.GradientTape(persistent=True) as tape:
-            result = fn()
-        return tape, calls, result
-
-    def _first_seed(self) -> tf.Tensor:
-        return tf.cast(self._held["step"] * _SEED_STRIDE % 2**30, tf.int32)
+    def _stats(
+        self, scale: tf.Tensor, kl: tf.Tensor, rate: tf.Tensor, age: tf.Tensor, is_warm: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        stats = {
+            "trust_region_scale": scale,
+            "predicted_kl": kl,
+            "learning_rate": rate,
+            "damping": self._damping,
+            "inverse_age": age,
+            "is_preconditioned": is_warm,
+            "skipped_steps": self._held["skipped_steps"],
+            "skipped_factor_updates": self._held["skipped_factor_updates"],
+        }
+        return {name: tf.cast(value, tf.float32) for name, value in stats.items()}
 
     def _gradients_by_block(
         self, grads_and_vars: Iterable[tuple[tf.Tensor, tf.Variable]]
@@ -432,12 +441,7 @@ class Kfac(tf.Module):
             if gradient is not None:
                 dense = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
                 given[id(variable)] = tf.ensure_shape(dense, variable.shape)
-        missing = [variable.name for variable in self._plan.variables if id(variable) not in given]
-        if missing:
-            raise ConfigError(
-                f"Kfac has no gradient for {', '.join(missing)}. Make the loss depend on every "
-                "trainable variable, or freeze the unused ones before building Kfac."
-            )
+        require_gradients([v for v in self._plan.variables if id(v) not in given])
         return [[given[id(v)] for v in block.variables] for block in self._plan.blocks]
 
     def _move(

@@ -21,8 +21,14 @@ from tfa_ext.networks.gru import Gru
 _MAX_BLOCK_SIZE = 256  # of a block-diagonal factor
 _MAX_EXACT_DIAGONAL = 64  # each element costs a pass from the variable to the likelihood
 _FLOAT_BYTES = 4
-_FACTORED_FROM_THE_START = (tf_keras.layers.Dense, Conv2D, tf_keras.layers.Conv2D)
-_FACTORED = (*_FACTORED_FROM_THE_START, tf_keras.layers.Conv1D, tf_keras.layers.Embedding, Gru)
+_FACTORED = (
+    tf_keras.layers.Dense,
+    Conv2D,
+    tf_keras.layers.Conv2D,
+    tf_keras.layers.Conv1D,
+    tf_keras.layers.Embedding,
+    Gru,
+)
 
 
 @dataclass(frozen=True)
@@ -50,11 +56,6 @@ class Plan:
     def layer_blocks(self) -> list[LayerBlock]:
         parts = [block.parts if isinstance(block, GruBlock) else [block] for block in self.blocks]
         return [block for own in parts for block in own if isinstance(block, LayerBlock)]
-
-    @property
-    def was_once_diagonal(self) -> bool:
-        """Whether it has Kronecker factors for a layer that older checkpoints give a diagonal."""
-        return any(not isinstance(b.layer, _FACTORED_FROM_THE_START) for b in self.layer_blocks)
 
     @property
     def diagonal_blocks(self) -> list[DiagonalBlock]:

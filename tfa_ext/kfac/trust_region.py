@@ -6,7 +6,7 @@ import tensorflow as tf
 
 _MOST_GROWTH = 32.0  # a KL a thousand times under its target may be mostly rounding
 # Below this ratio of the real KL to the predicted one, a shortened step learns better than a
-# corrected one. On Hopper, correcting every step cost three quarters of the return.
+# corrected one.
 _WORST_PREDICTION = 25.0
 
 

@@ -41,7 +41,8 @@ class Objective:
             before the step. The region bounds their total. With None, it relies on its prediction.
         target_kl: The size of that region. None is the optimiser's own.
         subsample: From `*batch.data`, draws the batch for the curvature and three more, which
-            correct, size and report the step. With None, the step's own batch serves for all.
+            correct, size and report the step. With None, the step's own batch serves for all, and
+            `log_likelihood` follows `loss` on each chunk, so it may use the pass just made.
     """
 
     loss: Callable[..., Metrics]
@@ -52,15 +53,20 @@ class Objective:
     target_kl: float | None = None
     subsample: Callable[..., tuple[Batch, Sequence[Batch]]] | None = None
 
+    def penalized_loss(self, rows: tf.Tensor, *data: Any) -> tuple[tf.Tensor, Metrics]:
+        """What one chunk's gradients are taken of, and its sums."""
+        sums = self.loss(rows, *data)
+        loss = sums["loss"]
+        if penalties := self.penalties():
+            loss += sums["weight"] * tf.add_n(penalties)
+        return loss, sums
+
     def gradient_sums(
         self, variables: Sequence[tf.Variable], rows: tf.Tensor, *data: Any
     ) -> tuple[list[tf.Tensor], Metrics]:
         """One chunk's gradients and sums."""
         with tf.GradientTape() as tape:
-            sums = self.loss(rows, *data)
-            loss = sums["loss"]
-            if penalties := self.penalties():
-                loss += sums["weight"] * tf.add_n(penalties)
+            loss, sums = self.penalized_loss(rows, *data)
         return gradients_of(tape, loss, variables), sums
 
 

@@ -1,0 +1,144 @@
+"""One whole K-FAC step on an `Objective`, in an executor's chunks."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from tfa_ext.compute.executor import Executor, Metrics
+from tfa_ext.optimizers.interface import Batch, Objective, Step, gradients_of, mean_gradients
+from tfa_ext.supervision import phases
+
+if TYPE_CHECKING:
+    from tfa_ext.kfac.optimizer import Kfac
+
+Gradients = list[tf.Tensor]
+
+
+class Stepper:
+    """Its methods are the pieces that the executor compiles, so one serves for every step."""
+
+    def __init__(self, kfac: "Kfac", executor: Executor, objective: Objective) -> None:
+        self._kfac, self._executor, self._objective = kfac, executor, objective
+        self._variables = kfac.trained_variables
+        self._written = [*self._variables, *kfac.state_variables().values()]
+
+    def step(self, batch: Batch) -> Step:
+        executor, objective = self._executor, self._objective
+        if objective.subsample is None:
+            gradients, factors, sums = executor.sum(self._joint_sums, batch.rows, *batch.data)
+            for_kl: Sequence[Batch] = [batch] * 3
+        else:
+            gradients, sums = executor.fused(self._gradients, batch.rows, batch.data)
+            for_factors, for_kl = executor.call(objective.subsample, *batch.data)
+            factors = executor.sum(self._factor_sums, for_factors.rows, *for_factors.data)
+
+        move = functools.partial(self._move, factors, gradients, sums["weight"])
+        with self._undone_on_failure():
+            if objective.is_wanted is None:
+                stats = move()
+            else:
+                is_wanted = executor.call(objective.is_wanted, sums, *batch.data)
+                stats = tf.cond(is_wanted, move, self._kfac.stats_of_no_step)
+            if objective.kl is not None:
+                stats = executor.fused(self._fit, batch.rows, for_kl, stats)
+        return Step(sums, stats)
+
+    def _move(self, factors: Metrics, gradients: Gradients, weight: tf.Tensor) -> Metrics:
+        executor = self._executor
+        executor.call(self._kfac.update_factors, factors)
+        with phases.phase("invert"):
+            executor.call(self._kfac.refresh_inverses)
+        return executor.call(self._apply, gradients, weight)
+
+    def _fit(self, rows: tf.Tensor, batches: Sequence[Batch], stats: Metrics) -> Metrics:
+        """One batch corrects the step, another sizes it, and the third is only reported.
+
+        The step's own `rows` only tell `fused` how large the work is.
+        """
+        executor, (first, second, third) = self._executor, batches
+
+        def measure(batch: Batch) -> Metrics:
+            return executor.sum(self._kl_sums, batch.rows, *batch.data)
+
+        # The correction takes the KL for a quadratic, which it is not far beyond the target.
+        stats = executor.call(self._resize, stats, measure(first))
+        gradients, sums = executor.sum(self._kl_gradient_sums, first.rows, *first.data)
+        executor.call(self._correct, stats, gradients, sums["weight"])
+        stats = executor.call(self._resize, stats, measure(second))
+        return stats | executor.call(_means, measure(third))
+
+    @contextlib.contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """A step that has not been fitted may lie far outside its region, so none may remain."""
+        if not tf.executing_eagerly():  # no stop reaches into a running graph
+            yield
+            return
+        before = self._executor.call(self._read)  # shares memory until a variable is written
+        try:
+            yield
+        except BaseException:
+            for variable, value in zip(self._written, before, strict=True):
+                variable.assign(value)
+            raise
+
+    def _read(self) -> list[tf.Tensor]:
+        return [variable.read_value() for variable in self._written]
+
+    # Passes over one chunk.
+
+    def _joint_sums(self, rows: tf.Tensor, *data: Any) -> tuple[Gradients, Metrics, Metrics]:
+        """Under one recording, so that the likelihood can use the pass that the loss has made."""
+        assert self._objective.log_likelihood is not None
+        with self._kfac.record() as recording:
+            loss, sums = self._objective.penalized_loss(rows, *data)
+            sampled = self._objective.log_likelihood(rows, *data)
+        return recording.gradients(loss), recording.factor_sums(*sampled), sums
+
+    def _gradients(self, rows: tf.Tensor, data: tuple[Any, ...]) -> tuple[Gradients, Metrics]:
+        return self._executor.sum(self._gradient_sums, rows, *data)
+
+    def _gradient_sums(self, rows: tf.Tensor, *data: Any) -> tuple[Gradients, Metrics]:
+        return self._objective.gradient_sums(self._variables, rows, *data)
+
+    def _factor_sums(self, rows: tf.Tensor, *data: Any) -> Metrics:
+        assert self._objective.log_likelihood is not None
+        with self._kfac.record() as recording:
+            sampled = self._objective.log_likelihood(rows, *data)
+        return recording.factor_sums(*sampled)
+
+    def _kl_sums(self, rows: tf.Tensor, *data: Any) -> Metrics:
+        assert self._objective.kl is not None
+        return self._objective.kl(rows, *data)
+
+    def _kl_gradient_sums(self, rows: tf.Tensor, *data: Any) -> tuple[Gradients, Metrics]:
+        with tf.GradientTape() as tape:
+            sums = self._kl_sums(rows, *data)
+            total = _total(sums)
+        return gradients_of(tape, total, self._variables), sums
+
+    # What is done with their sums.
+
+    def _apply(self, gradients: Gradients, weight: tf.Tensor) -> Metrics:
+        pairs = zip(mean_gradients(gradients, weight), self._variables, strict=True)
+        return self._kfac.apply_gradients(pairs)
+
+    def _correct(self, stats: Metrics, gradients: Gradients, weight: tf.Tensor) -> None:
+        pairs = zip(mean_gradients(gradients, weight), self._variables, strict=True)
+        self._kfac.correct_step(stats, pairs)
+
+    def _resize(self, stats: Metrics, sums: Metrics) -> Metrics:
+        target = self._objective.target_kl or self._kfac.target_kl
+        kl = _total(sums) / sums["weight"]
+        return self._kfac.resize_step(stats, tf.where(sums["weight"] > 0, kl, target), target)
+
+
+def _total(sums: Metrics) -> tf.Tensor:
+    return functools.reduce(operator.add, [sums[name] for name in sorted(sums.keys() - {"weight"})])
+
+
+def _means(sums: Metrics) -> Metrics:
+    return {k: tf.math.divide_no_nan(v, sums["weight"]) for k, v in sums.items() if k != "weight"}

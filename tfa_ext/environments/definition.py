@@ -13,11 +13,12 @@ import gymnasium
 from gymnasium.envs import registration
 
 from tfa_ext import errors
-from tfa_ext.environments import envpool_backend, habits, ids, py_adapter, quiet
+from tfa_ext.environments import envpool_backend, habits, ids, py_adapter, quiet, secrets
 from tfa_ext.environments.atari import protocol as protocol_lib
 from tfa_ext.environments.spaces import preprocessing as preprocessing_lib
 
 EnvName = str | Callable[..., Any]
+Wrapper = tuple[Callable[..., gymnasium.Env], dict[str, Any]]  # with its keyword arguments
 
 _KWARGS = "load_environment.env_kwargs"
 _BACKEND = "load_environment.backend"
@@ -33,7 +34,7 @@ class Definition:
     module: str | None  # that of `module:Id`, whose import may prepare more than the id
     origin: registration.EnvSpec | Callable[..., Any]
     kwargs: dict[str, Any]
-    wrappers: tuple[Callable[[gymnasium.Env], gymnasium.Env], ...]
+    wrappers: tuple[Wrapper, ...]
     max_episode_steps: int | None
     preprocessing: preprocessing_lib.Preprocessing
     atari: protocol_lib.Rules | None
@@ -48,7 +49,7 @@ class Definition:
         if not isinstance(self.origin, registration.EnvSpec):
             return self.origin
         entry_point = self.origin.entry_point
-        with self._blaming(None):
+        with self.blaming(None):
             if self.module:
                 importlib.import_module(self.module)
             return entry_point if callable(entry_point) else pkgutil.resolve_name(str(entry_point))
@@ -79,11 +80,11 @@ class Definition:
         """Returns a new environment inside its wrappers."""
         self.import_code()
         quiet.route_mujoco_warnings()
-        with self._blaming(_KWARGS if self.kwargs else None):
+        with self.blaming(_KWARGS if self.kwargs else None):
             env = self._make_bare()
-        for wrapper in self.wrappers:
-            with self._blaming(_WRAPPERS):
-                env = wrapper(env)
+        for wrapper, kwargs in self.wrappers:
+            with self.blaming(_WRAPPERS):
+                env = wrapper(env, **secrets.reveal(kwargs, _WRAPPERS))
             if not isinstance(env, gymnasium.Env):
                 raise errors.refuse(_WRAPPERS, wrapper, "functions that return a gymnasium.Env")
             if self.atari is not None and isinstance(env, gymnasium.wrappers.AtariPreprocessing):
@@ -101,17 +102,18 @@ class Definition:
             from tfa_ext.environments.atari import emulator  # Only Atari should load ALE.
 
             return emulator.AtariEmulator(self.atari, self.preprocessing.grayscale)
+        kwargs = secrets.reveal(self.kwargs, _KWARGS)
         if isinstance(self.origin, registration.EnvSpec):
             # `InProcess` checks order and data itself, at less cost than Gymnasium's wrappers.
             spec = dataclasses.replace(self.origin, order_enforce=False, disable_env_checker=True)
-            return gymnasium.make(spec, self.max_episode_steps, **self.kwargs)
-        env = self.origin(**self.kwargs)
+            return gymnasium.make(spec, self.max_episode_steps, **kwargs)
+        env = self.origin(**kwargs)
         if py_adapter.is_py_environment(env):
             env = py_adapter.PyEnvironmentAdapter(env)
         if not isinstance(env, gymnasium.Env):
             raise errors.ConfigError(
-                f"{self.name} returned {env!r:.80}. It must return one gymnasium.Env or one "
-                "unbatched TF-Agents PyEnvironment.",
+                f"{self.name} returned {secrets.hide(repr(env)):.80}. It must return one "
+                "gymnasium.Env or one unbatched TF-Agents PyEnvironment.",
                 ids.SETTING,
             )
         if self.max_episode_steps is None:
@@ -119,7 +121,7 @@ class Definition:
         return gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
 
     @contextlib.contextmanager
-    def _blaming(self, setting: str | None) -> Iterator[None]:
+    def blaming(self, setting: str | None) -> Iterator[None]:
         """Turns the exceptions that mean a missing package or a bad argument into refusals."""
         try:
             yield
@@ -130,10 +132,10 @@ class Definition:
                 raise
             place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
             raise errors.ConfigError(
-                f"{self.name} could not be built with the given {setting}. "
-                f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})",
+                f"{self.name} could not be built with the given {setting}. {type(error).__name__}: "
+                f"{secrets.hide(str(error))} ({place.filename}, line {place.lineno})",
                 setting,
-            ) from error
+            ) from secrets.as_cause(error)
 
 
 def define(
@@ -192,7 +194,7 @@ def _find(env_name: EnvName) -> tuple[str, registration.EnvSpec | Callable[..., 
     return getattr(function, "__name__", type(function).__name__), env_name
 
 
-def _find_wrapper(entry: Any) -> Callable[[gymnasium.Env], gymnasium.Env]:
+def _find_wrapper(entry: Any) -> Wrapper:
     is_pair = isinstance(entry, tuple | list) and len(entry) == 2
     wrapper, kwargs = entry if is_pair else (entry, {})
     if isinstance(wrapper, str):
@@ -207,4 +209,4 @@ def _find_wrapper(entry: Any) -> Callable[[gymnasium.Env], gymnasium.Env]:
     if not callable(wrapper) or not isinstance(kwargs, Mapping):
         wanted = "a list of wrappers, their full names, or (wrapper, keyword arguments) pairs"
         raise errors.refuse(_WRAPPERS, entry, wanted)
-    return functools.partial(wrapper, **kwargs) if kwargs else wrapper
+    return wrapper, dict(kwargs)

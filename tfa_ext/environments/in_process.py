@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 
 from tfa_ext import console, errors
-from tfa_ext.environments import habits, ids, source
+from tfa_ext.environments import habits, ids, secrets, source
 from tfa_ext.environments.source import FIRST, LAST, MID
 from tfa_ext.environments.spaces import fields, preprocessing
 from tfa_ext.environments.spaces import layout as layout_lib
@@ -101,7 +101,7 @@ class InProcess:
                     else:
                         step_types[row] = MID
                 except (Exception, SystemExit) as error:
-                    raise _raised(index, f"at step {self._num_steps}") from error
+                    raise _raised(index, f"at step {self._num_steps}") from secrets.as_cause(error)
             observations.append(observation)
             infos.append(info)
             rewards.append(reward)
@@ -156,7 +156,7 @@ class InProcess:
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise TypeError("reset() must return (observation, info), where info is a dict.")
         except (Exception, SystemExit) as error:
-            raise _raised(index, f"in its reset at step {self._num_steps}") from error
+            raise _raised(index, f"in its reset at step {self._num_steps}") from secrets.as_cause(error)
         return result
 
     def _with_final_mask(self, info: dict[str, Any]) -> dict[str, Any]:
@@ -173,7 +173,7 @@ class InProcess:
         except errors.ConfigError:
             raise
         except (Exception, SystemExit) as error:
-            raise _raised(index, when) from error
+            raise _raised(index, when) from secrets.as_cause(error)
 
     def _bad_data(self, bad: fields.BadValue) -> errors.TrainingError:
         when = "in its reset at" if self._step_types[bad.row] == FIRST else "at"
@@ -185,6 +185,5 @@ class InProcess:
 
 def _raised(index: int, when: str) -> errors.TrainingError:
     """Returns the error that reports the exception being handled."""
-    return errors.TrainingError(
-        f"Environment {index} raised an exception {when}:\n{traceback.format_exc().rstrip()}"
-    )
+    details = secrets.hide(traceback.format_exc().rstrip())
+    return errors.TrainingError(f"Environment {index} raised an exception {when}:\n{details}")

@@ -9,7 +9,7 @@ import gin
 from tfa_ext import errors
 from tfa_ext.console import format_count
 from tfa_ext.environments import definition as definition_lib
-from tfa_ext.environments import envpool_backend, footprint, in_process, notices, source
+from tfa_ext.environments import envpool_backend, footprint, identity, in_process, notices, source
 from tfa_ext.environments.atari.protocol import AtariProtocol
 from tfa_ext.environments.spaces import fields
 from tfa_ext.environments.spaces import layout as layout_lib
@@ -130,6 +130,8 @@ class EnvironmentInfo:
     Attributes:
         env_id: The id that is really loaded, or the name of the function that was given.
         kind: 'atari', 'pixels', 'continuous' or 'discrete': the first that applies.
+        task: Texts that are the same in any process, and change whenever the task does. Only ids
+            and numbers are legible in them.
         time_step_spec: The array spec of one environment's time step.
         action_spec: The array spec of one environment's action.
         definition: What builds one copy.
@@ -138,6 +140,7 @@ class EnvironmentInfo:
 
     env_id: str
     kind: str
+    task: dict[str, str]
     time_step_spec: "TimeStep"
     action_spec: "BoundedArraySpec"
     definition: definition_lib.Definition = dataclasses.field(repr=False)
@@ -177,17 +180,19 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
     num_workers = _count_workers(bound.get("num_workers", 0), definition)
     num_threads = _count_threads(bound.get("num_threads"))
     seeds = _seeds(bound.get("seed") or 0, bound.get("first_index", 0), 1)
+    task = identity.describe(definition)
     if definition.atari is not None and definition.is_native_atari:
         from tfa_ext.environments.atari import vector
 
         layout = vector.describe(definition.atari, definition.preprocessing)
         cost = footprint.BatchCost.of_native_atari(layout, num_threads)
     else:
-        measured = (
-            pool.measure(definition, seeds)
-            if num_workers
-            else footprint.measure(definition, seeds, phases.poll)
-        )
+        with identity.noting_bindings(task):
+            measured = (
+                pool.measure(definition, seeds)
+                if num_workers
+                else footprint.measure(definition, seeds, phases.poll)
+            )
         layout, cost = measured.layout, footprint.BatchCost.of_measured(measured, num_workers)
     _give_notices(definition, layout)
     from tfa_ext.environments import batched
@@ -199,7 +204,7 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
     else:
         kind = "continuous" if layout.action.is_continuous else "discrete"
     both_specs = batched.time_step_spec(layout), batched.action_spec(layout)
-    return EnvironmentInfo(definition.name, kind, *both_specs, definition, layout, cost)
+    return EnvironmentInfo(definition.name, kind, task, *both_specs, definition, layout, cost)
 
 
 def _bound_definition(

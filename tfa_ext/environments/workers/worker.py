@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 from tfa_ext import errors
-from tfa_ext.environments import footprint, in_process, source
+from tfa_ext.environments import footprint, in_process, secrets, source
 from tfa_ext.environments.workers import channel, transfer
 
 
@@ -20,7 +20,7 @@ def serve(trainer: channel.Channel, whereabouts: channel.Whereabouts) -> None:
         except errors.Error as error:
             trainer.send((False, errors.TrainingError(str(error))))
         except Exception:
-            trainer.send((False, traceback.format_exc().rstrip()))
+            trainer.send((False, secrets.hide(traceback.format_exc().rstrip())))
 
 
 def _serve(trainer: channel.Channel, whereabouts: channel.Whereabouts) -> None:

@@ -11,6 +11,8 @@ from tfa_ext.reporting.extras import import_extra
 
 _HEIGHT, _PANEL_WIDTH, _MARGIN = 416, 400, 32
 _PAPER, _INK, _LINE = (255, 255, 255), (40, 40, 40), (0, 114, 178)
+# Or the encoder would gather dozens of frames to look ahead, and grow as a leak does meanwhile.
+_FRAME_BY_FRAME = ("-tune", "zerolatency")
 
 
 class Video:
@@ -20,6 +22,7 @@ class Video:
         self._ffmpeg = import_extra("imageio_ffmpeg", "imageio-ffmpeg")
         self._path, self._rate, self._title = path, frames_per_sec, bonus_title
         self._pipe: Any = None
+        self._num_frames = 0
         self._bonuses: list[float] = []
 
     def add(self, screen: np.ndarray, bonus: float | None) -> None:
@@ -33,16 +36,32 @@ class Video:
             if self._pipe is None:
                 size = frame.shape[1::-1]
                 self._pipe = self._ffmpeg.write_frames(
-                    str(self._path), size, fps=self._rate, quality=7
+                    str(self._path),
+                    size,
+                    fps=self._rate,
+                    quality=7,
+                    output_params=[*_FRAME_BY_FRAME],
                 )
                 self._pipe.send(None)
             self._pipe.send(np.ascontiguousarray(frame))
         except OSError as error:
+            self._pipe = None
             raise TrainingError(f"Cannot write the video {self._path}: {error}") from error
+        self._num_frames += 1
 
     def close(self) -> None:
-        if self._pipe is not None:
-            self._pipe.close()
+        """Ends the file and reads it back, since the writer does not say whether it failed."""
+        pipe, self._pipe = self._pipe, None
+        if pipe is None:
+            return
+        pipe.close()
+        problem = f"The video {self._path} was not written whole. Check the room on its disk."
+        try:
+            stored, _ = self._ffmpeg.count_frames_and_secs(self._path)
+        except RuntimeError as error:
+            raise TrainingError(problem) from error
+        if stored != self._num_frames:
+            raise TrainingError(problem)
 
 
 def _plot(bonuses: np.ndarray, title: str) -> np.ndarray:

@@ -1,0 +1,31 @@
+"""The file and the memory of a video."""
+
+import imageio_ffmpeg
+import numpy as np
+import psutil
+import pytest
+
+import tfa_ext
+from tfa_ext.reporting.video import Video
+from tfa_ext.supervision.memory.growth import GrowthDetector, Sample
+
+SCREEN = np.random.default_rng(0).integers(256, size=(21, 16, 3), dtype=np.uint8)
+
+
+def test_the_encoder_does_not_look_like_a_leak_at_eight_frames_a_second(tmp_path):
+    others, growth = set(psutil.Process().children()), GrowthDetector()
+    video = Video(tmp_path / "a.mp4", 15, "bonus")
+    for step in range(64):
+        video.add(np.roll(SCREEN, step, 0), step % 3)
+        (encoder,) = set(psutil.Process().children()) - others
+        growth.add(Sample(step / 8, {encoder.pid: encoder.memory_info().rss}))
+        assert growth.steady_growth() is None
+    video.close()
+    assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 64
+
+
+def test_a_file_that_was_not_written_is_an_error(tmp_path):
+    video = Video(tmp_path / "missing" / "a.mp4", 15, "")
+    with pytest.raises(tfa_ext.TrainingError, match="video"):
+        video.add(SCREEN, None)
+        video.close()

@@ -156,3 +156,16 @@ def test_a_lost_life_ends_the_return_but_not_the_game(load):
         discounts.append([float(step.discount[0]) for step in [*steps, env.step(np.array([1]))]])
     assert discounts[0] == discounts[1]
     assert discounts[0].count(0.0) == 5 and discounts[0][-2:] == [0.0, 1.0]
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "words"),
+    [
+        ({"frameskip": (2, 5)}, "a random one"),
+        ({"repeat_action_probability": 0.0}, "set AtariProtocol.sticky_action_probability"),
+    ],
+)
+def test_a_keyword_that_would_not_be_followed_is_refused(kwargs, words):
+    protocol = loading.AtariProtocol(sticky_action_probability=0.25)
+    with pytest.raises(errors.ConfigError, match=words):
+        loading.load_environment("ALE/Pong-v5", env_kwargs=kwargs, atari_protocol=protocol)

@@ -8,8 +8,10 @@ import pytest
 from gymnasium import spaces
 
 import tfa_ext
+from tfa_ext.environments import loading
 
 BYTES = spaces.Box(0, 255, (4,), np.uint8)
+LENIENT = tfa_ext.Preprocessing(strict=False)
 
 
 class Fixed(gymnasium.Env):
@@ -48,14 +50,31 @@ def test_a_value_that_would_be_destroyed_is_an_error(load, space, value, problem
 
 
 @pytest.mark.parametrize(
-    ("space", "value", "notice"),
+    ("space", "value", "problem"),
     [
-        (spaces.Box(0, 2**40, (1,), np.int64), [2**30 + 3], "drops their last digits"),
-        (spaces.Box(0, 1, (40, 40)), np.full((40, 40), 3, np.float32), "They are clipped"),
-        (spaces.Box(0, 255, (40, 40)), np.full((40, 40), 0.4, np.float32), "256 levels"),
+        (spaces.Box(0, 2**40, (1,), np.int64), [2**30 + 3], "last digits"),
+        (spaces.Box(0, 1, (40, 40)), np.full((40, 40), 3, np.float32), "values outside"),
+        (spaces.Box(0, 255, (40, 40)), np.full((40, 40), 0.4, np.float32), "too dark"),
     ],
 )
-def test_a_value_that_loses_detail_is_a_notice(load, capsys, space, value, notice):
+def test_a_value_that_would_lose_its_meaning_is_an_error_if_strict(
+    load, capsys, space, value, problem
+):
+    with pytest.raises(tfa_ext.TrainingError, match=rf"observation\['goal'\] .*{problem}"):
+        load(in_field(space, value), 2).reset()
+    load(in_field(space, value), 2, preprocessing=LENIENT).reset()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "observation['goal']" in line and problem in line
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "notice"),
+    [
+        (spaces.Box(0, 2**40, (1,), np.float64), [2**30 + 3.0], "drops their last digits"),
+        (spaces.Box(0, 255, (40, 40)), np.full((40, 40), 90.4, np.float32), "256 levels"),
+    ],
+)
+def test_a_float_that_is_only_rounded_is_a_notice(load, capsys, space, value, notice):
     load(in_field(space, value), 2).reset()
     (line,) = capsys.readouterr().err.splitlines()
     assert "observation['goal']" in line and notice in line
@@ -83,6 +102,38 @@ def test_action_masks_is_called_at_every_step_or_the_run_says_not(load, capsys):
     assert "action_masks() is not called" in capsys.readouterr().err
 
 
+def test_a_state_at_a_time_limit_keeps_its_mask(load):
+    env = load(masked, max_episode_steps=2)
+    *_, last = env.reset(), env.step(np.array([1])), env.step(np.array([0]))
+    assert last.is_last() and last.observation["action_mask"].tolist() == [[1, 1, 0]]
+
+
+class MaskedAtTimes(Fixed):
+    def __init__(self, in_reset, ending):
+        super().__init__(spaces.Discrete(2))
+        self.in_reset, self.ending = in_reset, ending
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {"action_mask": [1, 0, 0]} if self.in_reset else {}
+
+    def step(self, action):
+        return 0, 0.0, *self.ending, {} if self.in_reset else {"action_mask": [1, 0, 0]}
+
+
+def test_only_a_terminal_state_may_lack_its_mask(load):
+    def play(in_reset, ending, **settings):
+        env = load(lambda: MaskedAtTimes(in_reset, ending), **settings)
+        env.reset()
+        return env.step(np.array([0]))
+
+    assert play(True, (True, False)).is_last()
+    assert play(True, (False, True), preprocessing=LENIENT).is_last()
+    with pytest.raises(tfa_ext.TrainingError, match=r"info\['action_mask'\] is missing"):
+        play(True, (False, True))
+    with pytest.raises(tfa_ext.TrainingError, match="that of reset had none"):
+        play(False, (False, False))
+
+
 @pytest.mark.parametrize("wrap", [lambda env: env, gymnasium.Wrapper])
 def test_a_factory_that_returns_one_object_is_refused(load, wrap):
     only = Fixed(spaces.Discrete(2), 0)
@@ -90,10 +141,75 @@ def test_a_factory_that_returns_one_object_is_refused(load, wrap):
         load(lambda: wrap(only), 3).reset()
 
 
-@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
-def test_wrappers_with_running_statistics_get_a_warning(load, capsys, name):
-    load("CartPole-v1", wrappers=[f"gymnasium.wrappers.{name}", "gymnasium.Wrapper"])
-    assert f"{name} keeps running statistics" in capsys.readouterr().err
+class Centred(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self._mean, self._count = 0.0, 0
+
+    def observation(self, observation):
+        self._count += 1
+        self._mean += (observation - self._mean) / self._count
+        return observation - self._mean
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward, Centred],
+)
+def test_running_statistics_are_refused_wherever_the_wrapper_is_put(load, capsys, wrapper):
+    problem = f"{wrapper.__name__} keeps running statistics"
+    with pytest.raises(tfa_ext.ConfigError, match=problem):
+        loading.inspect_environment("CartPole-v1", wrappers=[wrapper, gymnasium.Wrapper])
+    with pytest.raises(tfa_ext.ConfigError, match=problem):
+        load(lambda: wrapper(gymnasium.make("CartPole-v1")))
+    load("CartPole-v1", wrappers=[wrapper], preprocessing=LENIENT)
+    assert problem in capsys.readouterr().err
+
+
+def test_fixed_statistics_and_those_that_only_report_are_welcome(load, capsys):
+    def fixed(env):
+        env = gymnasium.wrappers.NormalizeObservation(env)
+        env.obs_rms.mean, env.update_running_mean = np.float32([7, 0, 0, 0]), False
+        return env
+
+    env = load("CartPole-v1", wrappers=[fixed, gymnasium.wrappers.RecordEpisodeStatistics])
+    assert env.reset().observation[0, 0] == pytest.approx(-7, abs=0.1)
+    assert not capsys.readouterr().err
+
+
+def test_one_seed_repeats_every_generator_of_gymnasiums(load):
+    class Draws(gymnasium.Env):
+        observation_space, action_space = spaces.Box(0, 1, (7,)), spaces.Box(0, 1, (1,))
+
+        def __init__(self):
+            self.goals, self.inner = spaces.Dict(x=spaces.Box(0, 1, (1,))), gymnasium.Env()
+            self.fixed = [self.np_random.random(), *spaces.Box(0, 1, (1,)).sample()]
+
+        def reset(self, *, seed=None, options=None):  # it does not pass the seed on
+            return np.float32([self.inner.np_random.random(), *self.fixed, 0, 0, 0, 0]), {}
+
+        def step(self, action):
+            drawn = [self.np_random.random(), self.observation_space.sample()[0]]
+            drawn += [*self.action_space.sample(), *self.goals.sample()["x"]]
+            return np.float32([0, 0, 0, *drawn]), 0.0, False, False, {}
+
+    class Noisy(gymnasium.RewardWrapper):
+        def reward(self, reward):
+            return self.action_space.sample()[0]
+
+    def make():
+        return Noisy(gymnasium.wrappers.RescaleAction(Draws(), np.float32(-1), np.float32(1)))
+
+    def draws(count, seed, **settings):
+        env = load(make, count, seed, **settings)
+        first, step = env.reset(), env.step(np.zeros((count, 1)))
+        return np.column_stack([first.observation + step.observation, step.reward])
+
+    whole = draws(3, 7)
+    np.testing.assert_array_equal(whole, draws(3, 7, num_workers=1))
+    np.testing.assert_array_equal(whole[1:], draws(2, 7, first_index=1))
+    assert len({*whole.ravel(), *draws(3, 8).ravel()}) == 2 * 3 * 8
+    assert spaces.Box(0, 1).sample() != spaces.Box(0, 1).sample()  # others are left to chance
 
 
 def test_workers_seed_the_global_generators(load):

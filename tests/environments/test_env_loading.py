@@ -227,3 +227,25 @@ def test_a_users_py_environment(load):
     assert [step.observation["left"][0] for step in steps] == [2, 1, 0, 2]
     assert [step.step_type[0] for step in steps] == [FIRST, MID, LAST, FIRST]
     np.testing.assert_equal([steps[2].discount, steps[2].reward], [[1, 0], [1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("given", "strict", "taken"), [(0, True, 0), (0, False, 1), (0.5, False, 1)]
+)
+def test_a_py_environments_discount_is_followed_or_refused(load, given, strict, taken):
+    class Discounted(Countdown):
+        def __init__(self, discount):
+            super().__init__()
+            self._discount = discount
+
+        def _step(self, action):
+            return ts.transition(self._observe(), 0.0, self._discount)
+
+    def step(discount, strict):
+        env = load(lambda: Discounted(discount), preprocessing=loading.Preprocessing(strict=strict))
+        env.reset()
+        return env.step(np.array([1]))
+
+    assert step(given, strict)[:3] == (MID, 0, taken)
+    with pytest.raises(errors.TrainingError, match="set the agent's gamma"):
+        step(0.5, True)

@@ -13,7 +13,16 @@ import gymnasium
 from gymnasium.envs import registration
 
 from tfa_ext import errors
-from tfa_ext.environments import envpool_backend, habits, ids, py_adapter, quiet, secrets
+from tfa_ext.environments import (
+    envpool_backend,
+    envpool_families,
+    envpool_unchecked,
+    habits,
+    ids,
+    py_adapter,
+    quiet,
+    secrets,
+)
 from tfa_ext.environments.atari import protocol as protocol_lib
 from tfa_ext.environments.spaces import preprocessing as preprocessing_lib
 
@@ -21,8 +30,8 @@ EnvName = str | Callable[..., Any]
 Wrapper = tuple[Callable[..., gymnasium.Env], dict[str, Any]]  # with its keyword arguments
 
 _KWARGS = "load_environment.env_kwargs"
-_BACKEND = "load_environment.backend"
 _WRAPPERS = "load_environment.wrappers"
+_BACKENDS = ("gymnasium", "envpool")
 _BAD_ARGUMENT = (TypeError, ValueError, LookupError, AssertionError, gymnasium.error.Error)
 
 
@@ -38,6 +47,7 @@ class Definition:
     max_episode_steps: int | None
     preprocessing: preprocessing_lib.Preprocessing
     atari: protocol_lib.Rules | None
+    backend: str
 
     @property
     def is_native_atari(self) -> bool:
@@ -93,6 +103,8 @@ class Definition:
                     "settings of AtariProtocol and Preprocessing.",
                     _WRAPPERS,
                 )
+        if self.preprocessing.strict:
+            habits.refuse_running_statistics(env)
         if self.preprocessing.call_action_masks and habits.offers_masks(env):
             return habits.MaskFromMethod(env)
         return env
@@ -109,7 +121,7 @@ class Definition:
             return gymnasium.make(spec, self.max_episode_steps, **kwargs)
         env = self.origin(**kwargs)
         if py_adapter.is_py_environment(env):
-            env = py_adapter.PyEnvironmentAdapter(env)
+            env = py_adapter.PyEnvironmentAdapter(env, self.preprocessing.strict)
         if not isinstance(env, gymnasium.Env):
             raise errors.ConfigError(
                 f"{self.name} returned {secrets.hide(repr(env)):.80}. It must return one "
@@ -160,17 +172,21 @@ def define(
         raise errors.refuse("load_environment.preprocessing", preprocessing, "a Preprocessing()")
     if not isinstance(atari_protocol, protocol_lib.AtariProtocol | None):
         raise errors.refuse("load_environment.atari_protocol", atari_protocol, "an AtariProtocol()")
-    if errors.check_choice(_BACKEND, backend, ("gymnasium", "envpool")) == "envpool":
-        if wrappers:
-            raise errors.refuse(_WRAPPERS, wrappers, "(), since EnvPool steps no Python code")
-        task = envpool_backend.find(env_name, kwargs, max_episode_steps)
-        wanted = preprocessing or preprocessing_lib.Preprocessing()
-        return Definition(task.id, None, task, {}, (), None, wanted, None)
+    wanted = preprocessing or preprocessing_lib.Preprocessing()
+    if backend != "gymnasium" and wrappers:
+        raise errors.refuse(_WRAPPERS, wrappers, "(), since EnvPool steps no Python code")
+    if backend == envpool_unchecked.NAME:
+        task = envpool_unchecked.find(env_name, kwargs, max_episode_steps)
+        return Definition(task.id, None, task, {}, (), None, wanted, None, backend)
+    if errors.check_choice(envpool_families.BACKEND, backend, _BACKENDS) == "envpool":
+        _check_for_envpool(env_name, kwargs)
     name, origin = _find(env_name)
     rules = None
     if isinstance(origin, registration.EnvSpec) and origin.entry_point == "ale_py.env:AtariEnv":
         protocol = atari_protocol or protocol_lib.AtariProtocol()
         rules = protocol_lib.merge_rules(origin.kwargs, kwargs, protocol, max_episode_steps)
+        if wanted.strict:
+            protocol_lib.refuse_overruled(kwargs, rules)
     return Definition(
         name=name,
         module=env_name.rpartition(":")[0] if isinstance(env_name, str) else None,
@@ -178,9 +194,22 @@ def define(
         kwargs=dict(kwargs),
         wrappers=tuple(map(_find_wrapper, wrappers)),
         max_episode_steps=max_episode_steps,
-        preprocessing=preprocessing or preprocessing_lib.Preprocessing(),
+        preprocessing=wanted,
         atari=rules,
+        backend=backend,
     )
+
+
+def _check_for_envpool(env_name: EnvName, kwargs: Mapping[str, Any]) -> None:
+    if not isinstance(env_name, str) or not envpool_families.is_offered(env_name):
+        raise envpool_families.refusal(env_name)
+    if others := sorted(kwargs.keys() - {"max_steps"}):
+        raise errors.ConfigError(
+            f"EnvPool cannot follow {', '.join(others)} in {_KWARGS}; it takes only a maze's "
+            f"max_steps. Set {envpool_families.BACKEND} = 'gymnasium'.",
+            _KWARGS,
+        )
+    envpool_backend.import_envpool()
 
 
 def _find(env_name: EnvName) -> tuple[str, registration.EnvSpec | Callable[..., Any]]:

@@ -1,127 +1,105 @@
 """Steps an id in EnvPool, whose environments are written in C++."""
 
-import dataclasses
 import importlib
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 
 from tfa_ext import errors
-from tfa_ext.environments import ids, source
-from tfa_ext.environments.spaces import fields, preprocessing
+from tfa_ext.environments import source
+from tfa_ext.environments.envpool_families import BACKEND
+from tfa_ext.environments.spaces import fields
 from tfa_ext.environments.spaces import layout as layout_lib
 from tfa_ext.supervision import phases
 
-_BACKEND, _KWARGS = "load_environment.backend", "load_environment.env_kwargs"
-_OURS = ("num_envs", "batch_size", "num_threads", "seed", "env_seed", "max_episode_steps")
-_DOOM = {"stack_num": 1, "use_combined_action": True}  # we stack; buttons become one choice
-UNSOLVABLE = "MiniGrid-MultiRoom-"  # EnvPool 1.2.5 puts doors in the corners of these ids' rooms
+_BOX, _GREY = 7, 5  # MiniGrid's codes
+_NO_BALL = {(8, 3), (7, 3), (9, 3), (8, 2), (8, 4)}  # cells of ObstructedMaze's second room
+_NO_LIMIT = 2**30
 
 
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """An id of EnvPool's with its settings. Calling it makes one Gymnasium environment."""
+class MatchedPool:
+    """A pool that ends, pays and shows its episodes as the `original` environment does.
 
-    id: str
-    config: dict[str, Any]
-    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"]}
+    At its own time limit EnvPool does not say whether the episode also terminated. So the limit is
+    kept here, and so is a maze's reward, which depends on it. In ObstructedMaze, EnvPool's boxes
+    have another colour, and with two rooms its ball can lie where the original's never does.
+    """
 
-    def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
-        if render_mode is not None:
-            errors.check_choice("render_mode", render_mode, self.metadata["render_modes"])
-        return _Single(self, render_mode)
-
-    @property
-    def max_episode_steps(self) -> int:
-        return self.config["max_episode_steps"]
-
-    def start(self, seeds: Sequence[int], num_threads: int, render_mode: str | None = None) -> Any:
-        if "use_combined_action" in self.config:
-            _make_doom_folder()
-            if len(seeds) > 1:
-                # Engines are forked side by side. A fork stops OpenBLAS's threads, and two that do
-                # so at once can hang, so one engine goes first.
-                self.start(seeds[:1], 1).close()
+    def __init__(self, original: gymnasium.Env, seeds: Sequence[int], num_threads: int) -> None:
+        assert original.spec is not None
+        self._maze_steps = getattr(original.unwrapped, "max_steps", None)
+        self._limit = min(filter(None, (self._maze_steps, original.spec.max_episode_steps)))
+        self._has_blue_boxes = "ObstructedMaze" in original.spec.id
+        self._has_stray_balls = "ObstructedMaze-1D" in original.spec.id
+        self._was_cut = np.zeros(len(seeds), bool)
         options = {"num_envs": len(seeds), "env_seed": list(seeds), "num_threads": num_threads}
-        return _import().make_gymnasium(self.id, render_mode=render_mode, **options, **self.config)
-
-    def spaces(self) -> tuple[spaces.Space, spaces.Space]:
-        """As Gymnasium's version has them: a mission is text, not bytes to learn from."""
-        spec = _import().make_spec(self.id, **self.config)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")  # of its own bounds
-            seen, actions = spec.gymnasium_observation_space, spec.gymnasium_action_space
-        if isinstance(seen, spaces.Dict) and "mission" in seen.spaces:
-            seen = spaces.Dict(
-                {**seen.spaces, "mission": spaces.Text(np.size(seen["mission"].sample()))}
-            )
-        return seen, actions
+            warnings.filterwarnings("ignore", ".*precision lowered")  # of spaces that go unused
+            make = import_envpool().make_gymnasium
+            self.native = make(original.spec.id, max_episode_steps=_NO_LIMIT, **options)
+            _ = self.native.observation_space  # built once, on first use
 
+    def reset(self) -> tuple[Any, dict[str, Any]]:
+        self._was_cut.fill(False)
+        observation, info = self.native.reset()
+        self._redraw_strays(observation, info["env_id"])
+        return self._recolour(observation), info
 
-def find(env_name: object, kwargs: Mapping[str, Any], max_episode_steps: int | None) -> Task:
-    """Returns the task, or refuses what EnvPool cannot run."""
-    envpool = _import()
-    if not isinstance(env_name, str) or env_name not in envpool.list_all_envs():
-        hint = ids.nearest(str(env_name), envpool.list_all_envs())
-        raise errors.ConfigError(
-            f"EnvPool has no environment called {env_name!r}.{hint} "
-            f"To run it in Python, set {_BACKEND} = 'gymnasium'.",
-            ids.SETTING,
-            _BACKEND,
-        )
-    if env_name.startswith(UNSOLVABLE):
-        raise errors.ConfigError(
-            f"Many of the mazes that EnvPool draws for {env_name} have no way to the goal, so no "
-            f"agent could solve them. Set {_BACKEND} = 'gymnasium'.",
-            _BACKEND,
-        )
-    defaults = envpool.make_spec(env_name).config._asdict()
-    if "repeat_action_probability" in defaults:
-        wanted = "'gymnasium' for Atari, which ale-py already steps natively and as fast"
-        raise errors.refuse(_BACKEND, "envpool", wanted)
-    known = [name for name in defaults if name not in _OURS]
-    if not set(kwargs) <= set(known):
-        raise errors.refuse(_KWARGS, kwargs, f"some of EnvPool's settings: {', '.join(known)}")
-    config = (_DOOM if "vzd_path" in defaults else {}) | dict(kwargs)
-    config["max_episode_steps"] = max_episode_steps or defaults["max_episode_steps"]
-    try:
-        envpool.make_spec(env_name, **config)
-    except (TypeError, ValueError) as error:
-        shown = {name: defaults[name] for name in kwargs}
-        raise errors.refuse(_KWARGS, kwargs, f"values like EnvPool's own, {shown}") from error
-    return Task(env_name, config)
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        observation, reward, terminated, _, info = self.native.step(actions)
+        elapsed = info["elapsed_step"]
+        if self._was_cut.any():
+            rows = np.flatnonzero(self._was_cut)
+            self._restart(observation, rows)
+            reward[rows], terminated[rows], elapsed[rows] = 0, False, 0
+        self._redraw_strays(observation, np.flatnonzero(elapsed == 0))
+        if self._maze_steps:
+            reward = np.where(reward > 0, 1 - 0.9 * elapsed / self._maze_steps, reward)
+        self._was_cut = (elapsed >= self._limit) & ~terminated
+        return self._recolour(observation), reward, terminated, self._was_cut, info
+
+    def close(self) -> None:
+        self.native.close()
+
+    def _restart(self, observation: Any, rows: np.ndarray) -> None:
+        """Resets these environments, and writes what they show into `observation`."""
+        first, info = self.native.reset(rows.astype(np.int32))
+        _put(first, observation, info["env_id"])
+
+    def _redraw_strays(self, observation: Any, rows: np.ndarray) -> None:
+        while self._has_stray_balls and len(rows):
+            rows = rows[[maze.target_pos in _NO_BALL for maze in self.native.debug_states(rows)]]
+            if len(rows):
+                self._restart(observation, rows)
+
+    def _recolour(self, observation: Any) -> Any:
+        if self._has_blue_boxes:
+            cells = observation["image"]
+            cells[..., 1][cells[..., 0] == _BOX] = _GREY
+        return observation
 
 
 class EnvPoolSource:
     """A `Source` whose environments all step in one native call."""
 
-    def __init__(
-        self,
-        task: Task,
-        seeds: Mapping[int, int],
-        wanted: preprocessing.Preprocessing,
-        num_threads: int,
-    ) -> None:
-        self.layout = layout_lib.describe(*task.spaces(), wanted, {})
-        self._indices, self._was_last = list(seeds), np.zeros(len(seeds), bool)
-        self._pool = task.start(list(seeds.values()), num_threads)
+    def __init__(self, pool: Any, layout: layout_lib.Layout, indices: Sequence[int]) -> None:
+        self.pool, self.layout = pool, layout
+        self._indices, self._was_last = indices, np.zeros(len(indices), bool)
 
     def reset(self) -> source.Steps:
         self._was_last.fill(False)
-        observation, _ = self._pool.reset()
+        observation, _ = self.pool.reset()
         return source.first_steps(self._read(observation, np.zeros(len(self._indices)))[1])
 
     def step(self, actions: np.ndarray) -> source.Steps:
         space = self.layout.action
         if not space.is_continuous and ((actions < space.low) | (actions > space.high)).any():
             raise ValueError(f"Expected actions from {space.low} to {space.high}, got {actions}.")
-        observation, reward, terminated, truncated, _ = self._pool.step(space.native(actions))
+        observation, reward, terminated, truncated, _ = self.pool.step(space.native(actions))
         phases.poll()
         step_type = source.step_types(self._was_last, terminated | truncated)
         self._was_last = step_type == source.LAST
@@ -129,8 +107,8 @@ class EnvPoolSource:
         return source.Steps(step_type, reward, (~terminated).astype(np.float32), frames)
 
     def close(self) -> None:
-        self._pool.close()
-        del self._pool  # it ends its threads only when it is destroyed
+        self.pool.close()
+        del self.pool  # it ends its threads only when it is destroyed
 
     def _read(self, observation: Any, reward: Any) -> tuple[np.ndarray, list[np.ndarray]]:
         frames = []
@@ -147,64 +125,16 @@ class EnvPoolSource:
             ) from None
 
 
-class _Single(gymnasium.Env):
-    """A pool of one, to be inspected, watched or played. A seed starts a new pool."""
-
-    def __init__(self, task: Task, render_mode: str | None) -> None:
-        self._task, self.render_mode = task, render_mode
-        self.observation_space, self.action_space = task.spaces()
-        self._pool: Any = None
-
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
-        if seed is not None or self._pool is None:
-            self.close()
-            seed = int(self.np_random.integers(2**31)) if seed is None else seed
-            self._pool = self._task.start([seed], 1, self.render_mode)
-        return self._unbatch(*self._pool.reset())
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self._pool.step(np.array([action]))
-        observation, info = self._unbatch(observation, info)
-        return observation, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
-
-    def render(self) -> Any:
-        return self._pool.render()[0] if self.render_mode else None
-
-    def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.close()
-
-    def _unbatch(self, observation: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        observation = _first(observation)
-        if isinstance(observation, dict) and "mission" in observation:
-            observation["mission"] = observation["mission"].tobytes().rstrip(b"\0").decode()
-        info = _first(info)
-        self.agent_pos = info.get("agent_pos")  # where MiniGrid itself has it
-        info.pop("action_mask", None)  # the pool that trains reads none
-        return observation, info
+def _put(part: Any, whole: Any, rows: np.ndarray) -> None:
+    if isinstance(whole, dict):
+        for key in whole:
+            whole[key][rows] = part[key]
+    else:
+        whole[rows] = part
 
 
-def _make_doom_folder() -> None:
-    """Doom's engines would race to make it, and the pool would wait for ever for the loser."""
-    try:
-        Path("_vizdoom").mkdir(exist_ok=True)
-    except OSError as error:
-        raise errors.ConfigError(
-            f"ViZDoom cannot write to {Path.cwd()}: {error.strerror}. Start from another directory."
-        ) from error
-
-
-def _first(batch: Any) -> Any:
-    if isinstance(batch, dict):
-        return {key: _first(value) for key, value in batch.items()}
-    return tuple(map(_first, batch)) if isinstance(batch, tuple) else batch[0]
-
-
-def _import() -> Any:
+def import_envpool() -> Any:
+    """Returns the module, or refuses the backend if it is not installed."""
     # Its import sets these, after which the user's own `plt.show()` would show nothing. Matplotlib
     # reads them once, so it goes first.
     unset = {"MPLBACKEND", "MPLCONFIGDIR"} - os.environ.keys()
@@ -213,7 +143,7 @@ def _import() -> Any:
         import envpool  # Optional, and slow to load.
     except ImportError as error:
         raise errors.ConfigError(
-            f"{_BACKEND} = 'envpool' needs EnvPool: {error}. Run: pip install envpool", _BACKEND
+            f"{BACKEND} = 'envpool' needs EnvPool: {error}. Run: pip install envpool", BACKEND
         ) from error
     for name in unset:
         os.environ.pop(name, None)

@@ -9,9 +9,8 @@ from typing import Any
 
 from gymnasium.envs import registration
 
-from tfa_ext.configuration import gin_internals
+from tfa_ext.configuration import digests, gin_internals
 from tfa_ext.environments import definition as definition_lib
-from tfa_ext.environments import digests
 
 _DIGITS = 8  # enough to tell tasks apart, and too few to single out a text by trying many
 _LONGEST_SHOWN = 8  # numbers in a list

@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from tfa_ext import console, errors
-from tfa_ext.environments import habits, ids, secrets, source
+from tfa_ext import console, errors, specs
+from tfa_ext.environments import habits, ids, secrets, seeding, source
 from tfa_ext.environments.source import FIRST, LAST, MID
 from tfa_ext.environments.spaces import fields, preprocessing
 from tfa_ext.environments.spaces import layout as layout_lib
@@ -42,13 +42,14 @@ class InProcess:
         self.envs: list[gymnasium.Env] = []
         self._indices = list(seeds)
         self._unused_seeds = dict(seeds)
-        self._poll = poll
+        self._poll, self._is_strict = poll, wanted.strict
         self._step_types = [LAST] * len(seeds)
         self._num_steps = 0
         try:
-            for index in seeds:
+            for index, seed in seeds.items():
                 poll(index)
-                self._adopt(self._call(index, "while it was being created", make))
+                with seeding.new_generators(seed, seeding.CREATION):
+                    self._adopt(self._call(index, "while it was being created", make))
             # Only a reset shows whether `info` holds an action mask. Its result is kept for later.
             first = self.envs[0]
             result = self._reset_one(self._indices[0], first)
@@ -59,6 +60,7 @@ class InProcess:
                 first.observation_space, first.action_space, wanted, result[1]
             )
             self.layout = dataclasses.replace(layout, concerns=tuple(habits.concerns(first)))
+            self._is_masked = isinstance(layout.leaves[-1], fields.MaskField)
         except BaseException:
             source.close_after_failure(self)
             raise
@@ -97,7 +99,8 @@ class InProcess:
                     if terminated or truncated:
                         step_types[row] = LAST
                         discount[row] = not terminated
-                        info = self._with_final_mask(info)
+                        if self._is_masked and (terminated or not self._is_strict):
+                            info = self._with_any_mask(info)
                     else:
                         step_types[row] = MID
                 except (Exception, SystemExit) as error:
@@ -107,8 +110,10 @@ class InProcess:
             rewards.append(reward)
         poll(None)
         if self._ends_returns:
-            discount[[info[source.ENDS_RETURN] for info in infos]] = 0
+            discount[[info.get(source.ENDS_RETURN, False) for info in infos]] = 0
         try:
+            if self._num_steps == 1 and self._is_strict:
+                self._check_no_mask_is_missed(infos)
             reward = fields.stack_floats(rewards, (), "reward")
             frames = [leaf.read(observations, infos) for leaf in self.layout.leaves]
         except fields.BadValue as bad:
@@ -152,19 +157,26 @@ class InProcess:
         self._poll(index)
         seed = self._unused_seeds.pop(index, None)
         try:
-            result = env.reset(seed=seed)
+            result = env.reset(seed=None) if seed is None else _first_reset(env, seed)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise TypeError("reset() must return (observation, info), where info is a dict.")
         except (Exception, SystemExit) as error:
-            raise _raised(index, f"in its reset at step {self._num_steps}") from secrets.as_cause(error)
+            raise _raised(index, f"in its reset at step {self._num_steps}") from secrets.as_cause(
+                error
+            )
         return result
 
-    def _with_final_mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        """No action follows an episode's last step, so its `info` may omit the mask."""
-        mask = self.layout.leaves[-1]
-        if isinstance(mask, fields.MaskField):
-            return {"action_mask": np.ones(mask.shape), **info}
-        return info
+    def _with_any_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        """A terminal state has no value for a mask to decide, so its `info` may omit one."""
+        return {specs.ACTION_MASK: np.ones(self.layout.leaves[-1].shape), **info}
+
+    def _check_no_mask_is_missed(self, infos: list[dict[str, Any]]) -> None:
+        if not (self._is_masked or self.layout.action.is_continuous):
+            for row, info in enumerate(infos):
+                if isinstance(info, Mapping) and specs.ACTION_MASK in info:
+                    raise fields.BadValue(
+                        row, "info has an action_mask, but that of reset had none"
+                    )
 
     @staticmethod
     def _call(index: int, when: str, function: Callable[[], Any]) -> Any:
@@ -181,6 +193,12 @@ class InProcess:
             f"Environment {self._indices[bad.row]} returned bad data {when} step "
             f"{self._num_steps}: {bad}. Fix the environment, or correct the value in a wrapper."
         )
+
+
+def _first_reset(env: gymnasium.Env, seed: int) -> Any:
+    with seeding.new_generators(seed, seeding.FIRST_RESET):
+        seeding.seed_environment(env, seed)
+        return env.reset(seed=seed)
 
 
 def _raised(index: int, when: str) -> errors.TrainingError:

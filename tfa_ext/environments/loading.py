@@ -9,7 +9,16 @@ import gin
 from tfa_ext import errors
 from tfa_ext.console import format_count
 from tfa_ext.environments import definition as definition_lib
-from tfa_ext.environments import envpool_backend, footprint, identity, in_process, notices, source
+from tfa_ext.environments import (
+    envpool_backend,
+    envpool_families,
+    envpool_unchecked,
+    footprint,
+    identity,
+    in_process,
+    notices,
+    source,
+)
 from tfa_ext.environments.atari.protocol import AtariProtocol
 from tfa_ext.environments.spaces import fields
 from tfa_ext.environments.spaces import layout as layout_lib
@@ -67,7 +76,7 @@ def load_environment(
         first_index: The index of the first environment, when this batch is part of a larger one.
         preprocessing: None means `Preprocessing()`, as configured by gin.
         atari_protocol: None means `AtariProtocol()`, as configured by gin.
-        backend: 'envpool' steps the same id in EnvPool, which must be installed.
+        backend: 'envpool' steps the same task in EnvPool, for the ids that it is offered for.
     """
     num_envs = errors.check_int("load_environment.num_envs", num_envs)
     seeds = _seeds(seed, first_index, num_envs)
@@ -84,9 +93,10 @@ def load_environment(
 
         running = vector.AtariVector(definition.atari, seeds, definition.preprocessing, num_threads)
         place = f"native vector path, {format_count(num_threads, 'thread')}"
-    elif isinstance(task := definition.origin, envpool_backend.Task):
-        running = envpool_backend.EnvPoolSource(task, seeds, definition.preprocessing, num_threads)
-        place = f"EnvPool, {format_count(num_threads, 'thread')}"
+    elif definition.backend != "gymnasium":
+        running = start_envpool(definition, seeds, num_threads)
+        own = "'s own version of the task" * (definition.backend == envpool_unchecked.NAME)
+        place = f"EnvPool{own}, {format_count(num_threads, 'thread')}"
     elif num_workers:
         running, place = (
             pool.Pool(definition, seeds, num_workers),
@@ -165,10 +175,8 @@ class EnvironmentInfo:
     def gains_from_envpool(self) -> bool:
         """Whether EnvPool has this environment and would make a run faster."""
         plan = self.definition
-        is_maze = self.env_id.startswith("MiniGrid-") and self.env_id.endswith("-v0")
-        is_pooled = isinstance(plan.origin, envpool_backend.Task)
-        is_refused = self.env_id.startswith(envpool_backend.UNSOLVABLE)
-        return is_maze and not (is_pooled or is_refused or plan.wrappers or plan.kwargs)
+        is_maze = self.env_id.startswith("MiniGrid-") and envpool_families.is_offered(self.env_id)
+        return is_maze and plan.backend == "gymnasium" and not (plan.wrappers or plan.kwargs)
 
 
 def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> EnvironmentInfo:
@@ -207,6 +215,20 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
     return EnvironmentInfo(definition.name, kind, task, *both_specs, definition, layout, cost)
 
 
+def start_envpool(
+    definition: definition_lib.Definition, seeds: Mapping[int, int], num_threads: int
+) -> envpool_backend.EnvPoolSource:
+    """Returns a pool with the spaces of the one copy that `definition` makes."""
+    with definition.make() as single:
+        both_spaces = single.observation_space, single.action_space
+        layout = layout_lib.describe(*both_spaces, definition.preprocessing, {})
+        if isinstance(definition.origin, envpool_unchecked.Task):
+            native = definition.origin.start(list(seeds.values()), num_threads)
+        else:
+            native = envpool_backend.MatchedPool(single, list(seeds.values()), num_threads)
+    return envpool_backend.EnvPoolSource(native, layout, list(seeds))
+
+
 def _bound_definition(
     env_name: definition_lib.EnvName, overrides: Mapping[str, Any]
 ) -> tuple[definition_lib.Definition, dict[str, Any]]:
@@ -231,9 +253,7 @@ def _count_workers(num_workers: int | str, definition: definition_lib.Definition
     count = (
         _count_threads(None) if num_workers == "auto" else errors.check_int(setting, num_workers, 0)
     )
-    if count and (
-        definition.is_native_atari or isinstance(definition.origin, envpool_backend.Task)
-    ):
+    if count and (definition.is_native_atari or definition.backend != "gymnasium"):
         notices.notify(f"{setting} has no effect: {definition.name} runs in native threads.")
         return 0
     return count

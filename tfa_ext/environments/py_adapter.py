@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfa_ext import errors
-from tfa_ext.environments import ids, notices
+from tfa_ext.environments import ids, notices, source
 
 _MAX_CATEGORIES = 1024
 
@@ -19,18 +19,22 @@ def is_py_environment(env: Any) -> bool:
 
 
 class PyEnvironmentAdapter(gymnasium.Env):
-    """A last step with discount 0 is a termination, and any other last step a truncation."""
+    """A last step with discount 0 is a termination, and any other last step a truncation.
+
+    A discount of 0 within an episode ends the return. Unless `is_strict`, it is taken as 1, as is
+    any discount between the two.
+    """
 
     render_mode = "rgb_array"
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, is_strict: bool) -> None:
         if env.batched:
             raise errors.ConfigError(
                 f"{type(env).__name__} is batched already. Pass a function that returns one "
                 "unbatched environment, and set the number of environments instead.",
                 ids.SETTING,
             )
-        self.env = env
+        self.env, self._is_strict = env, is_strict
         self._action_spec = env.action_spec()
         self.observation_space = _space(env.observation_spec(), is_action=False)
         self.action_space = _space(self._action_spec, is_action=True)
@@ -43,18 +47,19 @@ class PyEnvironmentAdapter(gymnasium.Env):
                 self.env.seed(seed)
             except NotImplementedError:
                 pass  # `seed` is optional in TF-Agents, and this is how the base class says so.
-        return self.env.reset().observation, {}
+        return self.env.reset().observation, {source.ENDS_RETURN: False}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         step = self.env.step(np.asarray(action, self._action_spec.dtype))
         is_last = bool(step.is_last())
-        if step.discount != 1 and not (is_last and step.discount == 0):
-            notices.notify(
-                f"{type(self.env).__name__} gave a discount that is neither 1 nor a last step's 0. "
-                "It is taken as 1: set the agent's gamma instead."
-            )
-        terminated = is_last and bool(step.discount == 0)
-        return step.observation, step.reward, terminated, is_last and not terminated, {}
+        ends_return = bool(step.discount == 0) and (is_last or self._is_strict)
+        if step.discount != 1 and not ends_return:
+            problem = f"{type(self.env).__name__} gave a discount other than 1"
+            if self._is_strict:
+                raise ValueError(f"{problem} or 0. Give 1, and set the agent's gamma instead.")
+            notices.notify(f"{problem}. Preprocessing.strict = False takes it as 1.")
+        terminated, info = is_last and ends_return, {source.ENDS_RETURN: ends_return}
+        return step.observation, step.reward, terminated, is_last and not terminated, info
 
     def render(self) -> Any:
         try:

@@ -1,7 +1,5 @@
 """What the ways of running environments (in-process, workers, native Atari, EnvPool) share."""
 
-import random
-import sys
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -66,13 +64,3 @@ def derive_seeds(seed: int | None, first_index: int, count: int) -> dict[int, in
         index: int(np.random.SeedSequence(entropy, spawn_key=(index,)).generate_state(1)[0] >> 1)
         for index in range(first_index, first_index + count)
     }
-
-
-def seed_global_generators(seed: int) -> None:
-    """For environments that draw from these, and not from their own `np_random`."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)
-    if "tensorflow" in sys.modules:
-        sys.modules["tensorflow"].random.set_seed(seed)

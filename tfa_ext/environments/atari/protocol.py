@@ -12,6 +12,11 @@ _STANDARD_SKIP = 4  # emulator frames for each agent step; Mnih et al. 2015
 _STANDARD_CAP = 108_000  # emulator frames, or 30 minutes
 _LARGEST_CAP = 2**31 - 2  # ALE counts frames in an int32
 _KWARGS = "load_environment.env_kwargs"
+_IN_PROTOCOL = {
+    "repeat_action_probability": "sticky_action_probability",
+    "full_action_space": "full_action_space",
+    "max_num_frames_per_episode": "max_episode_frames",
+}
 
 
 @gin.configurable(module="tfa_ext")
@@ -123,3 +128,18 @@ def merge_rules(
         life_loss_ends_return=protocol.life_loss_ends_return,
         other_kwargs=kwargs,
     )
+
+
+def refuse_overruled(env_kwargs: Mapping[str, Any], rules: Rules) -> None:
+    """Refuses a keyword argument that the rules do not follow."""
+    if isinstance(skip := env_kwargs.get("frameskip"), tuple | list):
+        wanted = f"one frameskip, since a random one such as {skip} is not supported"
+        raise errors.refuse(_KWARGS, dict(env_kwargs), wanted)
+    for key, name in _IN_PROTOCOL.items():
+        if env_kwargs.get(key) not in (None, getattr(rules, name)):
+            raise errors.ConfigError(
+                f"{_KWARGS} sets {key} to {env_kwargs[key]}, but another setting makes it "
+                f"{getattr(rules, name)}. Remove the key, and set AtariProtocol.{name} instead.",
+                _KWARGS,
+                f"AtariProtocol.{name}",
+            )

@@ -35,8 +35,13 @@ def checked(value: Any, shape: tuple[int, ...], label: str, row: int) -> np.ndar
     return array
 
 
-def stack_floats(values: Sequence[Any], shape: tuple[int, ...], label: str) -> np.ndarray:
-    """Returns `values` as one finite float32 array of shape `[len(values), *shape]`."""
+def stack_floats(
+    values: Sequence[Any], shape: tuple[int, ...], label: str, is_exact: bool = False
+) -> np.ndarray:
+    """Returns `values` as one finite float32 array of shape `[len(values), *shape]`.
+
+    With `is_exact`, they are whole numbers that must not be rounded.
+    """
     try:
         with np.errstate(over="ignore"):  # the check below names it
             batch = np.array(values, np.float32)
@@ -52,7 +57,14 @@ def stack_floats(values: Sequence[Any], shape: tuple[int, ...], label: str) -> n
         raise BadValue(
             _first_row(~np.isfinite(batch)), f"{label} holds a number too large for float32"
         )
-    if (np.abs(batch - given.astype(np.float64)) >= 0.5).any():
+    is_rounded = np.abs(batch - given.astype(np.float64)) >= 0.5
+    if is_exact and is_rounded.any():
+        raise BadValue(
+            _first_row(is_rounded),
+            f"{label} holds {given[is_rounded][0]}, whose last digits float32 would drop. Subtract "
+            "an offset or split it, or give it a space of floats if they do not matter",
+        )
+    if is_rounded.any():
         notices.notify(
             f"{label} holds numbers above {_WHOLE_IN_FLOAT32:,}, and float32 drops their last "
             "digits. If those matter, subtract an offset in a wrapper."
@@ -79,6 +91,7 @@ class Field:
     image: preprocessing.ImageConverter | None = None
     raw_dtype: np.dtype = dataclasses.field(default=np.dtype(np.int64))
     is_one_hot_grid: bool = False
+    is_exact: bool = False  # whole numbers that become floats, and must keep every digit
 
     @property
     def label(self) -> str:
@@ -94,7 +107,7 @@ class Field:
         if self.image is not None:
             return self._read_images(values, self.image)
         if self.dtype.kind == "f":
-            return self._arrange(stack_floats(values, self.raw_shape, self.label))
+            return self._arrange(stack_floats(values, self.raw_shape, self.label, self.is_exact))
         return self._read_integers(values)
 
     def _pick(self, observations: Sequence[Any]) -> list[Any]:
@@ -116,7 +129,10 @@ class Field:
         for row, value in enumerate(values):
             image = checked(value, self.raw_shape, label, row)
             image = image.transpose(1, 2, 0) if self.channels_first else np.atleast_3d(image)
-            batch[row] = convert(image, label)
+            try:
+                batch[row] = convert(image, label)
+            except preprocessing.Loss as loss:
+                raise BadValue(row, str(loss)) from None
         return batch
 
     def _read_integers(self, values: Sequence[Any]) -> np.ndarray:

@@ -190,6 +190,7 @@ def _describe_box(
         channels_first,
         image,
         space.dtype,
+        is_exact=wanted.strict and space.dtype.kind in "iu",
     )
 
 

@@ -26,6 +26,7 @@ class Preprocessing:
             channel has. Networks then see it one-hot.
         one_hot_grids: Whether `MultiDiscrete` and `MultiBinary` grids are one-hot, as vectors are.
         call_action_masks: Whether an environment's `action_masks()` masks its actions.
+        strict: False lets a run go on where it would lose part of what its environment gives.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Preprocessing:
         grid_categories: Sequence[int] | None = None,
         one_hot_grids: bool = True,
         call_action_masks: bool = True,
+        strict: bool = True,
     ) -> None:
         self.grayscale = errors.check_bool("Preprocessing.grayscale", grayscale)
         self.size = None if size is None else _check_size(size)
@@ -50,6 +52,11 @@ class Preprocessing:
         self.call_action_masks = errors.check_bool(
             "Preprocessing.call_action_masks", call_action_masks
         )
+        self.strict = errors.check_bool("Preprocessing.strict", strict)
+
+
+class Loss(Exception):
+    """A conversion would destroy part of a value."""
 
 
 def _check_counts(counts: Sequence[int]) -> tuple[int, ...]:
@@ -82,6 +89,7 @@ class ImageConverter:
 
     shape: tuple[int, int, int]
     scale: float  # what takes the environment's values to [0, 255]
+    is_strict: bool
 
     @classmethod
     def plan(cls, shape: tuple[int, ...], scale: float, wanted: Preprocessing) -> "ImageConverter":
@@ -89,7 +97,8 @@ class ImageConverter:
         height, width, channels = shape
         if wanted.size is not None:
             height, width = min(height, wanted.size[0]), min(width, wanted.size[1])
-        return cls((height, width, 1 if wanted.grayscale and channels == 3 else channels), scale)
+        channels = 1 if wanted.grayscale and channels == 3 else channels
+        return cls((height, width, channels), scale, wanted.strict)
 
     def __call__(self, image: np.ndarray, label: str) -> np.ndarray:
         import cv2  # Tens of megabytes in each worker, which only image environments should pay.
@@ -112,16 +121,21 @@ class ImageConverter:
     def _quantise(self, image: np.ndarray, label: str) -> np.ndarray:
         scaled = np.multiply(image, self.scale, dtype=np.float32)
         levels = np.rint(scaled.clip(0, 255))
+        brightest, top = scaled.max(), 255 / self.scale
         scaled -= levels
         error = max(scaled.max(), -scaled.min())
         if error > 0.5:
-            notices.notify(
-                f"{label} is an image with values outside [0, {255 / self.scale:g}], its space's "
-                "bounds. They are clipped. Correct the bounds or the values."
-            )
+            self._lose(label, f"is an image with values outside [0, {top:g}], its space's bounds")
+        elif error > 0.01 and brightest <= 1:
+            self._lose(label, f"is too dark for 256 levels from 0 to {top:g}, its space's bounds")
         elif error > 0.1:
             notices.notify(
                 f"{label} is an image, so its values are rounded to 256 levels. To keep them as "
                 "floats, give its space other bounds than [0, 1] or [0, 255]."
             )
         return levels.astype(np.uint8)
+
+    def _lose(self, label: str, problem: str) -> None:
+        if self.is_strict:
+            raise Loss(f"{label} {problem}")
+        notices.notify(f"{label} {problem}. Preprocessing.strict = False clips and rounds it.")

@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 from tfa_ext import errors
-from tfa_ext.environments import footprint, in_process, secrets, source
+from tfa_ext.environments import footprint, in_process, secrets, seeding, source
 from tfa_ext.environments.workers import channel, transfer
 
 
@@ -30,7 +30,7 @@ def _serve(trainer: channel.Channel, whereabouts: channel.Whereabouts) -> None:
     command, (shipment, seeds) = trainer.receive()
     with shipment.unpacked() as definition:
         definition.import_code()
-        source.seed_global_generators(min(seeds.items())[1])
+        seeding.seed_global_generators(min(seeds.items())[1])
         if command == "probe":
             reply(
                 (footprint.measure(definition, seeds, whereabouts.poll), transfer.used_bindings())

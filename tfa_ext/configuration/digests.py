@@ -40,6 +40,8 @@ def digest(value: Any) -> str:
 def is_installed(module: str) -> bool:
     """Whether a module belongs to Python or to an installed package. It is not imported."""
     package = module.partition(".")[0]
+    if package in ("__main__", "__mp_main__"):  # in a notebook, its file is the kernel's
+        return False
     if package in sys.stdlib_module_names:
         return True
     if package in sys.modules:

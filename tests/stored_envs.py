@@ -1,4 +1,4 @@
-"""The environment of the stored run `training/format_1/board`. Its spaces must never change."""
+"""The environments of the stored runs in `training/format_*`. They must never change."""
 
 import gymnasium
 import numpy as np
@@ -50,5 +50,47 @@ class Masks(gymnasium.Env):
         return np.array([True, True, False])
 
 
+class Ring(gymnasium.Env):
+    """Seven cells in a ring, of which one pays and one ends the episode. Nothing is random."""
+
+    observation_space = spaces.Box(-2, 8, (3,))
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self._cell = self._time = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self._cell, self._time = (self._cell + int(action) + 1) % 7, self._time + 1
+        reward = {3: 1.0, 4: -0.25}.get(self._cell, 0.0)
+        return self._observe(), reward, self._cell == 6, self._time == 6, {}
+
+    def _observe(self):
+        return np.float32([self._cell, np.sin(3 * self._cell), self._time / 2])
+
+
+class Rooms(Ring):
+    """The ring as a picture, on a dark background for its first half and a bright one after."""
+
+    observation_space = spaces.Box(0, 255, (36, 36, 1), np.uint8)
+
+    def _observe(self):
+        picture = np.full((36, 36, 1), 30 if self._cell < 4 else 170, np.uint8)
+        picture[5 * self._time : 5 * self._time + 6, 5 * self._cell : 5 * self._cell + 6] = 255
+        return picture
+
+
+class Dial(Ring):
+    """The ring with a continuous action."""
+
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def step(self, action):
+        return super().step(int(action[0] > 0) + int(action[1] > 0))
+
+
+gymnasium.register("Ring-v0", Ring)
+gymnasium.register("Rooms-v0", Rooms)
+gymnasium.register("Dial-v0", Dial)
 gymnasium.register("Board-v0", Board)
 gymnasium.register("Masks-v0", Masks)

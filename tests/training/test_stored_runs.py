@@ -2,15 +2,17 @@
 
 Checkpoints name variables by position, so two of equal shape could swap unseen. Beside each run of
 format 1 is an `.npz` from its release: a rollout, the greedy actions on it, and the state after one
-update on it.
+update on it. store_runs.py says what is stored of the later formats.
 """
 
 import functools
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import store_runs
 import stored_layers
 import tensorflow as tf
 from rollouts import assert_same_update, make_agent, state_of
@@ -19,10 +21,68 @@ from tf_agents.utils import common
 
 import tfa_ext
 from tfa_ext.agents import targets
+from tfa_ext.run_folder import migrations
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 FORMAT_1 = Path(__file__).parent / "format_1"
 FORMAT_2 = Path(__file__).parent / "format_2"
+
+
+def as_of_today(arrays, root, agent, prefix=""):
+    """Arrays of the release that stored `root`, under today's names and in today's form."""
+    header = migrations.upgrade_header(json.loads(newest_checkpoint(root)["header.json"]))
+    theirs = {
+        name.removeprefix(prefix): arrays[name]
+        for name in arrays
+        if name.startswith(prefix) and name != "header.json"
+    }
+    fresh = agent.state_variables()
+    return migrations.upgrade_state(header["format_version"], theirs, fresh, header["settings"])
+
+
+def newest_checkpoint(root):
+    return dict(np.load(max(root.glob("checkpoints/ckpt-*.npz"))))
+
+
+@pytest.mark.parametrize("name", store_runs.RUNS)
+def test_a_run_of_format_2_and_its_stock_checkpoint_open_whole_and_act_as_they_did(name, tmp_path):
+    root, then = FORMAT_2 / name, np.load(FORMAT_2 / f"{name}.npz")
+    agent = tfa_ext.load(root, "latest").agent
+    stored = as_of_today(newest_checkpoint(root), root, agent)
+    np.testing.assert_equal(state_of(agent) | {"eval_random": 0}, restricted(stored, agent))
+    actions = store_runs.greedy_actions(agent, then["observations"])
+    np.testing.assert_allclose(actions, then["greedy"], atol=1e-5)
+
+    # A stock checkpoint has the TensorFlow variables, under the names of our attributes.
+    variables = {k: v for k, v in agent.state_variables().items() if isinstance(v, tf.Variable)}
+    for variable in variables.values():
+        value = variable.numpy()
+        variable.assign(~value if value.dtype == bool else value + value.dtype.type(1))
+    folder = shutil.copytree(FORMAT_2 / "stock_checkpointer" / name, tmp_path / "checkpoint")
+    common.Checkpointer(str(folder), agent=agent).initialize_or_restore().assert_consumed()
+    for key, variable in variables.items():
+        np.testing.assert_array_equal(variable, stored[key], err_msg=key)
+
+
+def restricted(stored, agent):
+    """The agent's part of a checkpoint, but for the stream that `load` seeds anew."""
+    return {name: stored[name] for name in agent.state_variables()} | {"eval_random": 0}
+
+
+@pytest.mark.parametrize("name", store_runs.RUNS)
+def test_a_run_of_format_2_resumes_as_its_release_did(name, tmp_path, capsys):
+    """The update depends on the clips, the counts, the replayed steps and their priorities."""
+    root = Path(shutil.copytree(FORMAT_2 / name, tmp_path / "run"))
+    result = tfa_ext.train_eval(root, gin_file=root / "operative_config.gin")
+    assert [record["env_steps"] for record in result.metrics] == [32, 64, 96, 128]
+    assert "lacks" not in capsys.readouterr().err
+
+    agent, original = result.agent, FORMAT_2 / name
+    before = as_of_today(newest_checkpoint(original), original, agent)
+    updated = as_of_today(np.load(FORMAT_2 / f"{name}.npz"), original, agent, "updated/")
+    assert_same_update(before, updated, state_of(agent), tolerance=0.01)
+    for key, value in state_of(agent).items():
+        np.testing.assert_allclose(value, updated[key], rtol=0.05, atol=2e-3, err_msg=key)
 
 
 @pytest.mark.parametrize("name", ["rnd", "acktr", "board", "masks"])
@@ -42,7 +102,7 @@ def test_a_stored_run_acts_and_learns_as_it_did(name, tmp_path, monkeypatch):
 
     before = state_of(agent)
     agent.update(rollout)
-    updated = {key.removeprefix("updated/"): x for key, x in then.items() if "updated/" in key}
+    updated = as_of_today(then, FORMAT_1 / name, agent, "updated/")
     assert updated.keys() == before.keys()
     assert_same_update(before, updated, state_of(agent), tolerance=0.01)
 

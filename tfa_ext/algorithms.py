@@ -21,9 +21,17 @@ class Entry(NamedTuple):
     builder: str  # makes the `Algorithm` from the agent
     presets: str  # the folder with a default preset for each kind of environment
     flags: Mapping[str, Flag] = {}
-    games: Mapping[str, str] = {}  # a preset of its own, for each id that holds the key
+    games: Mapping[str, str] = {}  # a default preset of its own, for each id that holds the key
     title: Callable[[Mapping[str, str]], str] | None = None  # in a report, from a run's settings
     is_discrete_only: bool = False  # then it has no preset for continuous actions
+    switches: Mapping[str, str] = {}  # the setting whose part each switch turns off
+    # For a setting that chooses a part: the starts of the names that only some choices use. A part
+    # that is chosen by `@name` needs no entry.
+    parts: Mapping[str, tuple[str, ...]] = {}
+
+    @property
+    def agent_name(self) -> str:
+        return self.agent.rpartition(":")[2]
 
 
 def _ppo_title(settings: Mapping[str, str]) -> str:
@@ -40,7 +48,7 @@ def _acktr_title(settings: Mapping[str, str]) -> str:
 
 
 def _dqn_title(settings: Mapping[str, str]) -> str:
-    bonus = _class_in(settings.get("tfa_ext.DqnAgent.bonus", "None"))
+    bonus = _class_in(settings.get("DqnAgent.bonus", "None"))
     return "DQN" if bonus == "None" else f"DQN + {bonus}"
 
 
@@ -48,7 +56,7 @@ def _class_in(binding: str) -> str:
     return "own bonus" if binding.startswith("%") else re.sub(r"^@(.*\.)?|\(\)$", "", binding)
 
 
-_RETIRED = Flag("count", "From the 2019 script. Accepted without effect.")
+_BONUS = ("RndBonus.", "FirstVisitBonus.")  # the default bonus, and what NovelD is made of
 
 TABLE = {
     "rnd": Entry(
@@ -62,12 +70,15 @@ TABLE = {
                 "switch", "On by default. --nouse_rnd is plain PPO.", "RndPpoAgent.use_rnd"
             ),
             "use_rnns": Flag("switch", "Give the policy a GRU.", "RndPpoAgent.use_rnns"),
-            "collect_episodes_per_iteration": _RETIRED,
-            "replay_buffer_capacity": _RETIRED,
-            "norm_init_episodes": _RETIRED,
         },
         {"MontezumaRevenge": "rnd/montezuma.gin"},
         _ppo_title,
+        switches={"RndPpoAgent.use_rnd": "RndPpoAgent.bonus"},
+        parts={
+            "RndPpoAgent.bonus": (*_BONUS, "RndPpoAgent.bonus_schedule"),
+            "RndPpoAgent.network": ("ActorCriticNetwork.",),
+            "RndPpoAgent.optimizer": ("Adam.",),
+        },
     ),
     "acktr": Entry(
         "train ACKTR, or A2C",
@@ -76,6 +87,14 @@ TABLE = {
         "acktr",
         {"use_rnns": Flag("switch", "Give the policy a GRU.", "AcktrAgent.use_rnns")},
         title=_acktr_title,
+        parts={
+            "AcktrAgent.bonus": (*_BONUS, "AcktrAgent.bonus_schedule"),
+            "AcktrAgent.network": ("ActorCriticNetwork.",),
+            "AcktrAgent.optimizer": (
+                "Kfac.",
+                *(f"AcktrAgent.{n}" for n in ("fisher_samples", "target_kl", "value_fisher_scale")),
+            ),
+        },
     ),
     "dqn": Entry(
         "train DQN, with quantiles or as Rainbow",
@@ -84,6 +103,11 @@ TABLE = {
         "dqn",
         title=_dqn_title,
         is_discrete_only=True,
+        parts={
+            "DqnAgent.bonus": (*_BONUS, "DqnAgent.bonus_refresh"),
+            "DqnAgent.head": ("DqnAgent.num_atoms", "DqnAgent.value_range"),
+            "DqnAgent.optimizer": ("Adam.",),
+        },
     ),
     "efficientzero": Entry(
         "train EfficientZero, which searches a learnt model",
@@ -92,6 +116,11 @@ TABLE = {
         "efficientzero",
         title=lambda _: "EfficientZero",
         is_discrete_only=True,
+        parts={
+            "EfficientZeroAgent.optimizer": ("Adam.",),
+            "EfficientZeroAgent.search": ("EfficientZeroAgent.num_considered",),
+            "WorldModel.residual_channels": ("WorldModel.conv_layers", "WorldModel.latent_size"),
+        },
     ),
 }
 
@@ -102,3 +131,10 @@ ALIASES = {
     if flag.stands_for
 }
 """What each other name stands for until the algorithm is known: the first entry's setting."""
+
+KEPT_WITH_WEIGHTS = (
+    "ActorCriticNetwork.balance_fields",
+    "Preprocessing.call_action_masks",
+    "Preprocessing.one_hot_grids",
+)
+"""Switches that decide how weights read an observation, and so come with those of `init_from`."""

@@ -31,6 +31,8 @@ def test_only_given_flags_override_in_any_spelling():
         ("rnd", "--num-timesteps=many", "whole number"),
         ("acktr", "--seed=1", "Did you mean --random_seed"),
         ("rnd", "CartPole-v1", "Unexpected argument"),
+        ("rnd", "--collect_episodes_per_iteration=30", "Set train_eval.rollout_length"),
+        ("rnd", "--norm_init_episodes=5", "Set RndBonus.warm_up_steps"),
         ("acktr", "--nouse_rnd", "not a flag"),
     ],
 )
@@ -40,14 +42,13 @@ def test_bad_flags(algorithm, argument, message):
 
 
 def test_the_2019_command_trains_without_noise(tmp_path):
-    retired = ("--collect_episodes_per_iteration=30", "--replay_buffer_capacity=1001")
-    run = Command(tmp_path / "run", "--logtostderr", *retired, "--num-timesteps=2048")
+    run = Command(tmp_path / "run", "--logtostderr", "--num_epochs=2", "--num-timesteps=2048")
     lines = run.finish(0).splitlines()
     ours = ("tfa-ext", "Notice", "Defaults", "Device", "RndPpo", "Memory plan", "  ", "Environment")
     ours += ("2,048 steps in rollouts", "warm-up", "train", "eval", "Finished")
     ours += ("still in", "still running, now in")
     assert [line for line in lines if not line.startswith(ours)] == []
-    assert "LunarLander-v3" in run.output and "train_eval.rollout_length replaces it" in run.output
+    assert "LunarLander-v3" in run.output
     assert run.summary["peak_rss_bytes"] <= run.summary["planned_peak_bytes"]
 
 

@@ -1,7 +1,7 @@
 """Gin files, precedence, and what is refused before training."""
 
 import inspect
-import sys
+import re
 
 import gin
 import numpy as np
@@ -12,21 +12,29 @@ from tf_agents.agents.ppo.ppo_agent import PPOAgent
 import tfa_ext
 from tfa_ext import algorithms
 from tfa_ext.algorithms import ALIASES
-from tfa_ext.configuration import files
+from tfa_ext.configuration import files, names, statements, successors
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.supervision.memory import usage
-from tfa_ext.training import build
+from tfa_ext.training import build, train_eval
 
 TEXT = "# Größe\ninclude 'parts/base.gin'\ntrain_eval.rollout_length = %LENGTH\n"
 
 
-def settle(files=(), params=(), **flags):
-    """The final settings, and `RndPpoAgent.num_epochs`."""
+def in_force(files=(), params=(), **flags):
+    """The final settings, and the text of every binding. No agent is built."""
     with run_bindings(ALIASES) as bindings:
         given = build.read_sources(
             bindings, build.Sources(files, params, {"dry_run": True, **flags})
         )
-        return build.complete_settings(bindings, given)[0], bindings.get("RndPpoAgent.num_epochs")
+        settings, _ = build.complete_settings(bindings, given)
+        bound = {names.name_of(key): repr(each.value) for key, each in bindings.in_force.items()}
+        return settings, bound
+
+
+def settle(files=(), params=(), **flags):
+    """The final settings, and `RndPpoAgent.num_epochs`."""
+    settings, bound = in_force(files, params, **flags)
+    return settings, int(bound.get("RndPpoAgent.num_epochs", 0))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
@@ -42,6 +50,51 @@ def test_windows_files_with_includes_from_any_folder(tmp_path, monkeypatch, enco
     assert settings.root_dir == tmp_path / "run"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["ε0.2", "lr×3", "é", "实验", "\U0001f680"])
+def test_a_string_is_read_as_it_was_typed(tmp_path, encoding, name):
+    (tmp_path / "mine.gin").write_text(f"train_eval.root_dir = 'runs/{name}'", encoding)
+    (statement,) = statements.expanded(tmp_path / "mine.gin")
+    assert statement.value == f"runs/{name}"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "Größe"), ("cp1251", "опыт"), ("shift_jis", "実験表")]
+)
+def test_a_code_page_passes_in_a_comment_and_is_never_guessed_in_a_value(tmp_path, encoding, word):
+    path = tmp_path / "mine.gin"
+    path.write_text(f"# {word}\nA = 1  # {word}\nB = 2", encoding)
+    assert [each.text for each in statements.expanded(path)] == ["A = 1", "B = 2"]
+    path.write_text(f"A = 1\nB = {{'{word}': 2}}", encoding)
+    with pytest.raises(tfa_ext.ConfigError, match="line 2.*Save the file as UTF-8"):
+        statements.expanded(path)
+
+
+def test_a_line_that_powershell_appended_to_a_comment_is_not_lost(tmp_path):
+    (tmp_path / "mine.gin").write_bytes(b"A = 1  # one" + "B = 2".encode("utf-16-le"))
+    with pytest.raises(tfa_ext.ConfigError, match="mixes two encodings"):
+        files.read_text(tmp_path / "mine.gin")
+
+
+def test_expanding_inlines_the_users_files_and_keeps_presets(tmp_path):
+    (tmp_path / "a.gin").write_text("import os.path\ninclude 'b.gin'\nx/Kfac.damping = %D")
+    (tmp_path / "b.gin").write_text("include 'rnd/atari.gin'\nBonusSum:\n  parts = [@y/Mine()]\n")
+    assert [each.text for each in statements.expanded(tmp_path / "a.gin")] == [
+        "import os.path",
+        "include 'rnd/atari.gin'",
+        "BonusSum.parts = [@y/Mine()]",
+        "x/Kfac.damping = %D",
+    ]
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff", "# later\n\n"])
+def test_an_empty_file_needs_an_environment_from_elsewhere(tmp_path, text):
+    (tmp_path / "mine.gin").write_text(text, "utf-8")
+    with pytest.raises(tfa_ext.ConfigError, match="mine.gin has no settings"):
+        settle([tmp_path / "mine.gin"])
+    assert settle([tmp_path / "mine.gin", "rnd/acrobot.gin"])[0].env_name == "Acrobot-v1"
+
+
 def test_precedence(tmp_path):
     one, two = tmp_path / "one.gin", tmp_path / "two.gin"
     one.write_text("train_eval.num_epochs = 1\ntrain_eval.env_name = 'Pendulum-v1'")
@@ -51,6 +104,28 @@ def test_precedence(tmp_path):
     assert settle([one, two])[1] == 2
     assert settle([one, two], ["train_eval.num_epochs = 3"])[1] == 3
     assert settle([one, two], ["RndPpoAgent.num_epochs = 3"], num_epochs=4)[1] == 4
+
+
+FIRST_VISITS = "RndPpoAgent.bonus = @FirstVisitBonus()"
+OFF = "RndPpoAgent.use_rnd = False"
+
+
+@pytest.mark.parametrize(
+    ("presets", "params", "flags", "use_rnd", "bonus"),
+    [
+        (["rnd/hidden_cue.gin"], [FIRST_VISITS], {}, "True", "@FirstVisitBonus()"),
+        (["rnd/hidden_cue.gin"], [FIRST_VISITS], {"use_rnd": False}, "False", "None"),
+        (["rnd/hidden_cue.gin"], ["RndPpoAgent.bonus = None"], {}, "False", "None"),
+        (["rnd/hidden_cue.gin", "rnd/venture.gin"], [], {}, "True", "@FactoredCountBonus()"),
+        (["rnd/venture.gin", "rnd/hidden_cue.gin"], [], {}, "False", "None"),
+        ([], [FIRST_VISITS, OFF], {}, "False", "None"),
+        ([], ["USE = False", "train_eval.use_rnd = %USE", FIRST_VISITS], {}, "True", FIRST_VISITS),
+    ],
+)
+def test_the_later_of_a_bonus_and_its_switch_wins(presets, params, flags, use_rnd, bonus):
+    _, bound = in_force(presets, params, env_name="CartPole-v1", **flags)
+    assert bound["RndPpoAgent.use_rnd"] == use_rnd
+    assert bound["RndPpoAgent.bonus"] == bonus.removeprefix("RndPpoAgent.bonus = ")
 
 
 def test_a_run_starts_from_gin_and_leaves_it_as_found():
@@ -74,6 +149,7 @@ def test_a_run_starts_from_gin_and_leaves_it_as_found():
         ("RndPpoAgent.optimizer = 'adam'", "@tfa_ext.Adam"),
         ("RndPpoAgent.num_minibatches = 99999", "samples of a rollout"),
         ("RndPpoAgent.gamma = %GAMMA", "%GAMMA is not defined"),
+        ("A = [%A]", "%A is defined by itself"),
         ("RndBonus.update_proportion = 0", "above 0"),
         ("Adam.learning_rate = -1", "above 0"),
         ("ActorCriticNetwork.hidden_sizes = 64", "a tuple"),
@@ -97,14 +173,6 @@ def test_bad_settings_name_their_line_and_the_fix(tmp_path, line, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_only_unused_bindings_are_reported(capsys):
-    params = ["Kfac.damping = 0.1", "RndBonus.gamma = 0.5", "Adam.epsilon = 1e-6", "X = 3"]
-    preset = "rnd/deep_sea.gin"  # its RndBonus settings go unused too, but they are not the user's
-    tfa_ext.train_eval(gin_file=preset, gin_param=params, use_rnd=False, dry_run=True)
-    warnings = [line for line in capsys.readouterr().err.splitlines() if "never uses" in line]
-    assert [line.split()[5] for line in warnings] == ["Kfac.damping", "RndBonus.gamma", "X"]
-
-
 def test_a_preset_of_the_other_algorithm_is_refused():
     with pytest.raises(tfa_ext.ConfigError, match="tfa-ext acktr"):
         settle(["acktr/cartpole.gin"], algorithm="rnd")
@@ -114,12 +182,14 @@ NEED_PICTURES = ("dqn/pixels.gin", "efficientzero/pixels.gin")  # they name no e
 
 
 @pytest.mark.parametrize("preset", files.preset_names())
-def test_every_preset_builds_and_uses_all_it_binds(preset, capsys, monkeypatch):
-    monkeypatch.setattr(files, "is_preset", lambda _: False)  # or it would get no warning
+def test_every_preset_builds_and_uses_all_it_binds(preset):
+    """Its own lines are given again as the user's, whose settings must be used."""
+    own = statements.parse(files.read_text(files.PRESETS / preset), preset)
+    again = [each.text for each in own if isinstance(each, statements.Assignment)]
     pictures = {"env_name": "fault_envs:Pictures-v0"} if preset in NEED_PICTURES else {}
-    result = tfa_ext.train_eval(gin_file=preset, dry_run=True, **pictures)
-    assert algorithms.TABLE[preset.split("/")[0]].agent.endswith(f":{result.agent.name}")
-    assert "never uses" not in capsys.readouterr().err
+    rehearsal = train_eval.rehearse(build.Sources([preset], again, pictures))
+    assert rehearsal.unused == set()
+    assert rehearsal.settings["train_eval.algorithm"] == repr(preset.split("/")[0])
 
 
 def test_chunks_shrink_to_fit_the_limit():
@@ -153,17 +223,36 @@ def test_saved_values_are_the_same_in_every_process():
     ("name", "successor"),
     [
         ("train_eval.actor_fc_layers", "hidden_sizes"),
+        ("train_eval.norm_init_episodes", "RndBonus.warm_up_steps"),
         ("RNDPPOAgent.entropy_regularization", "entropy_coefficient"),
         ("PPOAgent.discount_factor", "RndPpoAgent.gamma"),
         ("RndPpoAgent.importance_ratio_clipping", "clip_ratio"),
     ],
 )
-def test_another_librarys_gin_name_gets_its_successor(name, successor, capsys):
-    try:
+def test_another_librarys_gin_name_gets_its_successor(name, successor):
+    with pytest.raises(tfa_ext.ConfigError, match=successor):
         tfa_ext.train_eval(env_name="CartPole-v1", gin_param=f"{name} = 1", dry_run=True)
-    except tfa_ext.ConfigError as error:
-        print(error, file=sys.stderr)
-    assert successor in capsys.readouterr().err  # a warning, if stock PPOAgent has been imported
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "foreign"),
+    [
+        ("rnd", "Acktr|Dqn|Efficient|Kfac"),
+        ("acktr", "RndPpo|Dqn|Efficient|Adam"),
+        ("dqn", "RndPpo|Acktr|Efficient|Kfac|ActorCritic|NetworkPair|use_rnns"),
+        ("efficientzero", "RndPpo|Acktr|Dqn|Kfac|ActorCritic|NetworkPair|use_rnns"),
+    ],
+)
+def test_advice_names_only_settings_of_the_agent_that_runs(algorithm, foreign):
+    agent = algorithms.TABLE[algorithm].agent_name
+    for argument in successors.SUCCESSORS:
+        advice = successors.advice(agent, argument)
+        assert not re.search(foreign, advice), advice
+        with run_bindings(ALIASES):
+            for name in re.findall(r"\b(?:[A-Z]\w+|train_eval)\.\w+", advice):
+                names.key_of(name)
+    with pytest.raises(tfa_ext.ConfigError, match=f"Set {agent}.gamma"):
+        settle(params=["train_eval.discount_factor = 0.9"], algorithm=algorithm)
 
 
 def test_every_keyword_of_stock_ppo_is_ours_or_gets_its_successor():
@@ -176,11 +265,16 @@ def test_every_keyword_of_stock_ppo_is_ours_or_gets_its_successor():
         tfa_ext.train_eval(actor_fc_layers=(200, 100), dry_run=True)
 
 
-def test_montezuma_has_a_default_of_its_own_unless_the_user_chose_settings(capsys):
+def test_a_games_default_preset_stays_beside_any_binding_or_file_of_the_users(tmp_path):
     game = {"env_name": "MontezumaRevengeNoFrameskip-v4"}
-    assert settle(**game)[0].rollout_length == 64
-    assert settle(params=["RndBonus.coefficient = 2"], **game)[0].rollout_length == 128
-    assert "rnd/montezuma.gin learns this game" in capsys.readouterr().err
+    (tmp_path / "mine.gin").write_text("RndPpoAgent.clip_ratio = 0.3")
+    _, plain = in_force(**game)
+    assert plain["RndPpoAgent.bonus"] == "@FactoredCountBonus()"
+    _, tuned = in_force([tmp_path / "mine.gin"], ["AtariProtocol.noop_max = 7"], **game)
+    assert tuned == plain | {"RndPpoAgent.clip_ratio": "0.3", "AtariProtocol.noop_max": "7"}
+    (tmp_path / "mine.gin").write_text("include 'rnd/atari.gin'")
+    _, other = in_force([tmp_path / "mine.gin"], **game)
+    assert not {"RndPpoAgent.bonus", "RndPpoAgent.pixels"} & other.keys()
 
 
 def test_use_rnns_goes_to_the_agent_that_runs(capsys):

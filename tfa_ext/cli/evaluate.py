@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 from tfa_ext import console, errors
 from tfa_ext.cli import process
@@ -20,6 +21,12 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--num_eval_episodes", type=int, default=10)
     parser.add_argument("--random_seed", type=int, default=0)
     parser.add_argument("--video", type=Path, help="an .mp4 file for the first episode")
+    parser.add_argument(
+        "--gin_param",
+        action="append",
+        default=[],
+        help="a binding or an import, on top of the saved configuration; repeatable",
+    )
     options = parser.parse_args(arguments)
 
     root = (options.run or options.root_dir).expanduser().absolute()
@@ -31,14 +38,14 @@ def main(arguments: list[str]) -> int:
         raise errors.refuse("--video", str(video), "an .mp4 file in a folder that you can write to")
     greedy = options.actions and options.actions == "greedy"
     console.say(f"Evaluating {root}. Loading TensorFlow...")
-    return run_supervised(_evaluate, root, options.policy, greedy, count, seed, video)
+    choices = (options.policy, greedy, count, seed, video, options.gin_param)
+    return run_supervised(_evaluate, root, *choices)
 
 
-def _evaluate(
-    root: Path, which: str, greedy: bool | None, count: int, seed: int, video: Path | None
-) -> int:
-    process.load_package()
+def _evaluate(root: Path, *choices: Any) -> int:
+    with process.runs_hidden([root]):
+        process.load_package()
     from tfa_ext.training.play import replay
 
-    replay(root, which, greedy, count, seed, video)
+    replay(root, *choices)
     return 0

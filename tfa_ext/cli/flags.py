@@ -7,6 +7,7 @@ from typing import Any
 from absl import flags
 
 from tfa_ext.algorithms import Flag
+from tfa_ext.configuration import successors
 from tfa_ext.errors import ConfigError
 
 
@@ -103,6 +104,8 @@ def _parse(values: flags.FlagValues, arguments: list[str]) -> None:
     try:
         stray = values(["tfa-ext", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
+        if advice := successors.advice("train_eval", error.flagname):
+            raise ConfigError(f"--{error.flagname} is not a flag. {advice}") from error
         near = difflib.get_close_matches(error.flagname, list(values), 1)
         near += [name for name in values if name.endswith(f"_{error.flagname}")]
         fix = f"Did you mean --{near[0]}? " if near else ""

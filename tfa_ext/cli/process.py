@@ -1,6 +1,7 @@
 """Set-up that only a process of our own may have, and so is not done by the library."""
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -8,7 +9,10 @@ import logging
 import os
 import platform
 import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+from tfa_ext.configuration import received
 from tfa_ext.errors import ConfigError
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import limits
@@ -17,13 +21,20 @@ from tfa_ext.supervision.memory import limits
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
+@contextlib.contextmanager
+def runs_hidden(folders: Iterable[Path]) -> Iterator[None]:
+    """For `load_package`, since libraries try optional imports that a run's files could answer."""
+    with contextlib.ExitStack() as stack:
+        for folder in filter(received.is_run_folder, folders):
+            stack.enter_context(received.code_hidden(folder))
+        yield
+
+
 def load_package() -> None:
     """Imports everything, and lets `module:Id` and gin's `import` find the working directory."""
     _tune_allocator()
     for pool in limits.THREAD_VARIABLES:
         os.environ.setdefault(pool, str(limits.cpu_limit()))
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     with phases.phase("start-up"):
         gc.disable()  # it would walk TensorFlow's million objects again and again, to free none
         try:
@@ -34,6 +45,8 @@ def load_package() -> None:
             gc.freeze()
             gc.enable()
             atexit.register(gc.unfreeze)  # or ale-py would report its classes as leaked
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
 

@@ -1,20 +1,23 @@
 """The training commands: one for each algorithm, such as `tfa-ext rnd`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tfa_ext
 from tfa_ext import algorithms, console
 from tfa_ext.cli import process
 from tfa_ext.cli.flags import TrainingFlags
-from tfa_ext.configuration import files
+from tfa_ext.configuration import files, successors
 from tfa_ext.errors import ConfigError
 from tfa_ext.supervision.process.supervisor import run_supervised
 
 
 def main(algorithm: str, arguments: Sequence[str]) -> int:
     """Checks what can be checked at once, then trains in a supervised process."""
-    flags = TrainingFlags(algorithm, algorithms.TABLE[algorithm].flags, arguments)
+    entry = algorithms.TABLE[algorithm]
+    with successors.for_agent(entry.agent_name):
+        flags = TrainingFlags(algorithm, entry.flags, arguments)
     if flags.wants_help:
         console.say(flags.usage())
         return 0
@@ -34,7 +37,9 @@ def _train(
 ) -> int:
     if log_to_stderr:
         console.send_all_to_stderr()
-    process.load_package()
+    root = Path(overrides.get("root_dir", ".")).expanduser()
+    with process.runs_hidden([root, *(files.locate(name).parent for name in gin_files)]):
+        process.load_package()
     from tfa_ext.training import build, train_eval
 
     sources = build.Sources(gin_files, gin_params, overrides, "the flag --{}")

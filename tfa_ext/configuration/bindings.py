@@ -1,164 +1,177 @@
-"""A run's gin bindings: where each came from, and whether it was used."""
+"""A run's gin bindings: where each came from, and which of them is in force."""
 
 import contextlib
-import difflib
+import dataclasses
 import inspect
+import itertools
 import os
-import sys
-import tokenize
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import gin
-import numpy as np
-from gin import config as gin_config
-from gin import config_parser
-
-from tfa_ext import console
-from tfa_ext.configuration import files, gin_internals, saved, successors
+from tfa_ext.configuration import files, gin_internals, names, received, saved, statements, values
+from tfa_ext.configuration.names import Key, key_of, name_of
+from tfa_ext.configuration.statements import Assignment, Import, Include, Statement
 from tfa_ext.errors import ConfigError
 
-_Key = tuple[str, str, str]  # scope, complete selector, argument
-_OBJECT = "<Python object>"
-_PLACEHOLDER = "PYTHON_OBJECT"
 _EARLIER = "bound in gin before the run"
+_GIVE_IT_AGAIN = "The run was given a Python object here. Pass it again, in gin_param."
 
 
-class _Verbatim:
-    """Gin deep-copies what it injects. This hands over the object itself."""
+class Source(NamedTuple):
+    """One file, all of `gin_param`, or one flag."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    file: Path | None = None
+    name: str = ""  # where there is no file
+    is_default: bool = False  # then it loses to every other source, whenever it is read
+    is_users: bool = True  # False for what the user did not write, such as a preset
+    is_received: bool = False  # whether it is the saved configuration in a run folder
 
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self.value
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    key: Key
+    value: Any
+    origin: str  # the source and the line, for messages
+    source: Source
+    number: int  # counts the bindings as they are read
+    switch: str | None = None  # the setting that made this binding, by being turned off
+
+    def is_later_than(self, other: "Binding") -> bool:
+        return _rank(self) > _rank(other)
 
 
 class Bindings:
     """Adds to gin's configuration. Later bindings replace earlier ones.
 
-    `aliases` maps a name to the one that it stands for.
+    Args:
+        aliases: Maps a name to the one that it stands for.
+        stack: Keeps the code in each run folder that is read hidden from `import`.
+
+    Attributes:
+        in_force: The binding that gin has for each key.
+        history: Every binding that was made, those that lost included.
+        named_packages: The packages that the user's own gin text imports.
+        empty_files: The user's files that hold no statement.
+        has_recipe: Whether the user gave a preset or a saved configuration.
     """
 
-    def __init__(self, aliases: Mapping[str, str]) -> None:
-        self._aliases = {_key(name): _key(target) for name, target in aliases.items()}
-        self._through_alias: dict[_Key, tuple[Any, str, Path | None]] = {}
-        self._origins: dict[_Key, str] = {}
-        self._defaults: set[_Key] = set()
-        self._reading_defaults = False
-        self._files: dict[_Key, Path] = {}  # the file that made each binding, if one did
-        self._unasked: set[_Key] = set()  # above the defaults, though the user did not set them
-        self._saved_files: set[Path] = set()
+    def __init__(self, aliases: Mapping[str, str], stack: contextlib.ExitStack) -> None:
+        self.in_force: dict[Key, Binding] = {}
+        self.history: list[Binding] = []
+        self.named_packages: set[str] = set()
+        self.empty_files: list[Path] = []
+        self.has_recipe = False
+        self._aliases = {key_of(name): key_of(target) for name, target in aliases.items()}
+        self._stack, self._numbers = stack, itertools.count()
         self._presets: set[str] = set()
-        self.has_read_a_file = False
-        for (scope, selector), values in list(gin_internals.BOUND.items()):
-            for argument in list(values):
-                self._set((scope, selector, argument), _bindable(values.pop(argument)), _EARLIER)
+        self._waiting: list[tuple[Assignment, Source, int]] = []  # saved, and unknown to gin so far
+        for (scope, selector), bound in list(gin_internals.BOUND.items()):
+            # The program's other settings may be for code that it runs before or after.
+            source = Source(name=_EARLIER, is_users=names.is_ours(selector))
+            for argument in list(bound):
+                value = values.from_python(bound.pop(argument))
+                self._add((scope, selector, argument), value, _EARLIER, source)
 
-    def read_file(self, name: str | os.PathLike[str], chain: tuple[Path, ...] = ()) -> None:
-        path = files.find(name, chain[-1] if chain else None)
-        if path in chain:
-            raise ConfigError(f"{files.label(path)} includes itself. Remove that include.")
-        text, label = files.read_text(path), files.label(path)
-        self.has_read_a_file |= not self._reading_defaults
-        if files.is_preset(path):
-            self._presets.add(label)
-        elif saved.is_saved(text):
-            self._saved_files.add(path)
-            self._keep_switches(text, label)
-        self._read(text, label, (*chain, path))
+    # Sources, in the order in which a run reads them.
+
+    def read_file(self, name: str | os.PathLike[str]) -> None:
+        self._read_file(name, (), is_default=False)
 
     def read_text(self, text: str, origin: str) -> None:
-        self._read(text, origin, ())
-
-    def read_defaults(self, preset: str) -> None:
-        """Reads a preset as if it had come first."""
-        with self._beneath():
-            self.read_file(files.PRESETS / preset)
-
-    def inherit(self, text: str, path: Path, not_inherited: Collection[str]) -> None:
-        """Takes a resumed run's saved values for whatever is not bound.
-
-        They also replace those of any preset that the run has read before, which a release may have
-        changed since.
-        """
-        for key in [key for key in self._origins if self._is_from_earlier_preset(key, text)]:
-            self._unbind(key)
-        self._presets |= saved.presets(text) or set()
-        self._saved_files.add(path)
-        left_out = [key for key in map(_key, not_inherited) if key not in self._origins]
-        with self._beneath():
-            self._keep_switches(text, str(path))
-            self._read(text, str(path), (path,), is_inherited=True)
-        for key in left_out:
-            self._unbind(key)
-
-    def inherit_switches(self, text: str, origin: str) -> None:
-        """Takes only what decides how another run's weights read an observation."""
-        for name, value in saved.switches(text).items():
-            key = _key(name)
-            if key not in self._origins or files.is_preset(self._files.get(key, Path())):
-                self._set(key, value == "True", origin)
-                self._unasked.add(key)
-
-    def contradicts(self, name: str, saved_text: str) -> bool:
-        """Whether the user has set `name` to something else than a saved configuration has."""
-        key = _key(name)
-        if key not in self._origins:
-            return False
-        if saved.presets(saved_text) is not None and self._is_from_earlier_preset(key, saved_text):
-            return False
-        theirs = saved.settings(saved_text).get(name, "")
-        theirs = saved.settings(saved_text).get(theirs.removeprefix("%"), theirs)  # a macro
-        return self.text(name).replace(_OBJECT, f"%{_PLACEHOLDER}") != theirs
-
-    def saved_file_of(self, name: str) -> Path | None:
-        """The saved configuration that bound `name`, if one did."""
-        path = self._files.get(_key(name))
-        return path if path in self._saved_files else None
-
-    def given(self) -> set[str]:
-        """The names that the user has bound."""
-        return {_name(key) for key in self._origins.keys() - self._defaults - self._unasked}
-
-    def usual_name(self, name: str) -> str:
-        """How `operative_values` names a setting or a macro, without any scope of a setting."""
-        if "." not in name:
-            return name
-        key = ("", *_key(name)[1:])
-        return _name(self._aliases.get(key, key))
+        parsed = statements.parse(text, origin, is_file=False)
+        self._carry_out(parsed, Source(name="gin_param"), ())
 
     def bind(self, name: str, value: Any, origin: str) -> None:
         """Binds any Python object."""
-        with _blaming(origin):
-            key = _key(name)
-        self._set(key, _bindable(value), origin)
+        with blaming(origin):
+            key = key_of(name)
+        self._add(key, values.from_python(value), origin, Source(name=origin))
+
+    def read_defaults(self, preset: str) -> None:
+        """Reads a preset as if it had come first."""
+        self._read_file(files.PRESETS / preset, (), is_default=True)
+
+    def inherit(self, text: str, path: Path, not_inherited: Collection[str]) -> None:
+        """Takes a stored run's saved values for whatever is not bound.
+
+        They also stand in for those of any preset that the run has read before, which a release may
+        have changed since.
+        """
+        replaced = [each for each in self.in_force.values() if self._is_superseded(each, text)]
+        for binding in replaced:
+            self._withdraw(binding.key)
+        self._presets |= saved.presets(text) or set()
+        left_out = [key for key in map(key_of, not_inherited) if key not in self.in_force]
+        self._read_saved(text, Source(path, is_default=True, is_users=False, is_received=True))
+        for key in left_out:
+            self._withdraw(key)
+        for binding in replaced:
+            if kept := self.in_force.get(binding.key):
+                self._put_in_place_of(binding, kept)
+
+    def inherit_switches(self, text: str, switches: Collection[str], origin: str) -> None:
+        """Takes these settings from another run, unless the user has set them."""
+        for name in switches:
+            value, binding = saved.value_of(name, text), self.in_force.get(key_of(name))
+            if isinstance(value, bool) and not (binding and binding.source.is_users):
+                self._add(key_of(name), value, origin, Source(name=origin, is_users=False))
+
+    def hide_code(self, folder: Path) -> None:
+        """Nothing is imported from `folder` for as long as the bindings last."""
+        self._stack.enter_context(received.code_hidden(folder))
+
+    def take_waiting(self) -> bool:
+        """Binds the saved settings whose configurables have been imported since. True if any."""
+        waiting, self._waiting = self._waiting, []
+        for assignment, source, number in waiting:
+            self._assign_saved(assignment, source, number)
+        return len(self._waiting) < len(waiting)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def redirect(self, alias: str, target: str) -> None:
         """Makes `alias` stand for `target`, and moves what was bound through it."""
-        key = _key(alias)
-        before, self._aliases[key] = self._aliases.get(key), _key(target)
-        if before and before != self._aliases[key] and key in self._through_alias:
-            self._unbind(before)
-            self._set(key, *self._through_alias[key])
+        key, after = key_of(alias), key_of(target)
+        before, self._aliases[key] = self._aliases.get(key, key), after
+        if before != after:
+            self._withdraw(before)
+            for binding in self.history:
+                if self._aliases.get(binding.key, binding.key) in (before, after):
+                    self._enforce(binding)
+
+    def settle_switch(self, switch: str, part: str) -> None:
+        """The later one wins: a part turns its switch on, and the switch drops an earlier part."""
+        off, given = self.in_force.get(key_of(switch)), self.in_force.get(key_of(part))
+        if off is None or values.without_macros(off.value) is not False:
+            return
+        if given and given.is_later_than(off) and values.without_macros(given.value) is not None:
+            self._force(dataclasses.replace(given, key=off.key, value=True))
+        else:
+            self._force(dataclasses.replace(off, key=key_of(part), value=None, switch=switch))
 
     def record(self, name: str, value: Any) -> None:
         """Puts a value that the run chose for itself into the saved configuration."""
-        scope, selector, argument = _key(name)
+        scope, selector, argument = key_of(name)
         gin_internals.USED.setdefault((scope, selector), {})[argument] = value
 
-    def get(self, name: str, default: Any = None) -> Any:
-        scope, selector, argument = _key(name)
-        value = gin_internals.BOUND.get((scope, selector), {}).get(argument, default)
-        return value.value if isinstance(value, _Verbatim) else value
+    # Refusals.
 
-    def text(self, name: str) -> str:
-        """A setting as `operative_values` shows it, even before anything has used it."""
-        scope, selector, argument = _key(name)
-        parameters = inspect.signature(gin_internals.REGISTRY[selector].wrapped).parameters
-        default = parameters[argument].default
-        return _text(gin_internals.BOUND.get((scope, selector), {}).get(argument, default))
+    def check_macros(self) -> None:
+        """Refuses a `%name` or `@name` that nothing defines, which gin would only notice on use."""
+        for binding in self.in_force.values():
+            with blaming(binding.origin):
+                values.check_defined(binding.value, {saved.PLACEHOLDER: _GIVE_IT_AGAIN})
+
+    def check_none_waits(self) -> None:
+        """Refuses a saved setting that nothing has defined by now, since the run had it."""
+        for assignment, _, _ in self._waiting:
+            raise ConfigError(
+                f"{assignment.origin}: nothing defines {assignment.name}, which the run used. "
+                "Import its module or define it first. If it no longer matters, delete that line."
+            )
 
     def explain(self, error: ConfigError) -> ConfigError:
         """Returns `error` with the place that set each setting it names."""
@@ -168,159 +181,189 @@ class Bindings:
         lines = [str(error)]
         for name in error.settings:
             with contextlib.suppress(ConfigError):  # an argument that gin cannot set
-                key = _key(name)
-                if origin := self._origins.get(self._aliases.get(key, key)):
-                    lines.append(f"{name} comes from {origin}.")
+                if binding := self.find(name):
+                    lines.append(f"{name} comes from {binding.origin}.")
         return ConfigError("\n".join(lines), *error.settings)
 
-    def unused(self) -> list[str]:
-        """The user's bindings that nothing has asked gin for, each as a sentence's end."""
-        return [
-            f"{_name(key)} ({origin}). {successors.advice(*key[1:]) or ''}".rstrip()
-            for key, origin in self._origins.items()
-            if key not in self._defaults | self._unasked
-            and not files.is_preset(self._files.get(key, Path()))
-            and not _is_used(key)
-        ]
+    # What is in force.
+
+    def find(self, name: str) -> Binding | None:
+        return self.find_key(key_of(name))
+
+    def find_key(self, key: Key) -> Binding | None:
+        return self.in_force.get(self._aliases.get(key, key))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        scope, selector, argument = key_of(name)
+        value = gin_internals.BOUND.get((scope, selector), {}).get(argument, default)
+        return value.value if isinstance(value, values.Verbatim) else value
+
+    def text(self, name: str) -> str:
+        """A setting as `operative_values` shows it, even before anything has used it."""
+        scope, selector, argument = key_of(name)
+        parameters = inspect.signature(gin_internals.REGISTRY[selector].wrapped).parameters
+        bound = gin_internals.BOUND.get((scope, selector), {})
+        return values.text(bound.get(argument, parameters[argument].default))
+
+    def given(self) -> set[str]:
+        """The names that the user has bound, in a preset or otherwise."""
+        return {name_of(key) for key, each in self.in_force.items() if not each.source.is_default}
+
+    def usual_name(self, name: str) -> str:
+        """How `operative_values` names a setting or a macro, without any scope of a setting."""
+        if "." not in name:
+            return name
+        key = ("", *key_of(name)[1:])
+        return name_of(self._aliases.get(key, key))
+
+    def contradicts(self, name: str, saved_text: str) -> bool:
+        """Whether the user has set `name` to something else than a saved configuration has."""
+        binding = self.find(name)
+        if binding is None:
+            return False
+        if saved.presets(saved_text) is not None and self._is_superseded(binding, saved_text):
+            return False
+        ours = self.text(name).replace(values.OBJECT, f"%{saved.PLACEHOLDER}")
+        return ours != repr(saved.value_of(name, saved_text))
 
     def operative_values(self) -> dict[str, str]:
         """The text of every setting in force, defaults included, by name."""
-        return {
-            _name((scope, selector, argument)): _text(value)
-            for (scope, selector), values in gin_internals.USED.items()
-            for argument, value in values.items()
-        }
+        return {name_of(key): values.text(value) for key, value in _used()}
 
     def operative_text(self) -> str:
-        """A gin file that repeats the run. It refuses to, until any Python objects are given."""
+        """The run's saved configuration."""
         for scope, selector, argument in self._aliases:
             gin_internals.USED.get((scope, selector), {}).pop(argument, None)
-        objects = [name for name, text in self.operative_values().items() if text == _OBJECT]
-        notes = [f"{name} = %{_PLACEHOLDER}\n" for name in objects]
-        imports = [f"import {module}\n" for module in sorted(_users_modules())]
-        text = gin.operative_config_str()
-        imports = [line for line in imports if line not in text]
-        return "".join([saved.presets_line(self._presets), *imports, *notes, "\n", text])
+        objects = {
+            name_of(key): saved.describe(value.value)
+            for key, value in _used()
+            if isinstance(value, values.Verbatim)
+        }
+        return saved.write(self._presets, objects)
 
-    @contextlib.contextmanager
-    def _beneath(self) -> Iterator[None]:
-        before, self._reading_defaults = self._reading_defaults, True
-        try:
-            yield
-        finally:
-            self._reading_defaults = before
+    # Reading.
 
-    def _keep_switches(self, text: str, origin: str) -> None:
-        """So that no default preset turns on what the saved run was trained without."""
-        for name, value in saved.switches(text).items():
-            if _key(name) not in self._origins:
-                self._set(_key(name), value == "True", origin)
-                self._defaults.discard(_key(name))
-                self._unasked.add(_key(name))
-
-    def _is_from_earlier_preset(self, key: _Key, saved_text: str) -> bool:
-        path, earlier = self._files.get(key, Path()), saved.presets(saved_text)
-        return files.is_preset(path) and (earlier is None or files.label(path) in earlier)
-
-    def _unbind(self, key: _Key) -> None:
-        if self._origins.pop(key, None):
-            del gin_internals.BOUND[key[:2]][key[2]]
-            self._files.pop(key, None)
-
-    def _set(self, key: _Key, value: Any, origin: str, file: Path | None = None) -> None:
-        if key in self._aliases:
-            if value is None:
-                return
-            self._through_alias[key] = (value, origin, file)
-        key = self._aliases.get(key, key)
-        if not self._reading_defaults:
-            self._defaults.discard(key)
-        elif key in self._origins and key not in self._defaults:
-            return
-        else:
-            self._defaults.add(key)
-        gin_internals.BOUND.setdefault(key[:2], {})[key[2]] = value
-        self._origins[key] = origin
-        self._files[key] = file or Path()
-
-    def _read(
-        self, text: str, label: str, chain: tuple[Path, ...], is_inherited: bool = False
+    def _read_file(
+        self, name: str | os.PathLike[str], chain: tuple[Path, ...], is_default: bool
     ) -> None:
-        def place(line: int) -> str:
-            return f"{label}, line {line}" if chain else label
+        place = files.locate(name, chain[-1] if chain else None)
+        path, folder = place.resolve(), received.folder_of(place)
+        statements.refuse_cycle(path, chain)
+        text, label = files.read_text(path), files.label(path)
+        if folder is not None or saved.is_saved(text):
+            self.has_recipe = True
+            file = path if folder is None else folder / received.CONFIG
+            source = Source(file, is_users=False, is_received=folder is not None)
+            self._read_saved(text, source, chain)
+            return
+        parsed, is_preset = statements.parse(text, label), files.is_preset(path)
+        if is_preset:
+            self._presets.add(label)
+            self.has_recipe |= not is_default
+        elif not parsed:
+            self.empty_files.append(path)
+        source = Source(path, is_default=is_default, is_users=not is_preset)
+        self._carry_out(parsed, source, (*chain, path))
 
+    def _carry_out(self, parsed: list[Statement], source: Source, chain: tuple[Path, ...]) -> None:
         with gin_internals.parsing() as run_import:
-            for statement in _statements(text, place, is_inherited):
-                origin = place(statement.location.line_num)
-                with _blaming(origin):
-                    if isinstance(statement, config_parser.IncludeStatement):
-                        self.read_file(statement.filename, chain)
-                    elif isinstance(statement, config_parser.ImportStatement):
-                        if chain and chain[-1] in self._saved_files:
-                            saved.announce_import(statement.module, origin)
-                        run_import(statement)
-                    elif isinstance(statement, config_parser.BindingStatement):
-                        scope, selector, argument, value, _ = statement
-                        if not argument:
-                            scope = f"{scope}/{selector}".lstrip("/")
-                            selector, argument = "gin.macro", "value"
-                        try:
-                            key = _key((scope, selector, argument))
-                        except ConfigError:
-                            if not is_inherited:
-                                raise
-                            console.warn(
-                                f"Notice: {origin}: {selector}.{argument} no longer exists."
-                            )
-                        else:
-                            self._set(key, value, origin, chain[-1] if chain else None)
+            for statement in parsed:
+                with blaming(statement.origin):
+                    if isinstance(statement, Assignment):
+                        value = values.from_statement(statement.value, skip_unknown=False)
+                        self._add(key_of(statement.name), value, statement.origin, source)
+                    elif isinstance(statement, Include):
+                        self._read_file(statement.name, chain, source.is_default)
+                    else:
+                        self._import(statement, source, run_import)
 
-    def check_macros(self) -> None:
-        """Refuses a `%name` or `@name` that nothing defines, which gin would only notice on use."""
-        for (scope, selector, argument), origin in self._origins.items():
-            value = gin_internals.BOUND[scope, selector][argument]
-            for name in gin_internals.unknown_references(value):
-                raise ConfigError(f"{origin}: @{name} is not defined. Import or define it first.")
-            for reference in gin_config.iterate_references(value):
-                key = reference.config_key
-                if key[1] == "gin.macro" and key not in gin_internals.BOUND:
-                    name = "/".join(reference.scopes)
-                    fix = f"Add `{name} = ...`."
-                    if name == _PLACEHOLDER:
-                        fix = "The run was given a Python object here. Pass it again, in gin_param."
-                    raise ConfigError(f"{origin}: %{name} is not defined. {fix}")
+    def _read_saved(self, text: str, source: Source, chain: tuple[Path, ...] = ()) -> None:
+        """Outside its run folder it is a file of the user's, who may have added to it."""
+        assert source.file is not None
+        if source.is_received:
+            self.hide_code(source.file.parent)
+        added = set() if source.is_received else saved.added_names(text)
+        with gin_internals.parsing() as run_import:
+            for statement in saved.read(text, str(source.file)):
+                with blaming(statement.origin):
+                    if isinstance(statement, Assignment):
+                        own = source._replace(is_users=statement.name in added)
+                        self._assign_saved(statement, own, next(self._numbers))
+                    elif isinstance(statement, Import):
+                        self._import(statement, source, run_import)
+                    elif source.is_received:
+                        raise ConfigError(received.NO_INCLUDE)
+                    else:
+                        self._read_file(statement.name, (*chain, source.file), is_default=False)
+
+    def _import(self, statement: Import, source: Source, run: Callable[[Any], None]) -> None:
+        module = statement.statement.module
+        if source.file is None or not source.is_received:
+            self.named_packages.add(module.partition(".")[0])
+            run(statement.statement)
+        elif received.may_define_settings(module):
+            received.check_import(module, source.file.parent)
+            run(statement.statement)
+
+    def _assign_saved(self, assignment: Assignment, source: Source, number: int) -> None:
+        """A configurable of the environment's is not defined until the environment is imported."""
+        name = names.as_when_saved(assignment.name)
+        if not (source.is_users or names.has_owner(name)):
+            self._waiting.append((assignment, source, number))
+            return
+        value = values.from_statement(assignment.value, skip_unknown=True)
+        self._record(Binding(key_of(name), value, assignment.origin, source, number))
+
+    def _is_superseded(self, binding: Binding, saved_text: str) -> bool:
+        file, earlier = binding.source.file, saved.presets(saved_text)
+        if file is None or not files.is_preset(file):
+            return False
+        return earlier is None or files.label(file) in earlier
+
+    # Keeping gin's table.
+
+    def _add(self, key: Key, value: Any, origin: str, source: Source) -> None:
+        self._record(Binding(key, value, origin, source, next(self._numbers)))
+
+    def _record(self, binding: Binding) -> None:
+        if binding.key not in self._aliases or binding.value is not None:
+            self.history.append(binding)
+            self._enforce(binding)
+
+    def _enforce(self, binding: Binding) -> None:
+        key = self._aliases.get(binding.key, binding.key)
+        if key not in self.in_force or binding.is_later_than(self.in_force[key]):
+            self._force(dataclasses.replace(binding, key=key))
+
+    def _force(self, binding: Binding) -> None:
+        self.in_force[binding.key] = binding
+        gin_internals.BOUND.setdefault(binding.key[:2], {})[binding.key[2]] = binding.value
+
+    def _put_in_place_of(self, old: Binding, new: Binding) -> None:
+        source = new.source._replace(is_default=old.source.is_default)
+        self._force(dataclasses.replace(new, source=source, number=old.number))
+
+    def _withdraw(self, key: Key) -> None:
+        if self.in_force.pop(key, None):
+            del gin_internals.BOUND[key[:2]][key[2]]
 
 
 @contextlib.contextmanager
 def run_bindings(aliases: Mapping[str, str]) -> Iterator[Bindings]:
     """Starts from gin's present state and restores it after, so a notebook cell can run twice."""
-    with gin_internals.starting_from(gin_internals.BOUND), gin_internals.inside_a_run():
-        bindings = Bindings(aliases)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(gin_internals.starting_from(gin_internals.BOUND))
+        stack.enter_context(gin_internals.inside_a_run())
+        bindings = Bindings(aliases, stack)
         try:
             yield bindings
         except ConfigError as error:
             raise bindings.explain(error).with_traceback(error.__traceback__) from error.__cause__
 
 
-def _statements(text: str, place: Callable[[int], str], skip_unknown: bool) -> Iterator[Any]:
-    parser = None
-    try:
-        parser = config_parser.ConfigParser(text, gin_config.ParserDelegate(skip_unknown))
-        yield from parser
-    except (SyntaxError, ValueError, tokenize.TokenError) as error:
-        line = getattr(error, "lineno", None) or (
-            gin_internals.current_line(parser) if parser else 1
-        )
-        source = "".join(text.split("\n")[line - 1 : line]).strip()
-        cause = str(getattr(error, "msg", error)).splitlines()[0].rstrip(".")
-        raise ConfigError(
-            f"{place(line)}: cannot read `{source}`: {cause}. Write `Name.setting = value`, with "
-            "the value as in Python: strings in straight quotes, True or False, 0.001 or 1e-3."
-        ) from error
-
-
 @contextlib.contextmanager
-def _blaming(origin: str) -> Iterator[None]:
+def blaming(origin: str) -> Iterator[None]:
+    """Puts the place of a statement before any refusal of it."""
     try:
         yield
     except ImportError as error:
@@ -329,82 +372,13 @@ def _blaming(origin: str) -> Iterator[None]:
         raise ConfigError(f"{origin}: {error}") from error
 
 
-def _key(name: str | _Key) -> _Key:
-    try:
-        return gin_config.ParsedBindingKey.parse(name).scope_selector_arg
-    except (ValueError, KeyError) as error:
-        written = name if isinstance(name, str) else f"{name[1]}.{name[2]}"
-        if isinstance(error, KeyError):  # gin lists the configurables that share the name
-            raise ConfigError(f"{written} is ambiguous. {error.args[0]}") from error
-        raise ConfigError(f"{written} is not a setting. {_suggestion(written)}") from error
+def _rank(binding: Binding) -> tuple[bool, int]:
+    return not binding.source.is_default, binding.number
 
 
-def _suggestion(written: str) -> str:
-    owner, _, argument = written.rpartition(".")
-    if fix := successors.advice(owner, argument):
-        return fix
-    known = [
-        f"{configurable.name}.{argument}"
-        for _, configurable in gin_internals.REGISTRY.items()
-        if configurable.selector.startswith("tfa_ext") or written.startswith(configurable.name)
-        for argument in inspect.signature(configurable.wrapped).parameters
-        if argument not in (configurable.denylist or ())
+def _used() -> list[tuple[Key, Any]]:
+    return [
+        ((scope, selector, argument), value)
+        for (scope, selector), arguments in gin_internals.USED.items()
+        for argument, value in arguments.items()
     ]
-    elsewhere = [name for name in known if name.endswith(f".{argument}")]
-    near = difflib.get_close_matches(written, known, 1, 0.8)
-    if owner and any(name.startswith(f"{owner}.") for name in known):
-        near = elsewhere or near
-    near = near or elsewhere or difflib.get_close_matches(written, known, 2)
-    return f"Did you mean {' or '.join(near)}?" if near else "docs/configuration.md lists them."
-
-
-def _name(key: _Key) -> str:
-    scope, selector, argument = key
-    if selector == "gin.macro":
-        return scope
-    return f"{scope}/{gin_internals.REGISTRY[selector].name}.{argument}".lstrip("/")
-
-
-def _bindable(value: Any) -> Any:
-    """What gin can write in a file stays a plain value. Anything else is passed as it is."""
-    if isinstance(value, _Verbatim):
-        return value
-    plain = _map_leaves(lambda x: x.item() if isinstance(x, np.generic) else x, value)
-    is_literal = not callable(plain) and gin_internals.is_literal(plain)
-    return plain if is_literal else _Verbatim(value)
-
-
-def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _map_leaves(function, each) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map_leaves(function, each) for each in value)
-    return function(value)
-
-
-def _without_macro(value: Any) -> Any:
-    if isinstance(value, gin_config.ConfigurableReference) and value.config_key[1] == "gin.macro":
-        return _map_leaves(_without_macro, gin_internals.BOUND[value.config_key]["value"])
-    return value
-
-
-def _text(value: Any) -> str:
-    return _OBJECT if isinstance(value, _Verbatim) else repr(_map_leaves(_without_macro, value))
-
-
-def _users_modules() -> set[str]:
-    """The importable modules, beside ours, whose configurables the run refers to."""
-    references = gin_config.iterate_references([*gin_internals.USED.values()])
-    modules = {getattr(each.configurable.wrapped, "__module__", "") for each in references}
-    known = {name for name in modules if getattr(sys.modules.get(name), "__spec__", None)}
-    return {name for name in known if name.split(".")[0] not in ("__main__", "gin", "tfa_ext")}
-
-
-def _is_used(key: _Key) -> bool:
-    scope, selector, argument = key
-    return any(
-        used == selector
-        and argument in values
-        and f"{used_scope}/".startswith(scope and f"{scope}/")
-        for (used_scope, used), values in gin_internals.USED.items()
-    )

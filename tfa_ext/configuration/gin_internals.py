@@ -1,15 +1,15 @@
 """Every use of gin's private names. They are why setup.py pins gin's version.
 
-Gin has no public way to copy its state, to say which bindings were used, or to parse a file one
-statement at a time.
+Gin has no public way to copy its state, to say which bindings were used, or to carry out a file
+one statement at a time.
 """
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from gin import config
+from gin import config, config_parser
 
 Table = dict[tuple[str, str], dict[str, Any]]  # arguments by (scope, complete selector)
 
@@ -20,7 +20,8 @@ is_literal: Callable[[Any], bool] = config._is_literally_representable
 
 # In our runs it is ours. Elsewhere it stays TF-Agents' own, as programs that bind it expect.
 _SHARED_NAME = "DqnAgent"
-_is_in_a_run = contextvars.ContextVar("is_in_a_run", default=False)
+# Inside a run: why each of these settings has no effect, though gin has handed it over.
+_idle: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar("idle", default=None)
 
 
 def copy(table: Table) -> Table:
@@ -58,17 +59,35 @@ def unknown_references(value: Any) -> list[str]:
     return [x.selector for x in parts if isinstance(x, config._UnknownConfigurableReference)]
 
 
-def current_line(parser: Any) -> int:
-    return parser._current_token.start[0]
+def operative_text(modules: Iterable[str]) -> str:
+    """Gin's operative configuration, which imports `modules` besides those that gin has."""
+    before = set(config._IMPORTS)
+    nowhere = config_parser.Location(None, 0, None, "")
+    # Under dynamic registration gin would name each setting by the file that defines it today.
+    names = {each.module for each in before if not each.module.startswith("__gin__.")}
+    try:
+        config._IMPORTS.clear()
+        for name in names.union(modules):
+            config._IMPORTS.add(config_parser.ImportStatement(name, False, None, nowhere))
+        return config.operative_config_str()
+    finally:
+        config._IMPORTS.clear()
+        config._IMPORTS.update(before)
 
 
 @contextlib.contextmanager
 def inside_a_run() -> Iterator[None]:
-    token = _is_in_a_run.set(True)
+    token = _idle.set({})
     try:
         yield
     finally:
-        _is_in_a_run.reset(token)
+        _idle.reset(token)
+
+
+def idle_settings() -> dict[str, str]:
+    """The present run's table, or else one that nothing reads."""
+    idle = _idle.get()
+    return {} if idle is None else idle
 
 
 def before_unknown_names(prepare: Callable[[str], None]) -> None:
@@ -90,4 +109,4 @@ def _unshared(selector: str) -> str:
     matches, ours = REGISTRY.matching_selectors(selector), f"tfa_ext.{selector}"
     if len(matches) != 2 or ours not in matches:
         return selector
-    return ours if _is_in_a_run.get() else next(name for name in matches if name != ours)
+    return next(name for name in matches if name != ours) if _idle.get() is None else ours

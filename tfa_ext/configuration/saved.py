@@ -1,50 +1,119 @@
-"""A run's saved configuration, `operative_config.gin`: what its text tells of the run."""
+"""A run's saved configuration, `operative_config.gin`: how it is written, and what it tells."""
 
-import re
+import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from tfa_ext import console
+from tfa_ext.configuration import gin_internals, names, statements, values
+from tfa_ext.configuration.statements import Assignment, Macro, Statement
+from tfa_ext.run_folder import migrations
 
-FORMER_BEHAVIOUR = {
-    "ActorCriticNetwork.balance_fields": "False",
-    "Preprocessing.call_action_masks": "False",
-    "Preprocessing.one_hot_grids": "False",
-}
-"""Settings that format 1 lacks and that are now on, with the value that keeps its networks true."""
+PLACEHOLDER = "PYTHON_OBJECT"
+_PRESETS, _OBJECT, _SECTION = "# Presets:", "# Object:", "# Parameters for "
+_OURS = "tfa_ext."
+_LABEL = "the saved configuration"
 
-_PRESETS = "# Presets:"
+
+def write(presets_read: Iterable[str], given_objects: Mapping[str, str]) -> str:
+    """A gin file that repeats the run. It refuses to, until any Python objects are given again.
+
+    Args:
+        presets_read: The names of the presets that the run has read.
+        given_objects: What `describe` says of each object, by the name of its setting.
+    """
+    lines = [" ".join([_PRESETS, *sorted(presets_read)])]
+    for name, description in given_objects.items():
+        lines += [f"{_OBJECT} {name} is {description}", f"{name} = %{PLACEHOLDER}"]
+    text = gin_internals.operative_text(_others_modules())
+    return migrations.FORMAT_LINE + "\n".join([*lines, "", text])
+
+
+def describe(value: Any) -> str:
+    """The full name of an object's class or function."""
+    value = getattr(value, "func", value)  # of a functools.partial
+    owner = value if inspect.isclass(value) or inspect.isroutine(value) else type(value)
+    return f"{getattr(owner, '__module__', '')}.{owner.__qualname__}"
 
 
 def is_saved(text: str) -> bool:
-    return bool(re.search(r"^# Parameters for (tfa_ext\.)?train_eval:", text, re.M))
+    return "train_eval" in _sections(text)
 
 
-def settings(text: str) -> dict[str, str]:
-    """The text of each binding, by name. It relies on gin's own plain layout."""
-    text = re.sub(r"(\\)?\n +", " ", text)
-    return {name: value.strip() for name, value in re.findall(r"^([\w./]+) = (.*)", text, re.M)}
+def read(text: str, label: str = _LABEL) -> list[Statement]:
+    """Its statements, as this release would have written them."""
+    parsed = [_with_short_name(each) for each in statements.parse(text, label)]
+    stored = {each.name: repr(each.value) for each in parsed if isinstance(each, Assignment)}
+    upgraded = migrations.upgrade_settings(stored, migrations.config_format(text))
+    same = {name for name in stored if upgraded.get(name) == stored[name]}
+    kept = [each for each in parsed if not isinstance(each, Assignment) or each.name in same]
+    changed = "".join(f"{name} = {upgraded[name]}\n" for name in upgraded if name not in same)
+    return kept + statements.parse(changed, label, is_file=False)
 
 
-def switches(text: str) -> dict[str, str]:
-    """The run's value of each setting in `FORMER_BEHAVIOUR` that it used."""
-    if presets(text) is None:
-        return FORMER_BEHAVIOUR | {k: v for k, v in settings(text).items() if k in FORMER_BEHAVIOUR}
-    return {name: value for name, value in settings(text).items() if name in FORMER_BEHAVIOUR}
+def settings(text: str, label: str = _LABEL) -> dict[str, str]:
+    """The text of each binding's value, by name."""
+    return {name: repr(value) for name, value in _values(text, label).items()}
 
 
-def presets_line(names: Iterable[str]) -> str:
-    return " ".join([_PRESETS, *sorted(names)]) + "\n"
+def value_of(name: str, text: str) -> Any:
+    """A setting's value, or that of the macro which it names. None if it is not there."""
+    found = _values(text, _LABEL)
+    value = found.get(name)
+    while isinstance(value, Macro) and value.name in found:
+        value = found.pop(value.name)
+    return value
+
+
+def objects(text: str) -> dict[str, str]:
+    """What tells apart the Python objects that runs were given, by the name of the setting."""
+    pairs = (line.partition(" is ") for line in _comments(text, _OBJECT))
+    return {name: description for name, _, description in pairs}
 
 
 def presets(text: str) -> set[str] | None:
-    """The presets that the run has read. Format 1 does not say."""
-    found = re.search(rf"^{_PRESETS}(.*)", text, re.M)
-    return set(found[1].split()) if found else None
+    """The presets that the run has read, if it says."""
+    lines = _comments(text, _PRESETS)
+    return set(lines[0].split()) if lines else None
 
 
-def announce_import(name: str, origin: str) -> None:
-    """A folder may come from anyone, and importing a module runs its code."""
-    module = name.partition(":")[0]
-    if module not in sys.modules:
-        console.warn(f"Notice: importing {name}, which {origin} asks for.")
+def added_names(text: str) -> set[str]:
+    """The settings that someone has added by hand, of configurables that the run never used."""
+    parsed = map(_with_short_name, statements.parse(text, _LABEL))
+    written = {each.name for each in parsed if isinstance(each, Assignment)}
+    known = {"", *_sections(text)}  # a macro has no owner
+    return {name for name in written if name.rpartition(".")[0] not in known}
+
+
+def _sections(text: str) -> set[str]:
+    """The configurables that the run used, each of which has a heading."""
+    return {line.removesuffix(":").removeprefix(_OURS) for line in _comments(text, _SECTION)}
+
+
+def _with_short_name(statement: Statement) -> Statement:
+    """Gin writes our package's name only where the process knew another of the same name."""
+    if isinstance(statement, Assignment) and statement.name.count(".") == 2:
+        return statement._replace(name=statement.name.removeprefix(_OURS))
+    return statement
+
+
+def _values(text: str, label: str) -> dict[str, Any]:
+    return {each.name: each.value for each in read(text, label) if isinstance(each, Assignment)}
+
+
+def _comments(text: str, start: str) -> list[str]:
+    return [line.removeprefix(start).strip() for line in text.split("\n") if line.startswith(start)]
+
+
+def _others_modules() -> set[str]:
+    """The importable modules, beside ours, whose configurables the run has used or referred to."""
+    used = [key[1] for key, arguments in gin_internals.USED.items() if arguments]
+    referred = values.references([*gin_internals.USED.values()])
+    selectors = {*used, *(each.configurable.selector for each in referred)}
+    theirs = [gin_internals.REGISTRY[each].wrapped for each in selectors if not names.is_ours(each)]
+    modules = {getattr(each, "__module__", "") for each in theirs}
+    known = {name for name in modules if getattr(sys.modules.get(name), "__spec__", None)}
+    return {name for name in known if name.split(".")[0] not in ("__main__", "gin")}
+
+
+switches = settings

@@ -1,27 +1,80 @@
 """What replaces each setting of the 2019 RND script and of TF-Agents' stock `PPOAgent`."""
 
+import contextlib
+import contextvars
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tfa_ext.errors import ConfigError
 
-_WIDTHS = "Set ActorCriticNetwork.hidden_sizes."
-_PAIR = "Give both networks to a NetworkPair, as the agent's network."
-_CLIPPED = "There is no KL penalty. RndPpoAgent.target_kl ends an update at a KL."
-_PENALTY = "Give your own network's layers a kernel_regularizer, which joins the loss."
-_ALWAYS_GAE = "GAE is always on. RndPpoAgent.gae_lambda = 1 gives plain returns."
-_SCALE = "Set RndPpoAgent.reward_transform = 'scale'."
 _CHECKPOINTS = "Set train_eval.checkpoint_interval_secs."
 _LOGS = "Set train_eval.log_interval_steps."
+_ROLLOUT = "Set train_eval.rollout_length, the steps of each environment between two updates."
 _DIAGNOSTICS = "Diagnostics are always logged, and a callback can add more."
 _NOT_NEEDED = "Remove it: the agent needs no such setting."
+_PENALTY = "Give your own network's layers a kernel_regularizer, which joins the loss."
+_ONLY_PPO = "Remove it: only PPO has such a setting."
+
+# What differs between the agents, as PPO has it. The others' entries replace some of it.
+_PPO = {
+    "widths": "Set ActorCriticNetwork.hidden_sizes.",
+    "networks": "Give both networks to a NetworkPair, as the agent's network.",
+    "memory": "Set train_eval.use_rnns. The GRU takes the last of the hidden_sizes.",
+    "rate": "Set Adam.learning_rate.",
+    "norm": "Set Adam.max_gradient_norm.",
+    "ratio": "Set RndPpoAgent.clip_ratio.",
+    "value_clipping": "Set RndPpoAgent.value_clipping.",
+    "kl": "There is no KL penalty. RndPpoAgent.target_kl ends an update at a KL.",
+    "lambda": "Set {agent}.gae_lambda.",
+    "gae": "GAE is always on. {agent}.gae_lambda = 1 gives plain returns.",
+    "entropy": "Set {agent}.entropy_coefficient.",
+    "value": "Set {agent}.value_coefficient.",
+    "rewards": "Set {agent}.reward_transform = 'scale'.",
+    "penalty": _PENALTY,
+    "capacity": f"{_ROLLOUT} With a replay buffer, set ReplayBuffer.capacity.",
+}
+_ACKTR = _PPO | {
+    "rate": "Set Kfac.learning_rate.",
+    "norm": "Set Kfac.kl_clip, which bounds the KL of a step.",
+    "ratio": "Set Kfac.kl_clip, which bounds the KL of a step.",
+    "value_clipping": _ONLY_PPO,
+    "kl": "There is no KL penalty. AcktrAgent.target_kl is the KL that a step is sized to.",
+}
+_REPLAY = _PPO | {
+    **dict.fromkeys(("ratio", "value_clipping", "kl"), _ONLY_PPO),
+    **dict.fromkeys(("lambda", "gae"), "There is no GAE. Set {agent}.n_steps."),
+    "memory": "This agent is not recurrent. Set Preprocessing.frame_stack.",
+    "rewards": "Rewards are not scaled. {agent}.reward_transform = 'sign' takes their sign.",
+    "penalty": "Set {agent}.optimizer = @MomentumSgd(), which has a weight_decay.",
+    "capacity": "Set ReplayBuffer.capacity.",
+}
+_BY_AGENT = {
+    "RndPpoAgent": _PPO,
+    "AcktrAgent": _ACKTR,
+    "DqnAgent": _REPLAY
+    | {
+        "widths": "Set DqnNetwork.hidden_sizes.",
+        "networks": "Set DqnNetwork.encoder_fn, or DqnNetwork.hidden_sizes.",
+        "entropy": "There is no entropy bonus. Set DqnAgent.epsilon to explore.",
+        "value": "Remove it: the value's loss is the only one.",
+    },
+    "EfficientZeroAgent": _REPLAY
+    | {
+        "widths": "Set WorldModel.hidden_size.",
+        "networks": "Set WorldModel.encoder_fn, or WorldModel.hidden_size.",
+        "entropy": "Remove it: there is no entropy bonus, since the search explores.",
+    },
+}
 
 SUCCESSORS = {
     "env_load_fn": "Give train_eval.env_name a function that makes one environment.",
-    "actor_fc_layers": _WIDTHS,
-    "value_fc_layers": _WIDTHS,
-    "lstm_size": "Set train_eval.use_rnns. The GRU takes the last of the hidden_sizes.",
-    "learning_rate": "Set Adam.learning_rate, or Kfac.learning_rate for ACKTR.",
+    "collect_episodes_per_iteration": _ROLLOUT,
+    "replay_buffer_capacity": "{capacity}",
+    "norm_init_episodes": "Set RndBonus.warm_up_steps, which counts steps.",
+    "actor_fc_layers": "{widths}",
+    "value_fc_layers": "{widths}",
+    "lstm_size": "{memory}",
+    "learning_rate": "{rate}",
     "eval_interval": "Set train_eval.eval_interval_steps.",
     "train_checkpoint_interval": _CHECKPOINTS,
     "policy_checkpoint_interval": _CHECKPOINTS,
@@ -31,48 +84,66 @@ SUCCESSORS = {
     "use_tf_functions": _NOT_NEEDED,
     "debug_summaries": _DIAGNOSTICS,
     "summarize_grads_and_vars": _DIAGNOSTICS,
-    "actor_net": _PAIR,
-    "value_net": _PAIR,
+    "actor_net": "{networks}",
+    "value_net": "{networks}",
     "greedy_eval": "Set train_eval.eval_greedy.",
-    "importance_ratio_clipping": "Set RndPpoAgent.clip_ratio.",
-    "lambda_value": "Set RndPpoAgent.gae_lambda.",
-    "discount_factor": "Set RndPpoAgent.gamma.",
-    "entropy_regularization": "Set RndPpoAgent.entropy_coefficient.",
-    "policy_l2_reg": _PENALTY,
-    "value_function_l2_reg": _PENALTY,
-    "shared_vars_l2_reg": _PENALTY,
-    "value_pred_loss_coef": "Set RndPpoAgent.value_coefficient.",
-    "use_gae": _ALWAYS_GAE,
-    "use_td_lambda_return": _ALWAYS_GAE,
-    "normalize_rewards": _SCALE,
-    "reward_norm_clipping": _SCALE,
+    "importance_ratio_clipping": "{ratio}",
+    "lambda_value": "{lambda}",
+    "discount_factor": "Set {agent}.gamma.",
+    "entropy_regularization": "{entropy}",
+    "policy_l2_reg": "{penalty}",
+    "value_function_l2_reg": "{penalty}",
+    "shared_vars_l2_reg": "{penalty}",
+    "value_pred_loss_coef": "{value}",
+    "use_gae": "{gae}",
+    "use_td_lambda_return": "{gae}",
+    "normalize_rewards": "{rewards}",
+    "reward_norm_clipping": "{rewards}",
     "log_prob_clipping": _NOT_NEEDED,
-    "kl_cutoff_factor": _CLIPPED,
-    "kl_cutoff_coef": _CLIPPED,
-    "initial_adaptive_kl_beta": _CLIPPED,
-    "adaptive_kl_target": _CLIPPED,
-    "adaptive_kl_tolerance": _CLIPPED,
-    "gradient_clipping": "Set Adam.max_gradient_norm.",
-    "value_clipping": "Set RndPpoAgent.value_clipping.",
+    "kl_cutoff_factor": "{kl}",
+    "kl_cutoff_coef": "{kl}",
+    "initial_adaptive_kl_beta": "{kl}",
+    "adaptive_kl_target": "{kl}",
+    "adaptive_kl_tolerance": "{kl}",
+    "gradient_clipping": "{norm}",
+    "value_clipping": "{value_clipping}",
     "check_numerics": "Steps that are not finite are always caught.",
     "compute_value_and_advantage_in_train": _NOT_NEEDED,
     "update_normalizers_in_train": _NOT_NEEDED,
     "aggregate_losses_across_replicas": _NOT_NEEDED,
 }
+"""The advice for each name. What is in braces depends on the agent."""
+
 _GUIDE = "docs/migrating.md lists the other names."
+_in_use = contextvars.ContextVar("agent_in_use", default="RndPpoAgent")
+
+
+@contextlib.contextmanager
+def for_agent(agent: str) -> Iterator[None]:
+    """In this block, advice on a name that is none of our agents' is for this agent."""
+    token = _in_use.set(agent)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
 
 
 def advice(owner: str, argument: str) -> str | None:
     """What to do about `owner.argument`, if it is another library's name."""
-    if argument in SUCCESSORS and (owner.endswith(("Agent", "train_eval")) or not owner):
-        return f"{SUCCESSORS[argument]} {_GUIDE}"
-    return None
+    if argument not in SUCCESSORS or not (owner.endswith(("Agent", "train_eval")) or not owner):
+        return None
+    candidates = (owner.rpartition(".")[2], _in_use.get(), "RndPpoAgent")
+    agent = next(name for name in candidates if name in _BY_AGENT)
+    fix = SUCCESSORS[argument].format(agent=agent, **_BY_AGENT[agent]).format(agent=agent)
+    return f"{fix} {_GUIDE}"
 
 
 def refuse_keywords(agent_class: type, keywords: Iterable[str]) -> None:
     """Raises for a keyword of stock `PPOAgent`'s that no constructor of the class takes."""
+    ours = (each.__name__ for each in agent_class.__mro__ if each.__name__ in _BY_AGENT)
+    owner = next(ours, "Agent")
     for keyword in keywords:
-        if (fix := advice("Agent", keyword)) and not _takes(agent_class, keyword):
+        if (fix := advice(owner, keyword)) and not _takes(agent_class, keyword):
             raise ConfigError(f"{agent_class.__name__} takes no {keyword}. {fix}")
 
 

@@ -12,24 +12,23 @@ import tf_keras
 
 from tfa_ext import algorithms, console, errors
 from tfa_ext.agents.algorithm import Algorithm
-from tfa_ext.configuration import files, saved
+from tfa_ext.configuration import files, received, successors, unused, vetting
 from tfa_ext.configuration.bindings import Bindings
+from tfa_ext.environments import definition, ids
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment
 from tfa_ext.errors import ConfigError
-from tfa_ext.reporting import run_files
-from tfa_ext.training.settings import RETIRED, Settings
+from tfa_ext.training.settings import DEFAULT_ENV_NAME, Settings
 
 _RESUMED, _SOURCE = "resumed", "init_from"
 _OF_THE_MACHINE = tuple(
     f"train_eval.{n}" for n in ("root_dir", "dry_run", "num_threads", "num_devices")
 )
-# A game's own preset is a whole recipe, so it is the default only beside settings like these.
-_BESIDE_ANY_PRESET = (
-    "train_eval.",
-    "load_environment.num_",
-    "RndPpoAgent.use_rnd",
-    "RndPpoAgent.num_epochs",
-)
+_SET_BY_THE_RUN = {
+    "load_environment.env_name": "train_eval.env_name names the environment",
+    "load_environment.first_index": "the run numbers its environments itself",
+    "load_environment.num_envs": "train_eval.num_parallel_environments counts the environments",
+    "load_environment.seed": "train_eval.random_seed seeds the environments",
+}
 _MISSING_ARGUMENTS = re.compile(r"No values supplied .*?: \[(.*?)\].*?configurable '(\w+)'", re.S)
 
 
@@ -44,6 +43,28 @@ class Sources(NamedTuple):
 
 def read_sources(bindings: Bindings, sources: Sources, stored: Path | None = None) -> Settings:
     """Binds what the user gave, and beneath it any `stored` configuration, but no defaults yet."""
+    with successors.for_agent(_agent_name(sources.overrides.get("algorithm"))):
+        _bind_sources(bindings, sources)
+    if stored is not None:
+        bindings.inherit(files.read_text(stored), stored, _OF_THE_MACHINE)
+    _check(bindings)
+    _stay_beside_saved_config(bindings)
+    agent = Settings().agent if bindings.get("train_eval.agent") else None
+    if isinstance(agent, type) and bindings.get("train_eval.algorithm") is None:
+        for name, entry in algorithms.TABLE.items():
+            if issubclass(agent, pkgutil.resolve_name(entry.agent)):
+                bindings.bind("train_eval.algorithm", name, "the class of train_eval.agent")
+    for name, flag in algorithms.TABLE[Settings().algorithm].flags.items():
+        if flag.stands_for:
+            bindings.redirect(f"train_eval.{name}", flag.stands_for)
+    given = Settings()
+    for root in (given.root_dir, given.init_from):
+        if root and received.is_run_folder(root):
+            bindings.hide_code(root)
+    return given
+
+
+def _bind_sources(bindings: Bindings, sources: Sources) -> None:
     for name in sources.gin_files:
         bindings.read_file(name)
     if isinstance(sources.gin_params, Mapping):
@@ -61,19 +82,16 @@ def read_sources(bindings: Bindings, sources: Sources, stored: Path | None = Non
     for name, value in sources.overrides.items():
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         bindings.bind(f"train_eval.{name}", value, sources.override_origin.format(name))
-    if stored is not None:
-        bindings.inherit(files.read_text(stored), stored, _OF_THE_MACHINE)
+
+
+def _check(bindings: Bindings) -> None:
     bindings.check_macros()
-    _stay_beside_saved_config(bindings)
-    agent = Settings().agent if bindings.get("train_eval.agent") else None
-    if isinstance(agent, type) and bindings.get("train_eval.algorithm") is None:
-        for name, entry in algorithms.TABLE.items():
-            if issubclass(agent, pkgutil.resolve_name(entry.agent)):
-                bindings.bind("train_eval.algorithm", name, "the class of train_eval.agent")
-    for name, flag in algorithms.TABLE[Settings().algorithm].flags.items():
-        if flag.stands_for:
-            bindings.redirect(f"train_eval.{name}", flag.stands_for)
-    return Settings()
+    vetting.check(bindings)
+
+
+def _agent_name(algorithm: object) -> str:
+    entry = algorithms.TABLE.get(str(algorithm))
+    return entry.agent_name if entry else ""
 
 
 def earlier_config(given: Settings) -> str:
@@ -82,8 +100,8 @@ def earlier_config(given: Settings) -> str:
     Its first line says which.
     """
     for role, root in ((_RESUMED, given.root_dir), (_SOURCE, given.init_from)):
-        if root and (root / run_files.CONFIG).is_file() and (root / "checkpoints").is_dir():
-            return f"{role}\n{files.read_text(root / run_files.CONFIG)}"
+        if root and received.is_run_folder(root):
+            return f"{role}\n{files.read_text(root / received.CONFIG)}"
     return ""
 
 
@@ -98,39 +116,71 @@ def complete_settings(
     identity = ("train_eval.algorithm", "train_eval.env_name")
     inherits = role == _RESUMED and not any(bindings.contradicts(name, text) for name in identity)
     if inherits:
-        path = given.root_dir / run_files.CONFIG
-        bindings.inherit(text, path, _OF_THE_MACHINE)
-        bindings.check_macros()
-        given = Settings()
-        console.say(f"The run keeps the values in {path}, except those that the command sets.")
+        given = _inherit(bindings, given, text)
     elif role:
-        bindings.inherit_switches(text, "the earlier run")
+        bindings.inherit_switches(text, algorithms.KEPT_WITH_WEIGHTS, "the earlier run")
+    if bindings.find("train_eval.env_name") is None:
+        _take_default_environment(bindings)
     info = look_at_environment(bindings, given)
-    if bindings.get("train_eval.env_name") is None:
-        bindings.bind("train_eval.env_name", given.env_name, "the default")
     if not inherits:
         before = _environment_bindings()
         _read_defaults(bindings, algorithms.TABLE[given.algorithm], info)
         if _environment_bindings() != before:  # or the checkpoint would record the first look's
             info = look_at_environment(bindings, given)
-    settings = Settings()
-    for name, successor in RETIRED.items():
-        if getattr(settings, name) is not None:
-            console.warn(f"Notice: {name} has no effect. {successor} replaces it.")
-    return settings, info
+    settle(bindings, given)
+    return Settings(), info
+
+
+def settle(bindings: Bindings, settings: Settings) -> None:
+    """The last step before the agent is built, once every source has been read."""
+    bindings.check_none_waits()
+    for switch, part in algorithms.TABLE[settings.algorithm].switches.items():
+        bindings.settle_switch(switch, part)
 
 
 def look_at_environment(bindings: Bindings, settings: Settings) -> EnvironmentInfo:
-    """Builds one copy, after naming any code that a saved configuration has it import."""
-    if (path := bindings.saved_file_of("train_eval.env_name")) and ":" in str(settings.env_name):
-        saved.announce_import(settings.env_name.rpartition(":")[0], str(path))
-    if path := bindings.saved_file_of("load_environment.wrappers"):
-        wrappers = gin.get_bindings("load_environment")["wrappers"]
-        for entry in wrappers if isinstance(wrappers, list | tuple) else ():
-            name = entry[0] if isinstance(entry, list | tuple) and entry else entry
-            if isinstance(name, str):
-                saved.announce_import(name, str(path))
-    return inspect_environment(settings.env_name)
+    """Builds one copy, under any saved settings of the configurables that its code defines."""
+    if bindings.has_waiting and bindings.get("load_environment.backend") in (None, "gymnasium"):
+        definition.define(settings.env_name).import_code()
+        _take_waiting(bindings)
+    info = inspect_environment(settings.env_name)
+    while _take_waiting(bindings):  # its constructor has imported more
+        info = inspect_environment(settings.env_name)
+    return info
+
+
+def find_unused(bindings: Bindings, settings: Settings) -> unused.Unused:
+    """The user's settings that have no effect. Call it once the algorithm has been built."""
+    for name, why in _SET_BY_THE_RUN.items():
+        unused.declare(why, name)
+    entry = algorithms.TABLE[settings.algorithm]
+    with successors.for_agent(entry.agent_name):
+        return unused.find(bindings, entry.parts, ["tfa_ext.load_environment"])
+
+
+def _inherit(bindings: Bindings, given: Settings, text: str) -> Settings:
+    if isinstance(given.env_name, str) and ":" in given.env_name:
+        ids.resolve(given.env_name)  # the user has named this module, so the folder need not
+    path = given.root_dir / received.CONFIG
+    bindings.inherit(text, path, _OF_THE_MACHINE)
+    _check(bindings)
+    console.say(f"The run keeps the values in {path}, except those that the command sets.")
+    return Settings()
+
+
+def _take_waiting(bindings: Bindings) -> bool:
+    has_taken = bindings.take_waiting()
+    _check(bindings)
+    return has_taken
+
+
+def _take_default_environment(bindings: Bindings) -> None:
+    for path in bindings.empty_files:
+        raise ConfigError(
+            f"{path} has no settings, and nothing else names an environment. Save the file with "
+            "its settings, or give --env_name."
+        )
+    bindings.bind("train_eval.env_name", DEFAULT_ENV_NAME, "the default")
 
 
 def _environment_bindings() -> list[dict[str, Any]]:
@@ -140,8 +190,8 @@ def _environment_bindings() -> list[dict[str, Any]]:
 
 def _stay_beside_saved_config(bindings: Bindings) -> None:
     """A copied or moved run's configuration still names the original folder."""
-    path, named = bindings.saved_file_of("train_eval.root_dir"), bindings.get("train_eval.root_dir")
-    if path and (path.parent / "checkpoints").is_dir():
+    binding, named = bindings.find("train_eval.root_dir"), bindings.get("train_eval.root_dir")
+    if binding and binding.source.is_received and (path := binding.source.file):
         bindings.bind("train_eval.root_dir", str(path.parent), f"the place of {path}")
         if os.path.realpath(os.path.expanduser(str(named))) != str(path.parent):
             console.warn(
@@ -150,19 +200,15 @@ def _stay_beside_saved_config(bindings: Bindings) -> None:
 
 
 def _read_defaults(bindings: Bindings, entry: algorithms.Entry, info: EnvironmentInfo) -> None:
-    given, preset = bindings.given(), f"{entry.presets}/{info.kind}.gin"
+    preset = f"{entry.presets}/{info.kind}.gin"
     if info.kind == "continuous" and entry.is_discrete_only:
         return  # the agent refuses these actions, by its name
     bindings.read_defaults(preset)
     console.say(f"Defaults for {info.kind} environments come from {preset}.")
     for game, own in entry.games.items():
-        if game not in info.env_id or bindings.has_read_a_file:
-            continue
-        if all(name.startswith(_BESIDE_ANY_PRESET) for name in given):
+        if game in info.env_id and not bindings.has_recipe:
             bindings.read_defaults(own)
             console.say(f"Those for {game} come from {own}.")
-        else:
-            console.warn(f"Notice: --gin_file={own} learns this game far sooner than {preset}.")
 
 
 def build_algorithm(settings: Settings, info: EnvironmentInfo) -> Algorithm:

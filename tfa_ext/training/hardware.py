@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import tfa_ext
 from tfa_ext import compat, console, errors
+from tfa_ext.configuration import unused
 from tfa_ext.supervision import devices
 from tfa_ext.supervision.memory import limits
 from tfa_ext.training.cluster import Cluster
@@ -56,10 +57,8 @@ def choose_hardware(settings: Settings, cluster: Cluster | None) -> Hardware:
         tf.config.threading.set_inter_op_parallelism_threads(side_by_side)
     threads = tf.config.threading.get_intra_op_parallelism_threads() or limits.cpu_limit()
     if settings.num_threads not in (None, threads):
-        console.warn(
-            f"Notice: TensorFlow already runs {threads} threads, so train_eval.num_threads has no "
-            "effect. Restart Python to change it."
-        )
+        why = f"TensorFlow already runs {threads} threads, which only a new process can change"
+        unused.declare(why, "train_eval.num_threads")
     strategy = cluster.join() if cluster else None
     gpus = tf.config.get_visible_devices("GPU")
     local = tf.config.list_logical_devices("GPU" if gpus else "CPU")

@@ -14,7 +14,7 @@ from tf_agents.agents.tf_agent import TFAgent
 from tfa_ext import compat, console, errors
 from tfa_ext.agents.algorithm import Algorithm, Mode
 from tfa_ext.algorithms import ALIASES
-from tfa_ext.configuration import gin_internals
+from tfa_ext.configuration import files, gin_internals, received, saved, unused
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.environments import source
 from tfa_ext.environments.loading import EnvironmentInfo
@@ -49,13 +49,18 @@ def restored(root: Path, policy: str, gin_param: GinParam = ()) -> Iterator[Rest
         policy, snapshot = "latest", checkpoints.latest()
     own = {"root_dir": root, "num_devices": 1, "num_threads": None}
     params = [gin_param] if isinstance(gin_param, str) else gin_param
+    config = root / run_files.CONFIG
     with gin_internals.starting_from({}), run_bindings(ALIASES) as bindings:
-        settings = build.read_sources(
-            bindings, build.Sources([], params, own), root / run_files.CONFIG
-        )
+        bindings.hide_code(root)
+        settings = build.read_sources(bindings, build.Sources([], params, own), config)
         hardware.choose_hardware(settings, None)
         info = build.look_at_environment(bindings, settings)
+        build.settle(bindings, settings)
         algorithm = build.build_algorithm(settings, info)
+        # A setting that the run had may be given again, though only training would use it.
+        refusals = build.find_unused(bindings, settings).refusals
+        had = saved.settings(files.read_text(config))
+        unused.refuse(why for name, why in refusals.items() if name not in had)
         restoring.check_resumable(snapshot, algorithm.state_variables(), {})
         restoring.restore(snapshot, algorithm.state_variables())
         yield Restored(algorithm, settings, info, policy, snapshot.counters.env_steps)
@@ -67,9 +72,10 @@ def load(
     """Returns the run in `root_dir`. It changes nothing on disk, in gin or in any random stream.
 
     Args:
-        root_dir: A run folder. Its saved configuration may import code, so trust its source.
+        root_dir: A run folder. No code is imported from it, so it may be anyone's.
         policy: 'best' for the checkpoint that evaluated best, or 'latest'.
-        gin_param: Bindings on top of the saved ones, such as the Python objects that it was given.
+        gin_param: Bindings on top of the saved ones, such as the Python objects that it was given,
+            or an `import` of a package whose functions it may call.
     """
     errors.check_choice("policy", policy, ("best", "latest"))
     root = Path(root_dir).expanduser().absolute()
@@ -97,7 +103,8 @@ class TrainedRun:
     def make_env(self, render_mode: str | None = None) -> gymnasium.Env:
         """Returns one Gymnasium environment under the run's rules, before any preprocessing."""
         definition = self._run.info.definition
-        with gin_internals.starting_from(self._bound):
+        root = self._run.settings.root_dir
+        with gin_internals.starting_from(self._bound), received.code_hidden(root):
             env = definition.rendering(render_mode).make()
         mask = self._layout.leaves[-1]
         return (

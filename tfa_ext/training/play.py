@@ -21,18 +21,25 @@ from tfa_ext.run_folder import atomic
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.watch import watch
 from tfa_ext.training.evaluation import Evaluator
-from tfa_ext.training.load import restored
+from tfa_ext.training.load import GinParam, restored
 
 _FRAMES_PER_SEC = {"atari": 15.0}  # real time, at four frames a step
 
 
 def replay(
-    root: Path, which: str, greedy: bool | None, num_episodes: int, seed: int, video: Path | None
+    root: Path,
+    which: str,
+    greedy: bool | None,
+    num_episodes: int,
+    seed: int,
+    video: Path | None,
+    gin_param: GinParam = (),
 ) -> None:
     """Prints the scores and writes them to `evaluation.json`. `greedy=None` is the run's choice."""
     with watch(), contextlib.ExitStack() as stack:
         with phases.phase("start-up"):
-            algorithm, settings, info, which, steps = stack.enter_context(restored(root, which))
+            run = stack.enter_context(restored(root, which, gin_param))
+            algorithm, settings, info, which, steps = run
             viewer = stack.enter_context(load_viewer(settings.env_name, seed))
             greedy = settings.eval_greedy if greedy is None else greedy
             policy = algorithm.policy("greedy" if greedy else "sample")

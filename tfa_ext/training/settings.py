@@ -12,12 +12,6 @@ from tfa_ext import algorithms, errors
 from tfa_ext.supervision.status import DEFAULT_STALL_TIMEOUT_SECS
 
 DEFAULT_ENV_NAME = "LunarLander-v2"
-RETIRED = {
-    "collect_episodes_per_iteration": "train_eval.rollout_length",
-    "replay_buffer_capacity": "train_eval.rollout_length",
-    "norm_init_episodes": "RndBonus.warm_up_steps",
-}
-"""Settings of the 2019 script that are accepted without effect, and what replaces each."""
 
 _MINIMA = {
     "num_environment_steps": 1,
@@ -63,9 +57,6 @@ class Settings:
     num_epochs: int | None = None
     use_rnd: bool | None = None
     use_rnns: bool | None = None
-    collect_episodes_per_iteration: int | None = None
-    replay_buffer_capacity: int | None = None
-    norm_init_episodes: int | None = None
 
     def __post_init__(self) -> None:
         counts = _MINIMA | {name: 1 for name in _OPTIONAL_COUNTS if getattr(self, name) is not None}

@@ -5,13 +5,14 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tf_agents.agents.tf_agent import TFAgent
 
 from tfa_ext import console, errors
 from tfa_ext.algorithms import ALIASES
-from tfa_ext.configuration.bindings import run_bindings
+from tfa_ext.configuration import unused
+from tfa_ext.configuration.bindings import Bindings, run_bindings
 from tfa_ext.reporting import progress, run_files
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.watch import Watching, watch
@@ -40,6 +41,15 @@ class RunResult:
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
     summary: dict[str, Any] = dataclasses.field(repr=False)
     root_dir: Path | None
+
+
+class Rehearsal(NamedTuple):
+    """What a dry run has shown."""
+
+    unused: set[str]  # the names of the user's settings and macros that have no effect
+    refusals: dict[str, str]  # for those of them that a run would refuse, why
+    settings: dict[str, str]  # the text of each setting in force
+    planned_peak_bytes: int
 
 
 def train_eval(
@@ -97,17 +107,9 @@ def open_run(sources: build.Sources) -> Iterator[Run]:
         contextlib.ExitStack() as stack,
     ):
         with phases.phase("start-up"):
-            given = build.read_sources(bindings, sources)
-            _configure(watching, given)
-            cluster = None if given.dry_run else find_cluster()
-            if cluster is not None:
-                stack.enter_context(cluster.naming_the_lost())
-            chosen = hardware.choose_hardware(given, cluster)
-            workers = Workers(chosen.strategy)
-            earlier = workers.bytes_from_chief(build.earlier_config(given).encode()).decode()
-            settings, info = build.complete_settings(bindings, given, earlier)
-            _configure(watching, settings)
-            run = Run(settings, info, bindings, chosen, workers)
+            run = _build_run(sources, bindings, watching, stack)
+            settings = run.settings
+            unused.refuse(build.find_unused(bindings, settings).refusals.values())
             if settings.dry_run:
                 run.rehearse()
             else:
@@ -116,6 +118,38 @@ def open_run(sources: build.Sources) -> Iterator[Run]:
     if not settings.dry_run:
         steps = run.counters.env_steps
         console.say(f"Finished at {steps:,} steps. The run is in {run.root_dir}.")
+
+
+def rehearse(sources: build.Sources) -> Rehearsal:
+    """A dry run that returns its unused settings, for a caller that judges several runs at once."""
+    with (
+        watch() as watching,
+        run_bindings(ALIASES) as bindings,
+        contextlib.ExitStack() as stack,
+        phases.phase("start-up"),
+    ):
+        dry = sources._replace(overrides={**sources.overrides, "dry_run": True})
+        run = _build_run(dry, bindings, watching, stack)
+        found = build.find_unused(bindings, run.settings)
+        run.rehearse()
+        return Rehearsal(*found, run.settings_in_force(), run.planned_peak_bytes)
+
+
+def _build_run(
+    sources: build.Sources, bindings: Bindings, watching: Watching, stack: contextlib.ExitStack
+) -> Run:
+    """Writes nothing."""
+    given = build.read_sources(bindings, sources)
+    _configure(watching, given)
+    cluster = None if given.dry_run else find_cluster()
+    if cluster is not None:
+        stack.enter_context(cluster.naming_the_lost())
+    chosen = hardware.choose_hardware(given, cluster)
+    workers = Workers(chosen.strategy)
+    earlier = workers.bytes_from_chief(build.earlier_config(given).encode()).decode()
+    settings, info = build.complete_settings(bindings, given, earlier)
+    _configure(watching, settings)
+    return Run(settings, info, bindings, chosen, workers)
 
 
 def _configure(watching: Watching, settings: Settings) -> None:

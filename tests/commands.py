@@ -2,11 +2,10 @@
 
 import json
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
+import forks
 import psutil
 
 TESTS = Path(__file__).parent
@@ -33,26 +32,16 @@ def wait_until(condition, what):
         time.sleep(0.02)
 
 
-class Command:
-    """`tfa-ext ALGORITHM --root_dir=ROOT ...`, started at once, with its output in a file."""
+class Python:
+    """`python ARGUMENTS`, started at once, with its output in a file in `folder`.
 
-    def __init__(self, root, *flags, algorithm="rnd", env=None, script=None):
-        self.root = Path(root)
-        self._log = self.root.with_name(f"{self.root.name}-{time.time_ns()}.log")
+    It is a fork of a process that has loaded TensorFlow, unless `cold`. See `forks`.
+    """
+
+    def __init__(self, folder, *arguments, env=None, cwd=None, cold=False):
+        self._log = Path(folder, f"output-{time.time_ns()}.log")
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
-        # Many commands compile the same update, so those of one pytest process share the result.
-        cache = self.root.parents[1] / "xla"
-        variables["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={cache}"
-        script = script or TESTS.parent / "examples" / f"train_eval_{algorithm}.py"
-        with open(self._log, "w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, script, f"--root_dir={root}", *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env=variables | (env or {}),
-                start_new_session=True,
-            )
+        self.process = forks.start(arguments, self._log, variables | (env or {}), cwd, cold)
 
     def __enter__(self):
         return self
@@ -64,15 +53,6 @@ class Command:
     @property
     def output(self):
         return self._log.read_text()
-
-    @property
-    def summary(self):
-        return json.loads((self.root / "summary.json").read_text())
-
-    @property
-    def metrics(self):
-        lines = (self.root / "metrics.jsonl").read_text().splitlines()
-        return [json.loads(line, parse_constant=_not_strict) for line in lines]
 
     def wait_for(self, text):
         wait_until(lambda: text in self.output or self.process.poll() is not None, text)
@@ -87,6 +67,32 @@ class Command:
         with self:
             assert self.process.wait(PATIENCE_SECS) == status, self.output
         return self.output
+
+
+class Command(Python):
+    """`tfa-ext ALGORITHM --root_dir=ROOT ...`. A fork saves no policy, unless `exports`."""
+
+    def __init__(
+        self, root, *flags, algorithm="rnd", env=None, script=None, cold=False, exports=False
+    ):
+        self.root = Path(root)
+        variables = {
+            # Many commands compile the same update, so those of one pytest process share it.
+            "TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={self.root.parents[1] / 'xla'}",
+            forks.SKIPS_EXPORTS: "" if exports else "1",
+        }
+        script = script or TESTS.parent / "examples" / f"train_eval_{algorithm}.py"
+        arguments = (script, f"--root_dir={root}", *flags)
+        super().__init__(self.root.parent, *arguments, env=variables | (env or {}), cold=cold)
+
+    @property
+    def summary(self):
+        return json.loads((self.root / "summary.json").read_text())
+
+    @property
+    def metrics(self):
+        lines = (self.root / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line, parse_constant=_not_strict) for line in lines]
 
 
 def _not_strict(word):

@@ -1,6 +1,7 @@
 import gc
 import os
 
+import forks
 import gin
 import pytest
 
@@ -91,3 +92,16 @@ def _turn_xla_off():
 
 _without_xla = pytest.fixture(_turn_xla_off, scope="module", name="_without_xla")
 _once_without_xla = pytest.fixture(_turn_xla_off, name="_once_without_xla")
+
+
+def _turn_exports_off():
+    """For runs whose saved policy no test reads. Its folders are then empty."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "tfa_ext.run_folder.policy_export.PolicyExporter.export", forks.export_nothing
+        )
+        yield
+
+
+_without_exports = pytest.fixture(_turn_exports_off, scope="module", name="_without_exports")
+_once_without_exports = pytest.fixture(_turn_exports_off, name="_once_without_exports")

@@ -27,6 +27,12 @@ SKIPS_EXPORTS = "TESTS_SKIP_EXPORTS"
 _LIBRARIES = ("tensorflow", "tf_keras", "tensorflow_probability", "tf_agents", "gymnasium", "cv2")
 _TRAINER, _RUN_OF_A_SWEEP = "process.trainer import main", "tfa_ext.cli import main"
 _OUR_FILES = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("tfa_ext", "tests"))
+_PYTHONS_HANDLERS = {
+    "SIGINT": signal.default_int_handler,
+    "SIGPIPE": signal.SIG_IGN,
+    "SIGXFSZ": signal.SIG_IGN,
+}
+_set_on_import = {}  # the variables that the libraries set
 _replaced_modules = []  # kept, or their files would be closed again under their old numbers
 
 
@@ -79,7 +85,7 @@ def _start(popen, command, log, env, cwd):
 @functools.cache
 def _server():
     """It ends when its input does, and so with this process."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     server = subprocess.Popen([sys.executable, __file__], **pipes)
     server.wait()
     return server
@@ -98,8 +104,10 @@ def _serve():
     replies = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
     os.dup2(2, 1)
     gc.disable()
+    before = dict(os.environ)
     for name in _LIBRARIES:
         importlib.import_module(name)
+    _set_on_import.update(os.environ.items() - before.items())
     gc.freeze()
     del sys.path[0]
     subprocess.Popen = _ForksTrainers
@@ -147,16 +155,17 @@ def _become(arguments, env, kept_files):
 
 
 def _forget_the_parent(env, kept_files):
-    """Does what `exec` would, except to the libraries."""
+    """Does what starting Python anew would, except to the libraries."""
     for number in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept_files}:
         with contextlib.suppress(OSError):  # the listing's own is closed already
             os.close(number)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
-            is_interrupt = number == signal.SIGINT
-            signal.signal(number, signal.default_int_handler if is_interrupt else signal.SIG_DFL)
+            signal.signal(number, signal.SIG_DFL)
+    for number, handler in _PYTHONS_HANDLERS.items():
+        signal.signal(getattr(signal, number), handler)
     os.environ.clear()
-    os.environ.update(env)
+    os.environ.update(_set_on_import | env)
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
         if name == "__main__" or str(file).startswith(_OUR_FILES):

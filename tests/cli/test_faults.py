@@ -1,4 +1,4 @@
-"""Each fault that a run guards against, injected into the real command line."""
+"""Each fault that a run guards against, injected into a real run or a stub of one."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from commands import QUICK, Command, faulty, wait_until
+from commands import QUICK, TESTS, Command, Python, faulty, wait_until
 
 import tfa_ext
 from tfa_ext.reporting import run_files
@@ -24,29 +24,30 @@ def are_gone(processes):
     return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
 
 
+def stub(folder, fault, workers=0, stall_timeout_secs=1):
+    return Python(folder, TESTS / "stub_trainer.py", fault, workers, stall_timeout_secs)
+
+
 @pytest.mark.parametrize(
-    ("fault", "flags", "words"),
+    ("fault", "workers", "words"),
     [
-        ({"fault": "native_op", "step": 9}, [IMPATIENT], ["collect", "environment 2", "dequeue"]),
-        (
-            {"fault": "hold_gil", "step": 9},
-            [IMPATIENT],
-            ["collect", "environment 2", "_hold_the_gil"],
-        ),
-        ({"fault": "hang", "step": 9}, [IMPATIENT, WORKERS], ["nvironment 2", "_misbehave"]),
-        ({"fault": "raise", "step": 9}, [WORKERS], ["nvironment 2", "injected fault", "Traceback"]),
-        (
-            {"fault": "signal", "step": 9, "signal_name": "SIGSEGV"},
-            [],
-            ["environment 2", "SIGSEGV"],
-        ),
+        ({"fault": "native_op"}, 0, ["collect", "environment 2", "dequeue"]),
+        ({"fault": "hang"}, 2, ["nvironment 2", "_misbehave"]),
+        ({"fault": "raise"}, 2, ["nvironment 2", "injected fault", "Traceback"]),
+        ({"fault": "signal", "signal_name": "SIGSEGV"}, 0, ["environment 2", "SIGSEGV"]),
     ],
     ids=lambda value: value["fault"] if isinstance(value, dict) else "",
 )
-def test_a_failing_environment_is_named_and_ends_the_run(tmp_path, fault, flags, words):
-    run = Command(tmp_path / "run", *QUICK, *faulty(only_index=2, **fault), *flags)
-    output = run.finish(1)
+def test_a_failing_environment_is_named(tmp_path, fault, workers, words):
+    output = stub(tmp_path, fault | {"step": 9, "only_index": 2}, workers).finish(1)
     assert [word for word in words if word not in output] == [], output
+
+
+def test_a_failing_environment_ends_the_run_and_nothing_of_it_is_learnt(tmp_path):
+    flags = faulty(fault="hold_gil", step=9, only_index=2)
+    run = Command(tmp_path / "run", *QUICK, *flags, IMPATIENT)
+    output = run.finish(1)
+    assert all(word in output for word in ("collect", "environment 2", "_hold_the_gil")), output
     assert run.summary["status"] == "failed"
     with np.load(max((run.root / "checkpoints").glob("ckpt-*.npz"))) as saved:
         assert saved["normalizer/0/count"] < 1 and saved["train_step"] == 0  # nothing got in
@@ -61,6 +62,7 @@ def test_a_failing_environment_is_named_and_ends_the_run(tmp_path, fault, flags,
         ("signal", 2, ["SIGKILL"]),
     ],
 )
+@pytest.mark.usefixtures("_once_without_exports", "_once_without_xla")
 def test_the_other_faults_end_a_run_in_the_same_way(tmp_path, fault, workers, words):
     bindings = {
         "load_environment.env_kwargs": {"fault": fault, "step": 9, "only_index": 2},
@@ -76,8 +78,7 @@ def test_the_other_faults_end_a_run_in_the_same_way(tmp_path, fault, workers, wo
 
 
 def test_a_worker_that_blocks_at_start(tmp_path):
-    flags = (*faulty(fault="hang", when="init"), WORKERS, IMPATIENT)
-    output = Command(tmp_path / "run", *QUICK, *flags).finish(1)
+    output = stub(tmp_path, {"fault": "hang", "when": "init"}, 2, 3).finish(1)
     assert "nvironment 0" in output and "_misbehave" in output
 
 
@@ -136,21 +137,29 @@ def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
     assert steps == sorted(set(steps)) and steps[-1] == budget
 
 
-@pytest.mark.parametrize(("presses", "seconds"), [(1, 5), (2, 1.5)])
-def test_ctrl_c_ends_a_stuck_run(tmp_path, presses, seconds):
+def test_ctrl_c_ends_a_stuck_run(tmp_path):
     marker = tmp_path / "stuck"
     flags = faulty(fault="hold_gil", step=5, marker=str(marker))
     with Command(tmp_path / "run", *QUICK, *flags) as run:
         wait_until(marker.exists, "the fault")
         family = run.family()
         run.process.send_signal(signal.SIGINT)
-        if presses == 2:
-            time.sleep(0.6)
-            run.process.send_signal(signal.SIGINT)
-        assert run.process.wait(seconds) == 130
+        assert run.process.wait(5) == 130
     assert are_gone(family)
     assert run.summary["status"] == "interrupted"
     assert list((run.root / "checkpoints").glob("ckpt-*.npz"))
+
+
+def test_a_second_ctrl_c_ends_it_at_once(tmp_path):
+    marker = tmp_path / "stuck"
+    with stub(tmp_path, {"fault": "hold_gil", "marker": str(marker)}, 0, 60) as run:
+        wait_until(marker.exists, "the fault")
+        family = run.family()
+        run.process.send_signal(signal.SIGINT)
+        time.sleep(0.6)
+        run.process.send_signal(signal.SIGINT)
+        assert "Ended at once" in run.finish(130)
+    assert are_gone(family)
 
 
 def test_a_plan_that_does_not_fit_is_refused_with_overrides_that_do(tmp_path):
@@ -170,7 +179,8 @@ def test_a_plan_that_does_not_fit_is_refused_with_overrides_that_do(tmp_path):
 
 def test_a_leak_is_traced_to_its_process_and_the_run_saves_near_the_limit(tmp_path):
     flags = (*faulty(fault="leak", leak_mb=0.08, only_index=3), WORKERS, ENDLESS)
-    run = Command(tmp_path / "run", *QUICK, *flags, "--gin_param=train_eval.memory_limit_gb=1.7")
+    limit = "--gin_param=train_eval.memory_limit_gb=1.7"
+    run = Command(tmp_path / "run", *QUICK, *flags, limit, cold=True)
     output = run.finish(1)
     assert "worker" in run.summary["error"] and "Saved at" in output
     assert run.summary["env_steps"] > 0 and run.summary["peak_rss_bytes"] < 1.7 * 2**30

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import importlib.util
 import os
+import random
 import re
 
 import gymnasium
@@ -33,6 +34,7 @@ EASIEST = {
 EASIEST["Memory"] = "MiniGrid-MemoryS7-v0"
 EASIEST["ObstructedMaze (not Full)"] = "MiniGrid-ObstructedMaze-1Dlh-v0"  # the first with a box
 BOX = 7
+SEED = 5  # one with which a wanderer soon reaches every goal
 LEFT, RIGHT, FORWARD, PICK_UP, DROP, TOGGLE = range(6)
 
 
@@ -69,7 +71,7 @@ def wander(maze, rng):
     ahead = maze.grid.get(*maze.front_pos)
     is_locked = any(getattr(each, "is_locked", False) for each in maze.grid.grid)
     if rng.random() < 0.1:
-        return rng.integers(7)
+        return rng.randrange(7)
     if ahead is None or ahead.can_overlap():
         can_drop = maze.carrying is not None and not (is_locked and maze.carrying.type == "key")
         return rng.choice([LEFT, RIGHT, FORWARD, FORWARD, FORWARD, *[DROP] * can_drop])
@@ -80,7 +82,7 @@ def wander(maze, rng):
 
 def maze_endings(name, **settings):
     """Steps both side by side. Yields None, or an episode's reward, discount and length."""
-    rng = np.random.default_rng(0)
+    rng = random.Random(SEED)
     with pool_and_original(name, **settings) as (running, original):
         maze, step = original.unwrapped, running.reset()
         while True:
@@ -92,7 +94,7 @@ def maze_endings(name, **settings):
             assert all(map(np.array_equal, (frame[0] for frame in step.frames), expected))
             if step.step_type == LAST:
                 yield float(step.reward[0]), float(step.discount[0]), maze.step_count
-                step = running.step(rng.integers(7, size=1))
+                step = running.step(np.array([rng.randrange(7)]))
                 assert step[:3] == (FIRST, 0, 1)
                 continue
             yield None

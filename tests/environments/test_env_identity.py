@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -28,6 +29,7 @@ LOG, CHANCE, LOCK, CALLS = logging.getLogger("mine"), np.random.default_rng(), t
 @dataclasses.dataclass
 class Rules:
     pay: float = 1.0
+    cost: int = 0
 
 class Mine(gymnasium.Env):
     '''A docstring.'''
@@ -35,7 +37,7 @@ class Mine(gymnasium.Env):
 
     @staticmethod
     def reward(action):
-        return action + Rules().pay
+        return action + Rules(pay=2).pay
 
     def step(self, action):
         '''A docstring.'''
@@ -71,6 +73,7 @@ def test_another_process_finds_the_same():
     ("old", "new", "is_same"),
     [
         ("= 3, 0,", "= 4, 0,", False),
+        ("Rules(pay=2).pay", "Rules(cost=2).pay", False),
         ("birch", "beech", False),
         ("action + Rules", "action - Rules", False),
         ("float = 1.0", "float = 2.0", False),
@@ -118,6 +121,8 @@ def from_arguments(n):
         lambda n: task(fault_envs.Faulty, env_kwargs={"map": np.arange(5000) == 2500 + n}),
         lambda n: task("CartPole-v1", wrappers=[(fault_envs.Bonus, {"amount": n})]),
         lambda n: task("CartPole-v1", wrappers=[lambda env: fault_envs.Bonus(env, n)]),
+        lambda n: task("CartPole-v1", env_kwargs={"shape": [np.sign, np.tanh][n % 2]}),
+        lambda n: task("CartPole-v1", env_kwargs={"names": re.compile("a" * n)}),
         lambda n: task("ALE/Pong-v5", atari_protocol=tfa_ext.AtariProtocol(noop_max=n)),
         lambda n: task("ALE/Pong-v5", env_kwargs={"mode": n}),
         lambda n: task(lambda: fault_envs.Faulty(episode_length=n)),

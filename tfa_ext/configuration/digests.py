@@ -4,6 +4,7 @@ Installed code counts by its name. The user's own counts by its instructions and
 closure variables that it reads, so a comment, a docstring or an unrelated function changes nothing.
 """
 
+import copyreg
 import dis
 import functools
 import hashlib
@@ -115,7 +116,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.encode(), users_entry_point(spec), spec.kwargs, spec.max_episode_steps]
     if type(value) in (list, tuple, set, frozenset):
         return list(value)
-    if type(value) is dict:
+    if type(value) in (dict, types.MappingProxyType):
         return ["dict", *value.items()]
     if isinstance(value, np.ndarray) and value.dtype != object:
         return [value.dtype.str, value.shape, _hash(np.ravel(value).view(np.uint8).data)]
@@ -126,7 +127,13 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, type):
         return _class_parts(value)
     if isinstance(value, types.CodeType):
-        return [(each.opname, each.argval) for each in dis.get_instructions(value)]
+        return [
+            (
+                step.opname,
+                value.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval,
+            )
+            for step in dis.get_instructions(value)
+        ]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, property):
@@ -202,7 +209,8 @@ def _follow(value: Any, names: list[str]) -> Any:
 def _object_parts(value: Any) -> list[Any]:
     """What pickle would store of it."""
     try:
-        reduced = value.__reduce_ex__(2)
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(2)
     except Exception:  # A lock, a socket or a native handle may refuse in any way.
         return [type(value)]
     if isinstance(reduced, str):

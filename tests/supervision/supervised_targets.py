@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from tfa_ext import console
+from tfa_ext.supervision import watch as watch_lib
 from tfa_ext.supervision import watchdog
 from tfa_ext.supervision.memory import usage
 from tfa_ext.supervision.phases import StopRequested, phase, poll
@@ -134,11 +135,11 @@ def sleeps_past_deadline(folder):
 def silent_for_a_while(folder):
     with watch(60):
         with phase("collect"):
-            for _ in range(60):
+            for _ in range(30):
                 console.say("progress")
                 time.sleep(0.05)
         with phase("train"):
-            time.sleep(3)
+            time.sleep(2)
     return 0
 
 
@@ -187,10 +188,19 @@ def starts_worker_from_a_thread(folder):
     time.sleep(1000)
 
 
+SHORTER_WAITS = {
+    "silent_for_a_while": (watchdog, "HEARTBEAT_SECS", 1.0),
+    "impatient": (watchdog, "_SLACK_SECS", 0.6),
+    "stalls": (watchdog, "_SLACK_SECS", 0.3),
+    "sleeps_past_deadline": (watchdog, "_SLACK_SECS", 0.3),
+    "sleeps": (watch_lib, "_SECS_TO_HEAR_STOP", 0.3),
+    "stuck": (supervisor, "SECS_TO_STOP", 0.5),
+}
+
 if __name__ == "__main__":
     mode, name, folder = sys.argv[1:]
-    if name == "silent_for_a_while":
-        watchdog.HEARTBEAT_SECS = 1.5
+    if name in SHORTER_WAITS:
+        setattr(*SHORTER_WAITS[name])
     if mode == "supervised":
         sys.exit(supervisor.run_supervised(globals()[name], Path(folder)))
     sys.exit(globals()[name](Path(folder)))

@@ -94,10 +94,6 @@ def test_the_doctor_reports_broken_packages(tmp_path, monkeypatch, capsys):
     assert report.count("FAIL") == report.count("Fix: ") >= 3
 
 
-def test_the_real_operations_pass_on_the_cpu():
-    assert devices.probe_cpu(300) == devices.Probe((devices.Device(0, "CPU", None),))
-
-
 def test_imports_are_light_and_change_no_signal_handler():
     code = """import importlib, pkgutil, signal
 handlers = lambda: [signal.getsignal(number) for number in signal.valid_signals()]
@@ -113,13 +109,32 @@ print(handlers() == before, heavy & set(sys.modules))
     assert output.strip() == b"True set()"
 
 
-@pytest.mark.parametrize("missing", ["tf.function", "tf.linalg.eigh"])
-def test_a_device_without_xla_or_a_solver_does_not_pass(monkeypatch, missing):
-    broken = (
-        "import tensorflow as tf\n"
-        "def fail(*_, **__): raise tf.errors.InternalError(None, None, 'CUDA is partial')\n"
-        f"{missing} = fail\n"
-    )
-    monkeypatch.setattr(devices, "_PROBE", broken + devices._PROBE)
+THREE_CPUS = """
+import itertools
+import tensorflow as tf
+
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+tf.config.list_physical_devices = lambda kind: [cpu] * 3
+
+def failing_the_second_time(function, lack):
+    calls = itertools.count(1)
+    def call(*args, **kwargs):
+        if next(calls) == 2:
+            raise tf.errors.InternalError(None, None, lack)
+        return function(*args, **kwargs)
+    return call
+
+tf.function = failing_the_second_time(tf.function, "no XLA")
+tf.linalg.eigh = failing_the_second_time(tf.linalg.eigh, "no solver")
+"""
+
+
+def test_the_real_operations_pass_on_a_cpu_but_not_without_xla_or_a_solver(monkeypatch):
+    monkeypatch.setattr(devices, "_PROBE", THREE_CPUS + devices._PROBE)
     probe = devices.probe_cpu(300)
-    assert not probe.usable and "CUDA is partial" in probe.problems[0]
+    assert probe.usable == (devices.Device(0, "CPU", None),)
+    assert probe.problems == (
+        "The test of CPU 1 (CPU) failed with no XLA.",
+        "The test of CPU 2 (CPU) failed with no solver.",
+    )

@@ -35,7 +35,8 @@ def test_the_lock_names_its_holder_and_dies_with_it_though_a_fork_lives_on(tmp_p
             pass
 
 
-def test_the_lock_excludes_its_own_process_until_released(tmp_path):
+def test_the_lock_excludes_its_own_process_until_released(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_lock, "_WAIT_SECS", 0.05)
     with lock_folder(tmp_path / "new"):
         for _ in range(2):
             with pytest.raises(ConfigError, match=str(os.getpid())), lock_folder(tmp_path / "new"):

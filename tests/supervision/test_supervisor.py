@@ -34,10 +34,9 @@ def test_a_signal_saves_and_exits(start, number, to, status):
 
 def test_a_stuck_run_is_killed_even_if_only_the_trainer_got_the_signal(start):
     run = start("stuck").ready()
-    sent_at = time.monotonic()
     run.send(signal.SIGTERM, "trainer")
     assert run.wait() == 143
-    assert 4 < time.monotonic() - sent_at < 8  # 5 s, and room for a loaded machine
+    assert "still in collect 0.5 s after SIGTERM" in run.err
     assert run.summary["status"] == "interrupted"
     assert not run.survivors()
 
@@ -83,7 +82,7 @@ def test_a_stall_that_holds_the_gil_is_reported_with_all_stacks(start):
 def test_suspending_the_whole_run_is_not_a_stall(start):
     run = start("impatient").ready()
     run.send(signal.SIGSTOP)
-    time.sleep(3.5)
+    time.sleep(2)
     run.send(signal.SIGCONT, "supervisor")
     time.sleep(0.3)
     run.send(signal.SIGCONT)

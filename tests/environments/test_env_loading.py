@@ -12,11 +12,13 @@ from tf_agents.environments import py_environment, tf_py_environment, utils
 from tf_agents.specs import array_spec
 from tf_agents.trajectories import time_step as ts
 
+import tfa_ext
 from tfa_ext import errors
 from tfa_ext.environments import loading, source
 from tfa_ext.supervision import phases
 
 FIRST, MID, LAST = ts.StepType.FIRST, ts.StepType.MID, ts.StepType.LAST
+TINY = {"num_parallel_environments": 2, "rollout_length": 16}
 
 
 def test_a_batch_matches_gymnasium_stepped_by_hand(load):
@@ -249,3 +251,15 @@ def test_a_py_environments_discount_is_followed_or_refused(load, given, strict, 
     assert step(given, strict)[:3] == (MID, 0, taken)
     with pytest.raises(errors.TrainingError, match="set the agent's gamma"):
         step(0.5, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "binding", "why"),
+    [
+        ("CartPole-v1", "Preprocessing.size = (42, 42)", "no observation is an image"),
+        ("ALE/Pong-v5", "load_environment.num_workers = 2", "runs in native threads"),
+    ],
+)
+def test_a_run_refuses_a_setting_that_its_environment_has_no_use_for(name, binding, why):
+    with pytest.raises(errors.ConfigError, match=f"never uses {binding.split()[0]}, .*{why}"):
+        tfa_ext.train_eval(env_name=name, gin_param=binding, use_rnd=False, dry_run=True, **TINY)

@@ -73,6 +73,11 @@ def test_no_error_holds_it(kwargs, num_workers):
     assert "{secret:PASSWORD}" in str(caught.value) and MARK not in printed
 
 
+def test_nor_does_a_refusal_of_its_value():
+    with pytest.raises(tfa_ext.ConfigError, match="size = .{secret:PASSWORD}. is not valid"):
+        tfa_ext.load_environment("DeepSea-v0", env_kwargs={"size": "{secret:PASSWORD}"})
+
+
 def test_a_wrapper_can_have_one_and_other_arguments_stay_themselves(load):
     def note(env, log, key):
         log.append(key)

@@ -54,6 +54,11 @@ class Definition:
         """Whether ALE's vector environment can run this."""
         return self.atari is not None and not self.atari.other_kwargs and not self.wrappers
 
+    @property
+    def runs_in_threads(self) -> bool:
+        """Whether a native library steps the whole batch, so that workers are of no use."""
+        return self.is_native_atari or self.backend != "gymnasium"
+
     def import_code(self) -> Callable[..., Any]:
         """Imports and returns the class or function that creates the environment."""
         if not isinstance(self.origin, registration.EnvSpec):
@@ -140,7 +145,10 @@ class Definition:
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
             raise ids.missing_package(self.name, error) from error
         except _BAD_ARGUMENT as error:
-            if setting is None or isinstance(error, errors.ConfigError):
+            if isinstance(error, errors.ConfigError):
+                error.args = (secrets.hide(str(error)),)
+                raise
+            if setting is None:
                 raise
             place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
             raise errors.ConfigError(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import gin
 
 from tfa_ext import errors
+from tfa_ext.configuration import unused
 from tfa_ext.console import format_count
 from tfa_ext.environments import definition as definition_lib
 from tfa_ext.environments import (
@@ -41,6 +42,8 @@ __all__ = [
     "load_environment",
     "load_viewer",
 ]
+
+_WORKERS = "load_environment.num_workers"
 
 
 @gin.configurable(module="tfa_ext")
@@ -83,6 +86,8 @@ def load_environment(
     definition = definition_lib.define(
         env_name, env_kwargs, wrappers, max_episode_steps, preprocessing, atari_protocol, backend
     )
+    if num_workers and definition.runs_in_threads:
+        notices.notify(f"{_WORKERS} has no effect: {definition.name} runs in native threads.")
     num_workers = min(_count_workers(num_workers, definition), num_envs)
     num_threads = min(_count_threads(num_threads), num_envs)
     from tfa_ext.environments import batched  # Slow, so it comes after every check.
@@ -203,11 +208,18 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
             )
         layout, cost = measured.layout, footprint.BatchCost.of_measured(measured, num_workers)
     _give_notices(definition, layout)
+    has_image = any(leaf.image is not None for leaf in layout.leaves)
+    if not has_image:
+        unused.declare(
+            "no observation is an image", "Preprocessing.size", "Preprocessing.grayscale"
+        )
+    if definition.runs_in_threads and bound.get("num_workers"):
+        unused.declare(f"{definition.name} runs in native threads", _WORKERS)
     from tfa_ext.environments import batched
 
     if definition.atari is not None:
         kind = "atari"
-    elif any(leaf.image is not None for leaf in layout.leaves):
+    elif has_image:
         kind = "pixels"
     else:
         kind = "continuous" if layout.action.is_continuous else "discrete"
@@ -247,16 +259,14 @@ def _seeds(seed: int | None, first_index: int, count: int) -> dict[int, int]:
 
 
 def _count_workers(num_workers: int | str, definition: definition_lib.Definition) -> int:
-    setting = "load_environment.num_workers"
     if isinstance(num_workers, str) and num_workers != "auto":
-        raise errors.refuse(setting, num_workers, "a whole number, or 'auto'")
+        raise errors.refuse(_WORKERS, num_workers, "a whole number, or 'auto'")
     count = (
-        _count_threads(None) if num_workers == "auto" else errors.check_int(setting, num_workers, 0)
+        _count_threads(None)
+        if num_workers == "auto"
+        else errors.check_int(_WORKERS, num_workers, 0)
     )
-    if count and (definition.is_native_atari or definition.backend != "gymnasium"):
-        notices.notify(f"{setting} has no effect: {definition.name} runs in native threads.")
-        return 0
-    return count
+    return 0 if definition.runs_in_threads else count
 
 
 def _count_threads(num_threads: int | None) -> int:

@@ -1,7 +1,8 @@
 """Runs tfa_ext from a checkout, first installing what it needs into .venv.
 
 python run.py rnd --root_dir=runs/first     any tfa-ext command
-python run.py test [pytest arguments]       lint, type check and tests
+python run.py test [pytest arguments]       lint, type check and tests; without arguments, first
+                                            the README's install lines
 """
 
 import hashlib
@@ -67,7 +68,9 @@ def main(arguments: list) -> None:
         become([PYTHON, "-m", "tfa_ext", *arguments])
     install("test")
     os.chdir(ROOT)
-    # The tests start TensorFlow dozens of times, which takes far longer without cached bytecode.
+    if not arguments[1:]:
+        check([PYTHON, "tests/installs.py"])
+    # The tests start TensorFlow many times, which takes far longer without cached bytecode.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Collecting the tests fills that cache, on the core that mypy leaves idle.
     collect = [PYTHON, "-m", "pytest", "--collect-only", *arguments[1:]]

@@ -11,7 +11,8 @@ HERE = Path(__file__).parent
 PRESETS = {f"tfa_ext.presets.{p.name}": f"gin/{p.name}" for p in sorted(HERE.glob("gin/*"))}
 REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
 ENVPOOL = ['envpool>=1.2.5,<1.3; python_version >= "3.11"']
-SWEEP = ["optuna>=5,<6"]
+# 5.1 fails with SQLAlchemy 2.0.24, the last that pip can install beside the pins of TF-Agents.
+SWEEP = ["optuna>=5,<5.1"]
 TOOLS = [
     "hypothesis",
     "imageio",
@@ -50,7 +51,6 @@ setup(
         "ale-py>=0.12.1,<0.13",
         # It has no wheel for Linux on ARM, where only LunarLander and its kin are lost.
         'box2d>=2.3.10,<2.4; sys_platform != "linux" or platform_machine != "aarch64"',
-        "charset-normalizer>=3.4",
         "cloudpickle>=2",
         "filelock>=3.32",
         "gin-config==0.5.0",  # tfa_ext.configuration.gin_internals reads its internals

@@ -1,12 +1,12 @@
 """What an index, a resolver and `run.py` see."""
 
 import importlib.util
-import shutil
 import subprocess
 import sys
 import tarfile
 from email.parser import BytesParser
 
+import installs
 import pytest
 from commands import TESTS
 from packaging.requirements import Requirement
@@ -15,10 +15,7 @@ ROOT = TESTS.parent
 
 
 def test_the_source_distribution_is_whole_and_needs_only_an_index(tmp_path):
-    for name in ("tfa_ext", "gin"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.pyc"))
-    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "overrides.txt"):
-        shutil.copy(ROOT / name, tmp_path)
+    installs.copy_sources(tmp_path)
     build = "from setuptools import build_meta; build_meta.build_sdist('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
     with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as archive:
@@ -27,6 +24,8 @@ def test_the_source_distribution_is_whole_and_needs_only_an_index(tmp_path):
     assert {"overrides.txt", "gin/rnd/montezuma.gin"} <= members.keys()
     required = list(map(Requirement, about.get_all("Requires-Dist")))
     assert not [each for each in required if each.url]
+    extras = {*installs.COMMANDS, installs.NEEDS_A_GPU, "test"}
+    assert set(about.get_all("Provides-Extra")) == extras
 
     def on(system, machine, extra=""):
         where = {"sys_platform": system, "platform_machine": machine, "extra": extra}
@@ -35,6 +34,12 @@ def test_the_source_distribution_is_whole_and_needs_only_an_index(tmp_path):
 
     assert on("linux", "x86_64") - on("linux", "aarch64") == {"box2d"}
     assert "and-cuda" in on("linux", "x86_64", "cuda") - on("darwin", "arm64", "cuda")
+
+
+def test_every_install_line_of_the_readme_is_checked():
+    readme, lines = (ROOT / "README.md").read_text(encoding="utf-8"), installs.install_lines()
+    assert [line.split()[0] for line in lines] == ["uv", "pip"]
+    assert readme.count("pip install") == len(lines) + readme.count("pip install uv\n")
 
 
 def test_run_py_installs_cuda_only_beside_a_driver(monkeypatch):

@@ -50,6 +50,12 @@ def test_a_sawtooth_and_a_step_are_not_growth(follow):
     assert not warnings
 
 
+def test_without_a_plan_a_brief_climb_is_no_leak_but_a_long_one_is(follow, run_board):
+    run_board.slots[status.UNDER_WAY] = 1
+    assert not follow(lambda t: 25 * min(t, 25), 100, planned_mib=0)[0]
+    assert "growing steadily" in follow(lambda t: 5 * t, 100, planned_mib=0)[0][0]
+
+
 def test_a_slow_leak_under_noise_is_named_once(follow):
     warnings, _ = follow(lambda t: 0.05 * t + 100 * (int(t) % 2), 900, planned_mib=100)
     assert len(warnings) == 1

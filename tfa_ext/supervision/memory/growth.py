@@ -46,9 +46,11 @@ class GrowthDetector:
             elif sample.total < floors[-1].total:
                 floors[-1] = sample
 
-    def steady_growth(self, spans: int = _SPANS_COMPARED) -> Growth | None:
+    def steady_growth(
+        self, spans: int = _SPANS_COMPARED, shortest_secs: float = 0
+    ) -> Growth | None:
         """Returns the growth if, at some time scale, the floor rose through the last `spans`."""
-        for floors in self._floors.values():
+        for floors in (each for span, each in self._floors.items() if span >= shortest_secs):
             recent = list(floors)[:-1][-spans:]  # the newest span may not have seen its floor yet
             rises = [after.total - before.total for before, after in itertools.pairwise(recent)]
             if len(recent) == spans and min(rises) >= _MIN_RISE_BYTES:

@@ -16,6 +16,7 @@ _NEAR_BYTES = 512 * 2**20  # with less room than this, every check takes a sampl
 _LISTING_CPU_SHARE = 0.002  # listing the processes costs more than measuring them
 _SECS_TO_SAVE = 2.0
 _SPANS_TO_EXTRAPOLATE = 3
+_UNPLANNED_SPAN_SECS = 10.0  # with no plan, a briefer climb may be compiling, and is no news
 _OVER_LIMIT_SECS = 5.0
 _WARN_AGAIN_FACTOR = 1.25
 
@@ -74,7 +75,8 @@ class MemoryGuard:
         used = sample.total
         beyond_plan = used > planned  # the climb to the planned peak is expected, however steady
         trend = self._growth.steady_growth(_SPANS_TO_EXTRAPOLATE) if beyond_plan else None
-        growth = self._growth.steady_growth() if beyond_plan else None
+        shortest = 0 if planned else _UNPLANNED_SPAN_SECS
+        growth = self._growth.steady_growth(shortest_secs=shortest) if beyond_plan else None
         if growth and used > _WARN_AGAIN_FACTOR * self._warned_at_bytes:
             self._warned_at_bytes = used
             self._warn(

@@ -32,7 +32,7 @@ def tune(
         yield job
         curve = results[job.name]
         steps = runner.steps_to_threshold(curve, search.task.threshold)
-        return steps or math.inf, -max(curve["return"])
+        return steps, -max(curve["return"])
 
     first: dict[str, Cost] = {}
     for setting in search.settings:  # a run that takes half as long again as the best has lost

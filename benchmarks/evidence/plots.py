@@ -10,8 +10,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from evidence.runner import Curve
 from evidence.tables import FEWEST_FOR_A_MEAN, Finished
-from tfa_ext.reporting.charts import COLOURS
-from tfa_ext.reporting.intervals import mean_interval
+from tfa_ext.reporting import charts
 
 
 def draw(done: Finished, path: Path) -> None:
@@ -19,7 +18,7 @@ def draw(done: Finished, path: Path) -> None:
     columns = 2 if len(done) == 4 else min(len(done), 3)
     rows = -(-len(done) // columns)
     figure = Figure((max(3.4 * columns + 0.6, 6), 2.5 * rows + 0.5), layout="constrained")
-    colours = dict(zip({arm: 0 for _, arms in done for arm in arms}, COLOURS, strict=False))
+    colours = dict(zip({arm: 0 for _, arms in done for arm in arms}, charts.COLOURS, strict=False))
     handles = {}
     for index, (task, arms) in enumerate(done):
         axes = figure.add_subplot(rows, columns, index + 1)
@@ -51,7 +50,6 @@ def _each_seed(axes: Axes, curves: list[Curve], colour: str) -> Line2D:
 
 
 def _mean_of_seeds(axes: Axes, curves: list[Curve], colour: str) -> Line2D:
-    steps = curves[0]["steps"]
-    mean, half_width = mean_interval([np.interp(steps, c["steps"], c["return"]) for c in curves])
-    axes.fill_between(steps, mean - half_width, mean + half_width, color=colour, alpha=0.15, lw=0)
-    return axes.plot(steps, mean, color=colour)[0]
+    steps, values = charts.aligned([np.column_stack([c["steps"], c["return"]]) for c in curves])
+    axes.fill_between(steps, *charts.band(values), color=colour, alpha=0.15, linewidth=0)
+    return axes.plot(steps, values.mean(0), color=colour)[0]

@@ -14,7 +14,7 @@ import harness
 import numpy as np
 
 from evidence.tasks import Job, Task
-from tfa_ext.reporting import run_files
+from tfa_ext.reporting import intervals, run_files
 from tfa_ext.supervision.memory import limits
 from tfa_ext.sweeps import pool
 
@@ -49,9 +49,8 @@ def peer_command(job: Job, peers: Path) -> list[str]:
     return list(map(str, (harness.install_peers(peers), script, *arguments)))
 
 
-def steps_to_threshold(curve: Curve, threshold: float) -> int | None:
-    points = zip(curve["steps"], curve["return"], strict=True)
-    return next((steps for steps, score in points if score >= threshold), None)
+def steps_to_threshold(curve: Curve, threshold: float) -> float:
+    return intervals.steps_to_reach(zip(curve["steps"], curve["return"], strict=True), threshold)
 
 
 def train(

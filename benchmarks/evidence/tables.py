@@ -8,10 +8,10 @@ import harness
 
 from evidence.runner import Curve, steps_to_threshold
 from evidence.tasks import Task, jobs_of
-from tfa_ext.reporting.intervals import mean_interval
+from tfa_ext.reporting import intervals
 
 Finished = list[tuple[Task, dict[str, list[Curve]]]]
-FEWEST_FOR_A_MEAN = 3  # seeds; the interval of two says nothing, so each is shown
+FEWEST_FOR_A_MEAN = 3  # seeds; of one or two, each is shown
 _KL_COLUMNS = ("Median KL", "99th percentile", "Policy's part")
 
 
@@ -32,14 +32,14 @@ def finished(tasks: Sequence[Task], results: harness.Results) -> Finished:
 
 def median_steps(task: Task, curves: list[Curve]) -> float:
     """To the threshold. It is infinite if most seeds never got there."""
-    return statistics.median_high(steps_to_threshold(c, task.threshold) or math.inf for c in curves)
+    return intervals.median_steps(steps_to_threshold(curve, task.threshold) for curve in curves)
 
 
 def table(done: Finished) -> str:
     rows = []
     for task, arms in done:
         for arm, curves in arms.items():
-            each = [_count(steps_to_threshold(c, task.threshold) or math.inf) for c in curves]
+            each = [_count(steps_to_threshold(c, task.threshold)) for c in curves]
             row = {"Task": task.name, "Agent": arm}
             if task.stops_at_threshold:
                 row["Limit"] = _count(task.stops_after or task.steps)
@@ -77,7 +77,8 @@ def _count(steps: float) -> str:
 
 
 def _mean(values: list[float]) -> str:
-    mean, half_width = map(float, mean_interval(values))
+    """With the range of the values, since they are too few for an interval."""
+    mean = statistics.fmean(values)
     digits = 2 if abs(mean) < 10 else 1 if abs(mean) < 50 else 0
 
     def shown(value: float) -> str:
@@ -85,4 +86,5 @@ def _mean(values: list[float]) -> str:
 
     if len(values) < FEWEST_FOR_A_MEAN:
         return ", ".join(map(shown, values))
-    return f"{shown(mean)} ± {shown(half_width)}"
+    low, high = shown(min(values)), shown(max(values))
+    return shown(mean) if low == high else f"{shown(mean)} ({low} to {high})"

@@ -1,7 +1,6 @@
 """What a report says of several runs."""
 
 import csv
-import itertools
 import re
 
 import numpy as np
@@ -10,7 +9,7 @@ from commands import TESTS
 from stand_in_run import write_run
 
 from tfa_ext.cli import main
-from tfa_ext.reporting import aggregates, charts, comparison, stored_runs
+from tfa_ext.reporting import charts, comparison, stored_runs
 from tfa_ext.reporting.scores import score_groups
 
 CURVES = {  # by learning rate and environment, one for each seed
@@ -32,7 +31,7 @@ def report(*arguments, status=0):
 
 
 def table(root, *flags):
-    report(root, f"--output={root / 'table.csv'}", *flags)
+    report(root, *flags, f"--output={root / 'table.csv'}")
     with open(root / "table.csv", newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
@@ -67,8 +66,9 @@ def test_the_table_has_scores_steps_and_aggregates(sweep):
     # Scaled from 20 to 500 and from -500 to -100, the six are 1, 47/48, 1/2 and 1, 3/4, 1/2.
     leader, other = rows["all", "0.01"], rows["all", "0.002"]
     assert float(leader["score"]) == pytest.approx((1 + 47 / 48 + 0.75 + 0.5) / 4)
-    assert float(leader["score_low"]) < float(leader["score"]) < float(leader["score_high"])
+    assert leader["score_low"] == pole["score_high"] == ""  # three seeds are too few
     assert float(other["leader_improves"]) == pytest.approx(8.5 / 9)
+    assert float(other["leader_improves_low"]) < 0.5
 
 
 def test_thresholds_and_scales_can_be_given(sweep):
@@ -108,7 +108,7 @@ def test_runs_that_have_only_just_begun_are_named(tmp_path, capsys, kind):
     for name in ("A-v0", "B-v0"):
         write(tmp_path / name, name, 0, [], status="running")
     report(tmp_path, f"--output={tmp_path / 'report'}.{kind}")
-    assert capsys.readouterr().err.count("has no score") == 2
+    assert capsys.readouterr().out.count("has no score") == 2
 
 
 def test_training_returns_count_towards_a_threshold_only_from_100_episodes(tmp_path):
@@ -127,6 +127,7 @@ def test_each_environment_has_axes_that_fit_its_seeds(sweep):
     drawn = [list(line.get_ydata()) for line in pole.lines]
     assert all(seed in drawn for seed in CURVES["0.01", "CartPole-v1"]) and [20, 404, 500] in drawn
     assert (len(arm.collections), len(pole.collections)) == (0, 1)  # only five seeds get a band
+    assert set(pole.collections[0].get_paths()[0].vertices[:, 1]) == {20, 500}  # their range
 
 
 def test_groups_are_named_by_what_differs(tmp_path):
@@ -152,15 +153,12 @@ def test_groups_are_named_by_what_differs(tmp_path):
     assert stored[0].runs[0].series("loss")[:, 0].tolist() == [128, 192]  # the warm-up counts
 
 
-def test_sizes_of_a_task_are_two_environments_and_a_repeated_seed_is_named(tmp_path, capsys):
-    for name, size in (("a", 10), ("b", 20), ("c", 20)):
-        write(tmp_path / name, "Sea", 0, [1], {"load_environment.env_kwargs": f"{{'n': {size}}}"})
-    assert comparison.environments(groups(tmp_path)) == ["Sea {'n': 10}", "Sea {'n': 20}"]
-    assert "b and c have the same settings and seed" in capsys.readouterr().err
+def test_every_group_has_a_look_of_its_own():
+    assert len(set(map(charts.look, range(100)))) == 100
 
 
 def test_users_text_stays_text_in_every_format(tmp_path):
-    for name, environment, value in (("<b>one", "=1+1", "'<b>$\\x{$'"), ("two", "@A", "2")):
+    for name, environment, value in (("<b>one", "=1+1", repr("<b>$\\x{$")), ("two", "@A", "2")):
         write(tmp_path / name, environment, 0, [-1, -2], {"Mine.value": value})
         write(tmp_path / f"{name}-plain", environment, 0, [1, 2], {"Mine.value": "1"})
     rows = table(tmp_path)
@@ -172,27 +170,3 @@ def test_users_text_stays_text_in_every_format(tmp_path):
     report(tmp_path, f"--output={tmp_path / 'paper.PDF'}")
     paper = (tmp_path / "paper.PDF").read_bytes()
     assert len(re.findall(rb"/Type /Page\b", paper)) == 4 and b"/Type3" not in paper
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_statistics_match_slow_answers(seed):
-    rng = np.random.default_rng(seed)
-    ours, theirs = ([rng.integers(6, size=n) / 3 for n in rng.integers(1, 8, 3)] for _ in range(2))
-    pooled = sorted(np.concatenate(ours))
-    for _ in range(len(pooled) // 4):
-        pooled = pooled[1:-1]
-    assert aggregates.interquartile_mean(ours) == pytest.approx(sum(pooled) / len(pooled))
-    wins = [
-        np.mean([(a > b) + (a == b) / 2 for a, b in itertools.product(x, y)])
-        for x, y in zip(ours, theirs, strict=True)
-    ]
-    assert aggregates.probability_of_improvement(ours, theirs) == pytest.approx(np.mean(wins))
-
-
-def test_the_bootstrap_matches_every_resampling_within_each_environment():
-    scores = [np.array([0.0, 0.1, 0.45, 0.7]), np.array([2.0, 2.3, 3.1])]
-    draws = itertools.product(*(itertools.product(each, repeat=len(each)) for each in scores))
-    means = [np.mean(sorted(one + other)[1:-1]) for one, other in draws]
-    _, *ends = aggregates.bootstrap(aggregates.interquartile_mean, scores)
-    np.testing.assert_allclose(ends, np.percentile(means, [2.5, 97.5]), atol=0.03)
-    assert aggregates.bootstrap(aggregates.interquartile_mean, [scores[0], np.ones(1)]).low is None

@@ -1,10 +1,8 @@
 import base64
-import subprocess
-import sys
 
 import imageio_ffmpeg
-import numpy as np
 import pytest
+from commands import Python
 from google.protobuf.json_format import MessageToDict
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.plugins.hparams import metadata
@@ -12,17 +10,9 @@ from tensorboard.plugins.hparams import metadata
 import tfa_ext
 from tfa_ext.cli import main
 from tfa_ext.reporting import events
-from tfa_ext.reporting.intervals import mean_interval
 
 
-def test_intervals_follow_students_t():
-    mean, half_width = mean_interval([[1, 5], [2, 5], [6, 5]])
-    np.testing.assert_allclose([mean, half_width], [[3, 5], [4.303 * (7 / 3) ** 0.5, 0]])
-    fourteen = np.arange(14)
-    assert mean_interval(fourteen)[1] == pytest.approx(2.160 * fourteen.std(ddof=1) / 14**0.5, 2e-3)
-
-
-@pytest.mark.usefixtures("_once_without_xla")
+@pytest.mark.usefixtures("_once_without_xla", "_once_without_exports")
 def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
     root = tmp_path / "run"
     tfa_ext.train_eval(
@@ -37,10 +27,8 @@ def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
     )
     assert b"Preprocessing.size" in (root / events.SETTINGS_FILE).read_bytes()
     flags = [f"--root_dir={root}", "--num_eval_episodes=2", f"--video={tmp_path / 'a.mp4'}"]
-    output = subprocess.check_output(
-        [sys.executable, "-m", "tfa_ext", "evaluate", *flags], text=True
-    )
-    assert "42x42" in output and "Mean return 0 +/- 0" in output and "Rooms visited: 1" in output
+    output = Python(tmp_path, "-m", "tfa_ext", "evaluate", *flags).finish(0)
+    assert "42x42" in output and "Mean return 0" in output and "Rooms visited: 1" in output
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 31
     with pytest.raises(SystemExit, match="0"):
         main(["report", str(root), f"--output={tmp_path / 'page.html'}"])

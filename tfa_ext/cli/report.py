@@ -36,6 +36,11 @@ def main(arguments: list[str]) -> int:
         metavar="[ENV=]LOW,HIGH",
         help="repeatable; the returns that count as 0 and 1 across environments",
     )
+    add(
+        "--pool_objects",
+        action="store_true",
+        help="take Python objects that runs did not describe to be the same",
+    )
     options = parser.parse_args(arguments)
     output = options.output.expanduser()
     if (kind := output.suffix.lower()) not in (".html", ".htm", ".csv", ".pdf"):
@@ -43,17 +48,15 @@ def main(arguments: list[str]) -> int:
     thresholds = _by_environment("--threshold", options.threshold, 1, "CartPole-v1=475")
     scales = _by_environment("--scale", options.scale, 2, "CartPole-v1=20,500, the lower first")
 
-    runs = stored_runs.read_runs([root.expanduser() for root in options.runs])
+    runs = stored_runs.read_runs([root.expanduser() for root in options.runs], options.pool_objects)
     scores = score_groups(
         comparison.group_runs(runs),
         options.metric,
         {name: value for name, (value,) in thresholds.items()},
         {name: (low, high) for name, (low, high) in scales.items()},
     )
-    for panel in scores.panels:
-        for run in (run for run in runs if run.environment == panel.name):
-            if not run_files.points(run.metrics, panel.metric):
-                console.warn(f"Notice: {run.name} has logged no {panel.metric}, so has no score.")
+    for name in scores.without_score:
+        console.say(f"{name} has no score, since it has logged none.")
     content = _render(scores, kind)
     try:
         output.write_bytes(content)
@@ -67,11 +70,6 @@ def main(arguments: list[str]) -> int:
 def _render(scores: Scores, kind: str) -> bytes:
     if kind == ".csv":
         return tables.as_csv(scores)
-    if len(scores.groups) > charts.NUM_LOOKS:
-        console.warn(
-            f"Notice: only {charts.NUM_LOOKS} of the {len(scores.groups)} groups can have lines "
-            "that look different. Name fewer folders for a clearer figure."
-        )
     with charts.style():
         return paper.render(scores) if kind == ".pdf" else page.render(scores)
 

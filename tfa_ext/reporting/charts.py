@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tfa_ext.reporting import tables
-from tfa_ext.reporting.aggregates import Estimate
+from tfa_ext.reporting import intervals, tables
 from tfa_ext.reporting.comparison import Group
 from tfa_ext.reporting.extras import import_extra
-from tfa_ext.reporting.intervals import mean_interval
-from tfa_ext.reporting.scores import FEW_SEEDS, Scores
+from tfa_ext.reporting.intervals import FEWEST_SEEDS, Estimate
+from tfa_ext.reporting.scores import Scores
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("solid", "dashed", "dotted")
-NUM_LOOKS = len(COLOURS) * len(_DASHES)
+_MOST_THIN_LINES = 4
 _PHASES = {
     "collect": "#332288",
     "train": "#88CCEE",
@@ -47,9 +45,10 @@ def style() -> contextlib.AbstractContextManager[None]:
     return import_extra("matplotlib", "matplotlib").rc_context(_STYLE)
 
 
-def look(index: int) -> tuple[str, str]:
-    """The colour and the line style of a group."""
-    return COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
+def look(index: int) -> tuple[str, tuple[float, ...]]:
+    """A group's colour and dashes: none, then plain ones, then with ever more dots between them."""
+    turn, colour = divmod(index, len(COLOURS))
+    return COLOURS[colour], (4, 1.5, *(1, 1.5) * (turn - 1)) if turn else ()
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -75,8 +74,8 @@ def learning_curves(scores: Scores) -> Any:
             axes.set_ylim(limits)
     line = import_extra("matplotlib.lines", "matplotlib").Line2D
     looks = map(look, range(len(labels)))
-    handles = [line([], [], color=colour, linestyle=dash) for colour, dash in looks]
-    figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns)
+    handles = [line([], [], color=colour, dashes=dash) for colour, dash in looks]
+    figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns, handlelength=3)
     return figure
 
 
@@ -84,10 +83,12 @@ def curves_note(scores: Scores) -> str:
     counts = {len(result.runs) for panel in scores.panels for result in panel.results}
     sentences = {
         "A thick line is the mean over a group's seeds.": max(counts, default=1) > 1,
-        "A thin line is one seed.": any(1 < count <= FEW_SEEDS for count in counts),
-        "A band is the mean's 95% interval, or on a logarithmic axis the seeds' range.": any(
-            count > FEW_SEEDS for count in counts
+        "A thin line is one seed.": any(1 < count <= _MOST_THIN_LINES for count in counts),
+        f"With fewer than {FEWEST_SEEDS} seeds, a band is their range.": any(
+            _MOST_THIN_LINES < count < FEWEST_SEEDS for count in counts
         ),
+        f"With {FEWEST_SEEDS} or more, a band is the mean's 95% interval, or on a logarithmic axis "
+        "the seeds' range.": any(count >= FEWEST_SEEDS for count in counts),
         "Any level dotted line is the threshold.": any(
             p.threshold is not None for p in scores.panels
         ),
@@ -138,10 +139,7 @@ def time_by_phase(groups: Sequence[Group], environment: str) -> Any:
     figure, left = new_figure(4.2, 2.7), np.zeros(len(present))
     axes = figure.subplots()
     for phase, colour in _PHASES.items():
-        secs = [
-            np.mean([sum(m.get(f"secs_{phase}", 0) for m in run.metrics) for run in runs])
-            for _, runs in present
-        ]
+        secs = [np.mean([run.log.secs.get(phase, 0) for run in runs]) for _, runs in present]
         if any(secs):
             axes.barh([str(n) for n, _ in present], secs, 0.6, left, label=phase, color=colour)
             left += secs
@@ -162,17 +160,15 @@ def _draw(
         if not seeds:
             continue
         colour, dash = look(index)
-        line = {"color": colour, "linestyle": dash}
+        line = {"color": colour, "dashes": dash}
         for rows in seeds:
             axes.update_datalim(rows)
-            if 1 < len(seeds) <= FEW_SEEDS:
+            if 1 < len(seeds) <= _MOST_THIN_LINES:
                 axes.plot(*rows.T, **line, linewidth=0.6, alpha=0.45, marker=_marker(rows))
         steps, values = aligned(seeds)
-        mean, half_width = mean_interval(values)
-        axes.plot(steps, mean, **line, linewidth=1.7, marker=_marker(steps), zorder=3)
-        if len(seeds) > FEW_SEEDS:
-            ends = (values.min(0), values.max(0)) if log else (mean - half_width, mean + half_width)
-            bands.append((steps, ends, colour))
+        axes.plot(steps, values.mean(0), **line, linewidth=1.7, marker=_marker(steps), zorder=3)
+        if len(seeds) > _MOST_THIN_LINES:
+            bands.append((steps, (values.min(0), values.max(0)) if log else band(values), colour))
     if log and any((line.get_ydata() > 0).any() for line in axes.lines):
         axes.set_yscale("log", nonpositive="mask")
         # The default labels are in TeX, which the style leaves unread.
@@ -191,6 +187,13 @@ def aligned(seeds: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     start, end = max(rows[0, 0] for rows in seeds), min(rows[-1, 0] for rows in seeds)
     steps = np.unique(np.clip(seeds[0][:, 0], min(start, end), end))
     return steps, np.array([np.interp(steps, *rows.T) for rows in seeds])
+
+
+def band(values: np.ndarray) -> np.ndarray:
+    """The ends `[2, S]` of the mean's interval, or with too few seeds for one, of their range."""
+    if len(values) < FEWEST_SEEDS:
+        return np.array([values.min(0), values.max(0)])
+    return np.array([intervals.mean(at_step)[1:] for at_step in values.T]).T
 
 
 def _marker(points: np.ndarray) -> str:

@@ -4,15 +4,14 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from tfa_ext import algorithms, console
-from tfa_ext.reporting.stored_runs import StoredRun
+import numpy as np
 
-# These say where and on what a run trained, or change its results only by rounding.
-_NOT_COMPARED = (
-    *(".root_dir", ".random_seed", ".env_name", ".env_kwargs", ".memory_limit_gb", ".chunk_size"),
-    *(".num_threads", ".num_workers", ".num_devices", ".stall_timeout_secs"),
-    *(".checkpoint_interval_secs", ".keep_checkpoints", ".log_interval_steps"),
-)
+from tfa_ext import algorithms, console
+from tfa_ext.reporting import run_settings, tasks
+from tfa_ext.reporting.run_settings import BUDGET, NOT_COMPARED
+from tfa_ext.reporting.stored_runs import Log, StoredRun
+
+_WHICH_AGENT = ("train_eval.agent", "Agent.bonus")
 _MOST_NAMED = 3
 _LONGEST_VALUE = 40
 
@@ -31,13 +30,18 @@ def environments(groups: Sequence[Group]) -> list[str]:
 
 
 def compared_settings(run: StoredRun) -> dict[str, str]:
-    return {name: text for name, text in run.settings.items() if not name.endswith(_NOT_COMPARED)}
+    return {
+        name: text
+        for name, text in run.settings.items()
+        if not NOT_COMPARED.fullmatch(name) and not tasks.is_in_the_name(name)
+    }
 
 
 def group_runs(runs: Sequence[StoredRun]) -> list[Group]:
-    """Only what differs on one environment parts groups, since each has its own defaults."""
+    """Each distinct run is in one group, once."""
+    tasks.name_apart(runs)
     by_title = collections.defaultdict(list)
-    for run in runs:
+    for run in _distinct(runs):
         by_title[_title(run)].append(run)
     groups = []
     for title, alike in by_title.items():
@@ -51,21 +55,23 @@ def group_runs(runs: Sequence[StoredRun]) -> list[Group]:
     for number, group in enumerate(groups, 1):
         if counts[group.label] > 1:  # what tells them apart was cut from the label
             group.label += f" (group {number})"
-        _warn_of_repeats(group)
     return groups
 
 
 def _title(run: StoredRun) -> str:
     entry = algorithms.TABLE.get(run.summary["algorithm"])
-    return entry.title(run.settings) if entry and entry.title else run.summary["algorithm"]
+    return entry.title(run.saved) if entry and entry.title else run.summary["algorithm"]
 
 
 def _differing(runs: Sequence[StoredRun]) -> list[str]:
-    """Those with the most values come first. A setting that a run did not use is no difference."""
+    """Those with the most values come first. A setting that a run did not use is no difference.
+
+    Each environment has its own defaults, so only another agent differs across environments.
+    """
     values = collections.defaultdict(set)
     for run in runs:
         for name, text in compared_settings(run).items():
-            values[name, run.environment].add(text)
+            values[name, "" if name.endswith(_WHICH_AGENT) else run.environment].add(text)
     ranked = sorted(values, key=lambda key: (-len(values[key]), key))
     return list(dict.fromkeys(key[0] for key in ranked if len(values[key]) > 1))
 
@@ -80,7 +86,7 @@ def _order(text: str | None) -> tuple[float, str]:
 def _label(title: str, names: Sequence[str], values: Sequence[str | None]) -> str:
     ends = [name.rpartition(".")[2] for name in names]
     parts = [
-        f"{end if ends.count(end) == 1 else name} = {_shorten(value)}"
+        f"{end if ends.count(end) == 1 else name} = {_shorten(run_settings.shown(name, value))}"
         for name, end, value in zip(names, ends, values, strict=True)
         if value is not None
     ]
@@ -94,12 +100,28 @@ def _shorten(text: str) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"...{text[-_LONGEST_VALUE:]}"
 
 
-def _warn_of_repeats(group: Group) -> None:
-    first: dict[tuple[str, str], StoredRun] = {}
-    for run in group.runs:
-        twin = first.setdefault((run.environment, run.seed), run)
-        if twin is not run:
-            console.warn(
-                f"Warning: {twin.name} and {run.name} have the same settings and seed, yet count "
-                "as two seeds. Leave one out."
-            )
+def _distinct(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """Of a run and its copies or repeats, keeps the one that got furthest."""
+    kept, twins = set(), collections.defaultdict(list)
+    for run in sorted(runs, key=lambda run: (-run.summary["env_steps"], not run.is_finished)):
+        settings = frozenset(item for item in compared_settings(run).items() if item[0] != BUDGET)
+        alike = twins[run.environment, run.seed, settings]
+        if same := next((each for each in alike if _is_same_run(each, run)), None):
+            console.say(f"{run.name} is the same run as {same.name}, which counts for both.")
+        else:
+            alike.append(run)
+            kept.add(run)
+    return [run for run in runs if run in kept]
+
+
+def _is_same_run(one: StoredRun, other: StoredRun) -> bool:
+    """Both have one seed and the same settings, except perhaps the budget."""
+    first = one.log.first_record
+    is_copy = "wall_secs" in first and first == other.log.first_record
+    has_same_budget = one.settings.get(BUDGET) == other.settings.get(BUDGET)
+    return is_copy or (has_same_budget and _returns_agree(one.log, other.log))
+
+
+def _returns_agree(one: Log, other: Log) -> bool:
+    pairs = zip(one.returns.values(), other.returns.values(), strict=True)
+    return all(np.array_equal(x[: len(y)], y[: len(x)]) for x, y in pairs)

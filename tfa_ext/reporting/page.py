@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tfa_ext.console import format_bytes
-from tfa_ext.reporting import charts, comparison, tables
+from tfa_ext.reporting import charts, comparison, run_settings, tables
 from tfa_ext.reporting.comparison import Group
 from tfa_ext.reporting.progress import format_duration
 from tfa_ext.reporting.run_files import RECENT_EPISODES
@@ -55,7 +55,7 @@ figure { margin: 0 } figcaption { font-weight: 600 } svg, img { width: 100%; hei
 th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #ddd }
 .key { position: sticky; top: 0; background: #fff; padding: .4rem 0 }
 .key span { display: inline-block; margin-right: 1.4rem }
-.key i { display: inline-block; width: 1.8rem; border-top: 3px; margin: 0 .4rem .25rem 0 }
+.key svg { width: 2.6rem; margin: 0 .4rem .25rem 0 }
 .headline { max-width: 58rem; margin: 1rem 0 } .note { color: #555; max-width: 58rem }
 summary { font-size: 1.5em; font-weight: bold; margin: .83em 0; cursor: pointer }
 """
@@ -90,11 +90,13 @@ def render(scores: Scores) -> bytes:
 
 
 def _key(groups: Sequence[Group]) -> str:
-    entry = '<span><i style="border-top-color: {}; border-top-style: {}"></i>{}: {}</span>'
-    entries = (
-        entry.format(*charts.look(index), index + 1, html.escape(group.label))
-        for index, group in enumerate(groups)
-    )
+    entries = []
+    for index, group in enumerate(groups):
+        colour, dashes = charts.look(index)
+        pattern = " ".join(map(str, dashes)) or "none"
+        line = f'<path d="M0 .5H20" stroke="{colour}" stroke-dasharray="{pattern}"/>'
+        label = f"{index + 1}: {html.escape(group.label)}"
+        entries.append(f'<span><svg viewBox="0 0 20 1">{line}</svg>{label}</span>')
     return f'<div class="key">{"".join(entries)}</div>'
 
 
@@ -117,7 +119,7 @@ def _details(
 def _other_metrics(groups: Sequence[Group]) -> list[tuple[str, str, bool]]:
     """Whatever else was logged, such as a callback's numbers or a bonus's own."""
     placed = {metric for section in _SECTIONS.values() for metric, _, _ in section}
-    logged = {name for group in groups for run in group.runs for m in run.metrics for name in m}
+    logged = {name for group in groups for run in group.runs for name in run.log.curves}
     names = sorted(logged - placed - _BOOKKEEPING)
     return [(name, name, False) for name in names if not name.startswith("secs_")]
 
@@ -203,27 +205,35 @@ def _rooms(groups: Sequence[Group]) -> str:
 
 
 def _settings(groups: Sequence[Group]) -> str:
+    """Only those that differ, since a report is made to be passed on."""
     columns = [_values_by_setting(group) for group in groups]
-    names = sorted({name for column in columns for name in column})
-    rows = [[name, *(column.get(name, "not used") for column in columns)] for name in names]
-    if len(groups) > 1:
-        rows = [row for row in rows if len(set(row[1:])) > 1]
+    rows = [
+        [name, *(_cell(name, column.get(name, {})) for column in columns)]
+        for name in sorted({name for column in columns for name in column})
+        if _differs([column.get(name, {}) for column in columns])
+    ]
     table = _table(["Setting", *(group.label for group in groups)], rows)
-    return _section("Settings that differ" if len(groups) > 1 else "Settings", table, False)
+    return _section("Settings that differ", table, False) if rows else ""
 
 
-def _values_by_setting(group: Group) -> dict[str, str]:
-    """A setting that depends on the environment gives each one's value."""
+def _values_by_setting(group: Group) -> dict[str, dict[str, str]]:
+    """Each setting's text on each environment."""
     found: dict[str, dict[str, str]] = {}
     for run in group.runs:
         for name, text in comparison.compared_settings(run).items():
             found.setdefault(name, {})[run.environment] = text
-    return {
-        name: min(texts.values())
-        if len(set(texts.values())) == 1
-        else "; ".join(f"{text} on {environment}" for environment, text in texts.items())
-        for name, texts in found.items()
-    }
+    return found
+
+
+def _differs(by_group: Sequence[Mapping[str, str]]) -> bool:
+    return len({frozenset(texts.values()) for texts in by_group}) > 1
+
+
+def _cell(name: str, texts: Mapping[str, str]) -> str:
+    shown = {environment: run_settings.shown(name, text) for environment, text in texts.items()}
+    if len(set(shown.values())) <= 1:
+        return min(shown.values(), default="not used")
+    return "; ".join(f"{text} on {environment}" for environment, text in shown.items())
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], note: str = "") -> str:

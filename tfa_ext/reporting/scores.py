@@ -2,22 +2,17 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 
 import gymnasium
 import numpy as np
 
 from tfa_ext.errors import ConfigError
-from tfa_ext.reporting import aggregates, comparison, run_files
-from tfa_ext.reporting.aggregates import Estimate
+from tfa_ext.reporting import comparison, intervals
 from tfa_ext.reporting.comparison import Group
-from tfa_ext.reporting.intervals import mean_interval
+from tfa_ext.reporting.intervals import Estimate
 from tfa_ext.reporting.run_files import EVAL_RETURN, TRAINING_RETURN
 from tfa_ext.reporting.stored_runs import StoredRun
-
-FEW_SEEDS = 4
-"""With no more than these, an interval of the mean says less than the seeds themselves."""
 
 
 @dataclasses.dataclass
@@ -32,14 +27,11 @@ class Result:
 
     @property
     def score(self) -> Estimate:
-        mean, half_width = map(float, mean_interval(self.finals))
-        if len(self.finals) <= FEW_SEEDS:
-            return Estimate(mean)
-        return Estimate(mean, mean - half_width, mean + half_width)
+        return intervals.mean(self.finals)
 
     @property
     def median_steps(self) -> float:
-        return statistics.median_high(self.steps_to_threshold)
+        return intervals.median_steps(self.steps_to_threshold)
 
     @property
     def num_reaching(self) -> int:
@@ -76,6 +68,17 @@ class Scores:
     panels: list[Panel]
     standings: list[Standing]  # the leader first; empty for a single environment
 
+    @property
+    def without_score(self) -> list[str]:
+        """The names of such runs."""
+        return [
+            run.name
+            for panel in self.panels
+            for group in self.groups
+            for run in group.on(panel.name)
+            if not len(run.log.returns[panel.metric])
+        ]
+
 
 def score_groups(
     groups: Sequence[Group],
@@ -108,7 +111,7 @@ def _panel(
     scale: tuple[float, float] | None,
 ) -> Panel:
     runs = [run for group in groups for run in group.on(name)]
-    evaluated = [run for run in runs if run_files.points(run.metrics, EVAL_RETURN)]
+    evaluated = [run for run in runs if len(run.log.returns[EVAL_RETURN])]
     if metric is None:  # a run that was stopped before its first evaluation has no say
         all_evaluate = all(run.settings.get("train_eval.num_eval_episodes") != "0" for run in runs)
         metric = EVAL_RETURN if evaluated and all_evaluate else TRAINING_RETURN
@@ -119,7 +122,7 @@ def _panel(
     results = [each for g in groups if (each := _result(g, g.on(name), metric, threshold))]
     if scale is None:
         keys = (metric, TRAINING_RETURN)
-        logged = [y for run in runs for key in keys for _, y in run_files.points(run.metrics, key)]
+        logged = [y for run in runs for key in keys for y in run.log.returns[key][:, 1]]
         scale = min(logged, default=0), max((y for r in results for y in r.finals), default=0)
     return Panel(name, metric, threshold, scale, results)
 
@@ -127,16 +130,16 @@ def _panel(
 def _result(
     group: Group, runs: list[StoredRun], metric: str, threshold: float | None
 ) -> Result | None:
-    ends = [curve[-1] for run in runs if (curve := run_files.points(run.metrics, metric))]
+    ends = [curve[-1].tolist() for run in runs if len(curve := run.log.returns[metric])]
     if not ends:
         return None
     reached = [] if threshold is None else [_steps_to(run, metric, threshold) for run in runs]
-    return Result(group, runs, [y for _, y in ends], min(x for x, _ in ends), reached)
+    return Result(group, runs, [y for _, y in ends], int(min(x for x, _ in ends)), reached)
 
 
 def _steps_to(run: StoredRun, metric: str, threshold: float) -> float:
-    points = run_files.points(run_files.settled(run.metrics, metric), metric)
-    return next((steps for steps, score in points if score >= threshold), math.inf)
+    points = ((int(steps), score) for steps, score in run.log.settled[metric])
+    return intervals.steps_to_reach(points, threshold)
 
 
 def _standings(groups: Sequence[Group], panels: Sequence[Panel]) -> list[Standing]:
@@ -146,16 +149,13 @@ def _standings(groups: Sequence[Group], panels: Sequence[Panel]) -> list[Standin
         results = [each for panel in panels for each in panel.results if each.group is group]
         if len(results) == len(panels) and not any(each.num_unfinished for each in results):
             scores = [_scaled(r.finals, *p.scale) for r, p in zip(results, panels, strict=True)]
-            mean = aggregates.bootstrap(aggregates.interquartile_mean, scores)
-            entrants.append((group, scores, mean))
+            entrants.append((group, scores, intervals.interquartile_mean(scores)))
     entrants.sort(key=lambda entrant: -entrant[2].value)
     return [
         Standing(
             group,
             mean,
-            aggregates.bootstrap(aggregates.probability_of_improvement, entrants[0][1], scores)
-            if rank
-            else None,
+            intervals.probability_of_improvement(entrants[0][1], scores) if rank else None,
         )
         for rank, (group, scores, mean) in enumerate(entrants)
     ]

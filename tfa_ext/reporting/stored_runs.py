@@ -4,28 +4,49 @@ import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from tfa_ext import console
 from tfa_ext.errors import ConfigError
-from tfa_ext.reporting import run_files
+from tfa_ext.reporting import run_files, run_settings
+from tfa_ext.reporting.run_files import EVAL_RETURN, TRAINING_RETURN
 
 _MOST_POINTS = 200
+_RETURNS = (EVAL_RETURN, TRAINING_RETURN)
 _SUMMARY_KEYS = {
     *("algorithm", "env_name", "status", "env_steps", "wall_secs"),
     *("eval_return", "best_eval_return", "peak_rss_bytes", "planned_peak_bytes"),
 }
 
 
-@dataclasses.dataclass
+class Log:
+    """What a report keeps of a run's metrics. A curve has rows of (steps, value).
+
+    The steps include the warm-up. Only the returns are kept whole, since a report holds every run.
+    """
+
+    def __init__(self, records: list[dict[str, Any]]) -> None:
+        keys = {key for record in records for key in record}
+        self.first_record = records[0] if records else {}
+        self.returns = {key: _rows(records, key) for key in _RETURNS}
+        self.settled = {key: _rows(run_files.settled(records, key), key) for key in _RETURNS}
+        self.curves = {key: _averaged_down(_rows(records, key)) for key in keys}
+        self.secs = {
+            key.removeprefix("secs_"): float(_rows(records, key)[:, 1].sum())
+            for key in keys
+            if key.startswith("secs_")
+        }
+
+
+@dataclasses.dataclass(eq=False)
 class StoredRun:
     name: str
     environment: str
-    settings: dict[str, str]
+    saved: dict[str, str]  # the text of each binding, as it was last
+    settings: dict[str, str]  # as `run_settings.read` gives them
     summary: dict[str, Any]
-    metrics: list[dict[str, Any]]
+    log: Log
     evaluation: dict[str, Any]
     routes: bytes | None  # a PNG file
 
@@ -38,71 +59,87 @@ class StoredRun:
         return self.summary["status"] == "finished"
 
     def series(self, key: str) -> np.ndarray:
-        """Rows of (steps including the warm-up, value), averaged down to a drawable number."""
-        rows = np.array(run_files.points(self.metrics, key))
-        if len(rows) <= _MOST_POINTS:
-            return rows
-        return np.array([part.mean(0) for part in np.array_split(rows, _MOST_POINTS)])
+        return self.log.curves.get(key, np.empty((0, 2)))
 
 
-def read_runs(roots: Sequence[Path]) -> list[StoredRun]:
-    """Leaves out, with a warning, each folder that cannot be read, unless none can."""
-    found = (run for root in roots for run in list(_runs_below(root.resolve())) or [root.resolve()])
-    read, problems = {}, []
-    for folder in dict.fromkeys(found):
-        try:
-            read[folder] = _read_run(folder)
-        except ConfigError as error:
-            problems.append(str(error))
-    if not read:
-        raise ConfigError("\n".join(problems))
-    for problem in problems:
-        console.warn(f"Warning: a folder is left out. {problem}")
-    _name_apart(read)
-    return list(read.values())
+def read_runs(roots: Sequence[Path], pool_objects: bool = False) -> list[StoredRun]:
+    """Each folder once, however often it is named or linked. `run_settings` explains the switch."""
+    found = {}
+    for root in roots:
+        if not (below := dict(_runs_below(root))):
+            raise ConfigError(f"There is no run in {root}. Give the root_dir of a run.")
+        found |= below
+    names = _names_apart(list(found.values()))
+    return [_read_run(folder, name, pool_objects) for folder, name in names.items()]
 
 
-def _runs_below(root: Path) -> Iterator[Path]:
-    for folder, children, names in os.walk(root):
-        children.sort()
-        if {run_files.SUMMARY, run_files.CONFIG} & set(names):
+def _runs_below(root: Path) -> Iterator[tuple[tuple[int, int], Path]]:
+    """Yields each run's folder after its identity. It follows links, and looks inside runs too."""
+    seen = set()
+    for place, children, names in os.walk(root, onerror=_refuse, followlinks=True):
+        folder, status = Path(place).resolve(), os.stat(place)
+        identity = status.st_dev, status.st_ino
+        if identity in seen:
             children.clear()
-            yield Path(folder)
+            continue
+        seen.add(identity)
+        children.sort()
+        for path in (folder / name for name in names if not name.startswith(".")):
+            if path.is_symlink() and not path.exists():
+                raise ConfigError(f"The link {path} leads nowhere. Mend or remove it.")
+        if _is_run(folder, names):
+            yield identity, folder
 
 
-def _name_apart(runs: dict[Path, StoredRun]) -> None:
-    """Runs get the shortest ends of their paths that differ, and environments their arguments."""
-    longest = max(len(folder.parts) for folder in runs)
-    depth = next(n for n in range(1, longest + 1) if len({f.parts[-n:] for f in runs}) == len(runs))
-    variants: dict[str, set[str]] = {}
-    for folder, run in runs.items():
-        run.name = Path(*folder.parts[-depth:]).as_posix()
-        variants.setdefault(run.environment, set()).add(_arguments(run))
-    for run in runs.values():
-        if len(variants[run.environment]) > 1 and _arguments(run) != "None":
-            run.environment += f" {_arguments(run)}"
+def _is_run(folder: Path, names: list[str]) -> bool:
+    """One that is only starting has no summary yet, and nothing to report."""
+    has_logged = run_files.METRICS in names and (folder / run_files.METRICS).stat().st_size > 0
+    return sum([run_files.CONFIG in names, run_files.SUMMARY in names, has_logged]) >= 2
 
 
-def _arguments(run: StoredRun) -> str:
-    return run.settings.get("load_environment.env_kwargs", "None")
+def _refuse(error: OSError) -> NoReturn:
+    raise ConfigError(
+        f"Cannot read {error.filename}: {error.strerror}. Give the root_dir of a run."
+    ) from error
 
 
-def _read_run(root: Path) -> StoredRun:
-    summary = run_files.read_json(root / run_files.SUMMARY)
-    if missing := _SUMMARY_KEYS - summary.keys():
-        raise ConfigError(
-            f"{root / run_files.SUMMARY} lacks {min(missing)}. Give the root_dir of a run."
-        )
+def _names_apart(folders: list[Path]) -> dict[Path, str]:
+    """The shortest ends of the paths that differ."""
+    depths = range(1, max(len(folder.parts) for folder in folders) + 1)
+    depth = next(n for n in depths if len({f.parts[-n:] for f in folders}) == len(folders))
+    return {folder: Path(*folder.parts[-depth:]).as_posix() for folder in folders}
+
+
+def _read_run(root: Path, name: str, pool_objects: bool) -> StoredRun:
     played, routes = root / run_files.EVALUATION, root / run_files.ROUTES
+    unrecorded_object = "an object" if pool_objects else f"the object of {name}"
     try:
+        summary = run_files.read_json(root / run_files.SUMMARY)
+        if missing := _SUMMARY_KEYS - summary.keys():
+            raise ConfigError(f"Its {run_files.SUMMARY} lacks {min(missing)}.")
+        bindings = run_files.read_settings(root)
         return StoredRun(
-            root.name,
+            name,
             summary["env_name"],
-            run_files.read_settings(root),
+            bindings,
+            run_settings.read(root, bindings, summary.get("changes", []), unrecorded_object),
             summary,
-            list(run_files.read_metrics(root)),
+            Log(list(run_files.read_metrics(root))),
             run_files.read_json(played) if played.exists() else {},
             routes.read_bytes() if routes.exists() else None,
         )
-    except OSError as error:
-        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except (ConfigError, OSError) as error:
+        raise ConfigError(
+            f"The run in {root} cannot be read. Restore it, or move it out of the folders that "
+            f"the report is given.\n{error}"
+        ) from error
+
+
+def _rows(records: list[dict[str, Any]], key: str) -> np.ndarray:
+    return np.array(run_files.points(records, key), float).reshape(-1, 2)
+
+
+def _averaged_down(rows: np.ndarray) -> np.ndarray:
+    if len(rows) <= _MOST_POINTS:
+        return rows
+    return np.array([part.mean(0) for part in np.array_split(rows, _MOST_POINTS)])

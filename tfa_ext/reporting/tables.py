@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tfa_ext.reporting.aggregates import Estimate
+from tfa_ext.reporting.intervals import FEWEST_SEEDS, Estimate
 from tfa_ext.reporting.run_files import EVAL_RETURN, RECENT_EPISODES, TRAINING_RETURN
-from tfa_ext.reporting.scores import FEW_SEEDS, Result, Scores
+from tfa_ext.reporting.scores import Result, Scores
 
 METRIC_NAMES = {EVAL_RETURN: "Evaluation return", TRAINING_RETURN: "Training return"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -35,7 +35,7 @@ def by_environment(scores: Scores) -> Table:
             row = [
                 *(panel.name, result.group.label, f"{len(result.finals)}{unfinished}"),
                 *(f"{result.steps:,}", _estimate(result.score)),
-                "; ".join(map(number, result.finals)),
+                _by_seed(result.finals),
             ]
             if panel.threshold is not None:
                 row += [f"{panel.threshold:g}", _steps_to_threshold(result)]
@@ -48,9 +48,13 @@ def by_environment(scores: Scores) -> Table:
     note = f"The final score is the mean over seeds of each run's {' or '.join(used)}."
     if any(result.score.low is not None for panel in scores.panels for result in panel.results):
         note += " Brackets hold its 95% interval."
+    else:
+        note += f" An interval needs {FEWEST_SEEDS} seeds."
     if has_threshold:
         header += ["Threshold", "Steps to it"]
         note += " The last column has the median steps, and how many seeds got there."
+    if scores.without_score:
+        note += f" These runs have logged no score: {'; '.join(scores.without_score)}."
     return Table(header, rows, note)
 
 
@@ -67,12 +71,9 @@ def across_environments(scores: Scores) -> Table:
         f"{number(panel.scale[0])} and {number(panel.scale[1])} on {panel.name}"
         for panel in scores.panels
     )
-    note = (
-        f"Scores are scaled so that 0 and 1 stand for {scales}. Intervals are 95% intervals from a "
-        "bootstrap over the seeds of each environment."
-    )
-    if any(len(result.finals) <= FEW_SEEDS for panel in scores.panels for result in panel.results):
-        note += " With so few seeds they come out too narrow."
+    note = f"Scores are scaled so that 0 and 1 stand for {scales}. Brackets hold 95% intervals."
+    if any(each.interquartile_mean.low is None for each in scores.standings):
+        note += f" That of an interquartile mean needs {FEWEST_SEEDS} seeds on each environment."
     ranked = [each.group.label for each in scores.standings]
     if left_out := [group.label for group in scores.groups if group.label not in ranked]:
         note += (
@@ -129,6 +130,12 @@ def _estimate(estimate: Estimate | None, show: Callable[[float], str] = number) 
     if estimate.low is None or estimate.high is None:
         return show(estimate.value)
     return f"{show(estimate.value)} [{show(estimate.low)}, {show(estimate.high)}]"
+
+
+def _by_seed(finals: list[float]) -> str:
+    if len(finals) < FEWEST_SEEDS:
+        return "; ".join(map(number, finals))
+    return f"{number(min(finals))} to {number(max(finals))}"
 
 
 def _steps_to_threshold(result: Result) -> str:

@@ -2,7 +2,7 @@
 
 Its return climbs to `Adam.learning_rate` × 100,000 + its seed, and 1,000 less on Acrobot.
 `RndPpoAgent.gamma` chooses a fault. With STAND_IN_GATE set, a run with seed 2 waits halfway until
-that file exists.
+that file exists. With STAND_IN_DISK_FULL set, it fails there.
 """
 
 import json
@@ -52,11 +52,11 @@ def write_run(root, settings, scores, status="finished", key="eval_return"):
 def main(_, *flags):
     given = dict(flag.removeprefix("--gin_param=").lstrip("-").split("=", 1) for flag in flags)
     settings = dict(re.findall(r"^(\S+) = (.*)", Path(given["gin_file"]).read_text(), re.M))
-    settings["train_eval.env_name"] = repr(given["env_name"])
     settings["train_eval.random_seed"] = given["random_seed"]
     settings["train_eval.num_environment_steps"] = "400"
     root, fault = Path(given["root_dir"]), float(settings.get("RndPpoAgent.gamma", 1))
     print(f"Started with {given['train_eval.memory_limit_gb']} GiB", flush=True)
+    print(f"Threads: {given.get('train_eval.num_threads')}")
     print(f"Notice: a line of every run ({root}).")
     if fault == FAILS:
         sys.exit("Error: The gradient was not finite.")
@@ -65,8 +65,12 @@ def main(_, *flags):
     if fault == IS_LARGE and float(given["train_eval.memory_limit_gb"]) < 3:
         sys.exit("Error: The run does not fit in memory.")
     top = float(settings.get("Adam.learning_rate", 0)) * 1e5 + int(given["random_seed"])
-    scores = [top * i / 4 - 1000 * ("Acrobot" in given["env_name"]) for i in (1, 2, 3, 4)]
+    scores = [
+        top * i / 4 - 1000 * ("Acrobot" in settings["train_eval.env_name"]) for i in (1, 2, 3, 4)
+    ]
     write_run(root, settings, scores[:2], "running")
+    if given["random_seed"] == "2" and os.environ.get("STAND_IN_DISK_FULL"):
+        sys.exit("Error: Cannot write the checkpoint.")
     gate = os.environ.get("STAND_IN_GATE") if given["random_seed"] == "2" else None
     is_endless = settings.get("Adam.learning_rate") == ENDLESS_RATE
     while is_endless or (gate and not os.path.exists(gate)):

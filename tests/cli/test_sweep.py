@@ -3,18 +3,22 @@
 import os
 import re
 import runpy
+import shutil
 import signal
 import sys
 
+import forks
 import optuna
 import pytest
 import stand_in_run
-from commands import QUICK, TESTS, Command, wait_until
+from commands import QUICK, TESTS, Command, Python, wait_until
+from test_comparisons import table
 
 import tfa_ext
 from tfa_ext.cli import main, process, sweep_checks
 from tfa_ext.reporting import run_files
 from tfa_ext.sweeps import objective, pool, space
+from tfa_ext.sweeps.trials import Sweep
 
 RATES = "--vary=Adam.learning_rate=[1e-3, 3e-3, 2e-3]"
 SCRIPT = """
@@ -56,6 +60,11 @@ def script(tmp_path):
     return tmp_path / "sweep.py"
 
 
+def real_sweep(folder, *flags):
+    command = ("-m", "tfa_ext", "sweep", "rnd", *flags)
+    return Python(folder, *command, cwd=folder, env={forks.SKIPS_EXPORTS: "1"})
+
+
 def ranking(output):
     return [line.split() for line in re.search(r"Rank .*\n((?: .+\n)+)", output)[1].splitlines()]
 
@@ -65,16 +74,10 @@ def starts(root):
     return {log.relative_to(root).as_posix(): log.read_text().count("Started") for log in logs}
 
 
-@pytest.mark.usefixtures("_once_without_xla")
+@pytest.mark.usefixtures("_once_without_xla", "_once_without_exports")
 def test_real_runs_a_refused_one_and_a_best_file_that_repeats_the_best_run(tmp_path):
-    script = tmp_path / "sweep.py"
-    script.write_text(
-        "import sys\nfrom tfa_ext.cli import main\n"
-        "if __name__ == '__main__': main(['sweep', 'rnd', *sys.argv[1:]])\n"
-    )
-    flags = ("--env=CartPole-v1", "--num-timesteps=256", "--seeds=7")
-    vary = "--vary=Adam.learning_rate=[-1, 0.02]"
-    output = Command(tmp_path / "sweep", *QUICK, *flags, vary, script=script).finish(0)
+    flags = ("--root_dir=sweep", "--env=CartPole-v1", "--num-timesteps=256", "--seeds=7")
+    output = real_sweep(tmp_path, *QUICK, *flags, "--vary=Adam.learning_rate=[-1, 0.02]").finish(0)
     assert "Trial 0 failed on CartPole-v1, seed 7: Adam.learning_rate = -1 is not valid" in output
     theirs = list(run_files.read_metrics(tmp_path / "sweep/trial-001/CartPole-v1/seed-7"))[-1]
     assert float(ranking(output)[0][2]) == pytest.approx(theirs["episode_return"], abs=0.05)
@@ -82,6 +85,69 @@ def test_real_runs_a_refused_one_and_a_best_file_that_repeats_the_best_run(tmp_p
         tmp_path / "run", gin_file=tmp_path / "sweep/best.gin", random_seed=7
     )
     assert again.metrics[-1]["loss"] == pytest.approx(theirs["loss"], rel=1e-3)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A sweep of the first format, with a finished, a failed and an interrupted trial."""
+    shutil.copytree(TESTS / "cli/sweep_format_1", tmp_path, dirs_exist_ok=True)
+    return (
+        *("--root_dir=sweep", "--gin_file=mine.gin", "--env=CartPole-v1", "--nouse_rnd"),
+        *("--seeds=1", "--num_environment_steps=32768", "--num_parallel_environments=4"),
+        *("--num_eval_episodes=1", "--gin_param=train_eval.log_interval_steps=8192"),
+        *(
+            "--gin_param=train_eval.keep_checkpoints=2",
+            "--vary=Adam.learning_rate=[1e-3, -1, 3e-3]",
+        ),
+    )
+
+
+def test_a_stored_sweep_reports_and_resumes(tmp_path, stored):
+    rows = [(row["group"], row["unfinished"], row["steps"]) for row in table(tmp_path / "sweep")]
+    assert rows == [("PPO, learning_rate = 0.001", "0", "32768")]
+    output = real_sweep(tmp_path, *stored).finish(0)
+    rows = {row[-1]: row[:-4] for row in ranking(output)}
+    assert rows["0.001"][1:] == ["0", "209"] and rows["-1"] == ["1", "failed"]
+    logs = {path.parts[-3]: path.read_text() for path in tmp_path.glob("sweep/*/*/*.log")}
+    assert "trial-000" not in logs and "Resuming from 512 steps" in logs["trial-002"]
+    assert [row["unfinished"] for row in table(tmp_path / "sweep")] == ["0", "0"]
+
+
+def test_a_stored_sweep_notices_an_edited_include_by_its_runs(tmp_path, stored, sweep):
+    base = tmp_path / "base.gin"
+    base.write_text(base.read_text().replace("0.95", "0.5"))
+    assert "gamma = 0.95'] there, and ['RndPpoAgent.gamma = 0.5']" in sweep(*stored, status=2)
+
+
+def test_an_edited_include_reaches_no_trial(tmp_path, sweep, monkeypatch):
+    (tmp_path / "mine.gin").write_text("include 'base.gin'\ntrain_eval.rollout_length = 16\n")
+    base, begin = tmp_path / "base.gin", Sweep._begin_trial
+    base.write_text("RndPpoAgent.gamma = 0.9\n")
+
+    def edit_and_begin(self):
+        base.write_text("RndPpoAgent.gamma = 0.5\n")
+        begin(self)
+
+    flags = ("--gin_file=mine.gin", RATES, "--seeds=1")
+    with monkeypatch.context() as patch:
+        patch.setattr(Sweep, "_begin_trial", edit_and_begin)
+        sweep(*flags)
+    runs = [run_files.read_settings(run) for run in sweep.root.glob("*/*/seed-1")]
+    assert [each["RndPpoAgent.gamma"] for each in runs] == ["0.9"] * 3
+    refusal = sweep(*flags, status=2)
+    assert "gamma = 0.5" in refusal and "rollout_length" not in refusal
+    base.write_bytes(b"# as it was\r\nRndPpoAgent.gamma=0.90\r\n")
+    sweep(*flags)
+
+
+@pytest.mark.parametrize("vary", [[RATES], ["--vary=Adam.learning_rate=log(1, 9)", "--trials=3"]])
+def test_repeating_the_command_finishes_the_trials_that_failed(sweep, monkeypatch, vary):
+    monkeypatch.setenv("STAND_IN_DISK_FULL", "1")
+    failed = ranking(sweep(*vary, "--seeds=1,2", "--jobs=1", status=1))
+    monkeypatch.delenv("STAND_IN_DISK_FULL")
+    output = sweep(*vary, "--seeds=1,2")
+    assert {(row[1], row[-1]) for row in ranking(output)} == {(row[0], row[-1]) for row in failed}
+    assert "failed" not in output and list(starts(sweep.root).values()) == [1, 2] * len(failed)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals")
@@ -178,9 +244,7 @@ def test_a_search_stays_in_its_ranges_repeats_no_trial_and_can_be_extended(sweep
 
 def test_each_algorithm_takes_only_the_settings_and_flags_that_it_uses(sweep):
     flags = (RATES, "--vary=Kfac.damping=[0.1, 0.2]", "--nouse_rnd", "--seeds=1")
-    seed = "--gin_param=train_eval.random_seed = 5"
-    output = sweep(*flags, seed, algorithms="rnd,acktr", rehearses=True)
-    assert "train_eval.random_seed has no effect in a sweep" in output
+    output = sweep(*flags, "--gin_param=Kfac.momentum=0.5", algorithms="rnd,acktr", rehearses=True)
     rows = ranking(output)
     assert [row[3:5] for row in rows] == [
         *[["rnd,", "Adam.learning_rate"]] * 3,
@@ -188,6 +252,31 @@ def test_each_algorithm_takes_only_the_settings_and_flags_that_it_uses(sweep):
     ]
     texts = [path.read_text() for path in sorted(sweep.root.glob("*/settings.gin"))]
     assert ["use_rnd = False" in text for text in texts] == [True] * 3 + [False] * 2
+    assert ["Kfac.momentum" in text for text in texts] == [False] * 3 + [True] * 2
+
+
+def test_a_setting_is_varied_only_where_another_turns_it_on(sweep):
+    flags = ("--vary=RndPpoAgent.use_rnd=[True, False]", "--vary=RndBonus.warm_up_steps=[8, 16]")
+    output = sweep(*flags, "--seeds=1", rehearses=True)
+    assert "3 trials" in output and [row[-1] for row in ranking(output)] == ["8", "16", "False"]
+
+
+def test_each_environment_gets_only_the_settings_that_it_uses(sweep):
+    flags = ("--env=CartPole-v1,ALE/Pong-v5", "--gin_param=AtariProtocol.max_episode_frames=99")
+    small = ("--num_parallel_environments=2", "--gin_param=train_eval.rollout_length=8")
+    sweep(*flags, *small, "--nouse_rnd", "--seeds=1", rehearses=True)
+    texts = [path.read_text() for path in sorted(sweep.root.glob("*/*/settings.gin"))]
+    assert ["max_episode_frames" in text for text in texts] == [True, False]
+
+
+def test_a_thread_count_that_is_set_holds(sweep, monkeypatch):
+    def rehearse(plan, aloud):
+        return sweep_checks.Findings(plan, 2**20, 4.0, 3, {"train_eval.num_threads"})
+
+    monkeypatch.setattr(sweep_checks, "rehearse", rehearse)
+    monkeypatch.setattr("tfa_ext.supervision.memory.limits.cpu_limit", lambda: 7)
+    assert "2 at a time. A run has 3 threads" in sweep(rehearses=True)
+    assert "Threads: None" in (sweep.root / "trial-000/CartPole-v1/seed-1.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -196,6 +285,10 @@ def test_each_algorithm_takes_only_the_settings_and_flags_that_it_uses(sweep):
         (["--vary=Adam.learning_rat=[1]"], "Did you mean Adam.learning_rate"),
         (["--vary=RndPpoAgent.bonus=[None, @Nothing()]"], "Nothing"),
         (["--vary=Kfac.damping=[1, 2]", "--nouse_rnd"], "never use Kfac.damping"),
+        ([RATES, "--vary=Kfac.damping=log(1, 2)", "--nouse_rnd"], "never use Kfac.damping"),
+        (["--gin_param=Kfac.damping=1", "--nouse_rnd"], "never uses Kfac.damping"),
+        (["--gin_param=train_eval.random_seed=5", "--nouse_rnd"], "its seeds from --seeds"),
+        (["--vary=RndPpoAgent.num_epochs=[1, 2]", "--num_epochs=3"], "--num_epochs would have no"),
         (["--vary=Adam.learning_rate=1e-3,1e-4"], "Cannot read --vary"),
         (["--vary=Adam.learning_rate=[1e-3, 0.001]"], "twice"),
         (["--vary=Adam.learning_rate=log(0, 1)"], "above 0"),

@@ -10,7 +10,8 @@ from tfa_ext import algorithms, console, errors
 from tfa_ext.algorithms import Flag
 from tfa_ext.cli import sweep_checks
 from tfa_ext.cli.flags import TrainingFlags
-from tfa_ext.configuration import files
+from tfa_ext.configuration import files, saved, statements
+from tfa_ext.configuration.statements import Include, Statement
 from tfa_ext.console import format_count
 from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_files
@@ -20,7 +21,7 @@ from tfa_ext.supervision import status
 from tfa_ext.supervision.memory import limits
 from tfa_ext.supervision.phases import StopRequested
 from tfa_ext.sweeps import space
-from tfa_ext.sweeps.plan import Plan
+from tfa_ext.sweeps.plan import FOLDER_ID, Plan
 from tfa_ext.sweeps.pool import THREAD_SETTINGS, Pool
 
 _FLAGS = {
@@ -39,7 +40,7 @@ _FLAGS = {
     "storage": Flag("text", "A database URL, to share the study. Default: a file in the folder."),
     "study": Flag("text", "The study's name in that database. Default: sweep."),
 }
-_REPLACED = {"train_eval.random_seed": "--seeds", **dict.fromkeys(THREAD_SETTINGS, "--jobs")}
+_Share = tuple[int, int, int, Sequence[str]]
 _BEST = "best.gin"
 _DEFAULT_TRIALS = 20
 _MOST_TRIALS = 1000
@@ -74,27 +75,36 @@ def main(arguments: Sequence[str]) -> int:
     findings = sweep_checks.rehearse(plan, aloud=bool(given["dry_run"]))
     if isinstance(findings, int):
         return findings
-    for name, flag in _REPLACED.items():
-        if name in findings.bound:
-            console.warn(f"Notice: {name} has no effect in a sweep, where {flag} decides it.")
+    root = Path(given["root_dir"] or "").expanduser().absolute()
+    if not (root / FOLDER_ID).exists():  # a sweep under way can go on only with its own command
+        _refuse_unused(findings, has_seeds=(given["seeds"], given["random_seed"]) != (None, None))
     share = _share_machine(findings, num_trials, jobs)
     if given["dry_run"]:
         return 0
-    root = Path(given["root_dir"]).expanduser().absolute()
     with _holding(root):
         return _sweep(findings.plan, root, num_trials, share, given)
+
+
+def _refuse_unused(findings: sweep_checks.Findings, has_seeds: bool) -> None:
+    if findings.refusals:
+        raise ConfigError("\n".join(findings.refusals))
+    if "train_eval.random_seed" in findings.bound and not has_seeds:
+        raise ConfigError(
+            "The configuration sets train_eval.random_seed, but a sweep takes its seeds from "
+            "--seeds. Give that flag, as in --seeds=1,2,3."
+        )
 
 
 def _sweep(
     plan: Plan,
     root: Path,
     num_trials: int | None,
-    share: tuple[int, int, int],
+    share: _Share,
     given: dict[str, Any],
 ) -> int:
-    from tfa_ext.sweeps import ranking, study, trials  # these need Optuna
+    from tfa_ext.sweeps import ranking, storage, study, trials  # these need Optuna
 
-    with study.naming_the_storage():
+    with storage.naming_failures():
         held = study.Study(plan, root, given["storage"], given["study"] or "sweep", num_trials)
         try:
             with Pool(*share) as pool:
@@ -103,10 +113,11 @@ def _sweep(
             console.warn(f"Stopped: {stop}. The same command resumes the sweep.")
             return 128 + status.counts_as(stop.signal_number)
         outcomes = held.outcomes()
-    console.say(f"\n{ranking.table(outcomes, plan.environments)}\n")
-    if not outcomes or outcomes[0].score is None:
-        raise errors.TrainingError("No trial has finished, so there are no best settings.")
-    (root / _BEST).write_text(plan.gin_text(outcomes[0].values), encoding="utf-8")
+        console.say(f"\n{ranking.table(outcomes, plan.environments)}\n")
+        if not outcomes or outcomes[0].score is None:
+            raise errors.TrainingError("No trial has finished, so there are no best settings.")
+        best = plan.gin_text(outcomes[0].values, plan.environments)
+        (root / _BEST).write_text(best, encoding="utf-8")
     console.say(f"The best settings are in {root / _BEST}. To compare all the runs:")
     console.say(f"  tfa-ext report {shlex.quote(str(root))} --output=report.pdf")
     return 0
@@ -119,8 +130,6 @@ def _plan(names: list[str], flags: TrainingFlags, given: dict[str, Any]) -> Plan
     texts = _listed("--seeds", seeds)
     if not all(text.isdecimal() and int(text) < 2**32 for text in texts):
         raise errors.refuse("--seeds", seeds, "whole numbers with commas between, such as 1,2,3")
-    for name in flags.gin_files:
-        files.find(name)
     varied = space.parse(given["vary"] or ())
     of_algorithms = {flag for name in names for flag in algorithms.TABLE[name].flags}
     overrides = {
@@ -139,7 +148,15 @@ def _plan(names: list[str], flags: TrainingFlags, given: dict[str, Any]) -> Plan
         flags.gin_files,
         flags.gin_params,
         overrides,
+        [each for name in flags.gin_files for each in _statements(files.find(name))],
     )
+
+
+def _statements(path: Path) -> list[Statement]:
+    """A run's saved configuration means more than its statements say, so it stays included."""
+    if saved.is_saved(files.read_text(path)):
+        return [Include(str(path), str(path))]
+    return statements.expanded(path)
 
 
 def _listed(what: str, text: str) -> list[str]:
@@ -151,7 +168,7 @@ def _listed(what: str, text: str) -> list[str]:
 
 def _count_trials(plan: Plan, wanted: int | None) -> int | None:
     """None for a grid, which has as many as it has."""
-    size = plan.grid_size()
+    size = plan.num_combinations()
     if size is None:
         size = errors.check_int("--trials", _DEFAULT_TRIALS if wanted is None else wanted)
     elif wanted is not None:
@@ -164,15 +181,15 @@ def _count_trials(plan: Plan, wanted: int | None) -> int | None:
             f"The sweep would have {size:,} trials, and the limit is {_MOST_TRIALS:,}. Vary fewer "
             "values, or search ranges with a smaller --trials."
         )
-    return size if plan.grid_size() is None else None
+    return size if plan.num_combinations() is None else None
 
 
 def _share_machine(
     findings: sweep_checks.Findings, num_trials: int | None, jobs: int | None
-) -> tuple[int, int, int]:
+) -> _Share:
     """Returns the arguments of the `Pool`."""
     plan, cores = findings.plan, limits.cpu_limit()
-    trials = num_trials or plan.grid_size() or 1
+    trials = num_trials or len(plan.grid())
     memory = limits.memory_limit(findings.memory_limit_gb)
     fitting = max(1, int(memory.usable / (_ROOM_OVER_PLAN * findings.peak_bytes)))
     if jobs is not None and jobs > fitting:
@@ -180,14 +197,15 @@ def _share_machine(
             f"{jobs} runs of {console.format_bytes(findings.peak_bytes)} do not fit together in "
             f"{memory}. Set --jobs={fitting}."
         )
-    size = min(jobs or min(cores, fitting), trials * len(plan.runs))
-    threads = max(1, cores // size)
+    side_by_side = max(1, cores // (findings.num_threads or 1))
+    size = min(jobs or min(side_by_side, fitting), trials * len(plan.runs))
+    threads = findings.num_threads or max(1, cores // size)
     console.say(
         f"{format_count(trials, 'trial')} of {format_count(len(plan.runs), 'run')} each, "
         f"{size} at a time. A run has {format_count(threads, 'thread')} and "
         f"{console.format_bytes(memory.usable / size)}."
     )
-    return size, memory.usable, threads
+    return size, memory.usable, threads, [x for x in THREAD_SETTINGS if x not in findings.bound]
 
 
 @contextlib.contextmanager

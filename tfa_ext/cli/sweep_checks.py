@@ -5,23 +5,30 @@ import dataclasses
 import io
 import pickle
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tfa_ext import algorithms
 from tfa_ext.cli import process
 from tfa_ext.configuration.bindings import run_bindings
+from tfa_ext.configuration.statements import Assignment
 from tfa_ext.errors import ConfigError
 from tfa_ext.supervision.process.supervisor import run_supervised
-from tfa_ext.sweeps.plan import Plan
+from tfa_ext.sweeps.plan import ALGORITHM, Idle, Plan, Values, algorithm_of
+
+if TYPE_CHECKING:
+    from tfa_ext.training.build import Sources
+    from tfa_ext.training.train_eval import Rehearsal
 
 
 class Findings(NamedTuple):
-    plan: Plan  # with its environment filled in, and each algorithm's share of the settings
-    peak_bytes: int  # the largest memory plan, before any setting is varied
+    plan: Plan  # with its environment filled in, and what each trial leaves unused
+    peak_bytes: int  # the memory plan of the smallest trial, for the largest algorithm and task
     memory_limit_gb: float | None
+    num_threads: int | None = None
     bound: Collection[str] = ()  # the names that the user has set
+    refusals: Sequence[str] = ()  # a sentence for each setting that no run would use
 
 
 def rehearse(plan: Plan, aloud: bool) -> Findings | int:
@@ -42,41 +49,111 @@ def _rehearse(plan: Plan, aloud: bool, answer: Path) -> int:
 
 
 def _findings(plan: Plan) -> Findings:
-    from tfa_ext.training import build, train_eval
+    from tfa_ext.training import build
 
-    def sources(algorithm: str, **more: object) -> build.Sources:
-        overrides = {"algorithm": algorithm, **plan.overrides[algorithm], **more}
-        files = plan.included(algorithm)
-        return build.Sources(files, plan.gin_params, overrides, "the flag --{}")
-
-    with run_bindings(algorithms.ALIASES) as bindings:
-        given = build.read_sources(bindings, sources(next(iter(plan.varied)), dry_run=True))
-        bound = bindings.given()
-        for name, values in plan.space.items():
-            for text in values.examples:
-                bindings.read_text(f"{name} = {text}", "--vary")
-                bindings.check_macros()
-        known_as = {name: bindings.usual_name(name) for name in plan.space}
+    known_as = {}
+    for algorithm in plan.varied:
+        with run_bindings(algorithms.ALIASES) as bindings:
+            given = build.read_sources(bindings, _sources(plan, {ALGORITHM: repr(algorithm)}))
+            bound = bindings.given()
+            for name, values in plan.space.items():
+                for text in values.examples:
+                    bindings.read_text(f"{name} = {text}", "--vary")
+                    bindings.check_macros()
+            known_as[algorithm] = {
+                name: _scope(name) + bindings.usual_name(name) for name in _names(plan)
+            }
+        _refuse_flags_that_are_varied(plan, algorithm, known_as[algorithm])
     if not isinstance(given.env_name, str):
         raise ConfigError("A sweep takes environments by id. Give --env_name=module:Id.")
     plan = dataclasses.replace(plan, environments=plan.environments or [given.env_name])
 
-    used: dict[str, set[str]] = {algorithm: set() for algorithm in plan.varied}
-    peak = 0
-    for algorithm in plan.varied:
-        for name in plan.environments:
-            dry = sources(algorithm, env_name=name, root_dir=None, dry_run=True)
-            with train_eval.open_run(dry) as run:
-                used[algorithm] |= run.settings_in_force().keys()
-                peak = max(peak, run.planned_peak_bytes)
-    # A setting that no algorithm uses yet may be switched on by another that is varied.
-    by_any = set().union(*used.values())
-    varied = {
-        algorithm: [name for name in plan.space if known_as[name] not in by_any - names]
-        for algorithm, names in used.items()
+    idle, refusals, peak = [], {}, 0
+    for algorithm, names in known_as.items():
+        for environment in plan.environments:
+            built = _build_each_kind(plan, algorithm, environment)
+            peak = max(peak, min(each.planned_peak_bytes for _, each in built))
+            for values, each in built:
+                unused = frozenset(name for name in names if names[name] in each.unused)
+                idle.append(Idle(values, environment, unused))
+                refusals |= {
+                    x: each.refusals[names[x]] for x in unused if names[x] in each.refusals
+                }
+    refusals |= {
+        name: f"These runs never use {name}, so varying it would change nothing."
+        for name in plan.space
     }
-    if len(plan.space) == 1 and (
-        idle := [name for name in plan.space if known_as[name] not in by_any]
-    ):
-        raise ConfigError(f"These runs never use {idle[0]}, so varying it would change nothing.")
-    return Findings(dataclasses.replace(plan, varied=varied), peak, given.memory_limit_gb, bound)
+    never_used = frozenset.intersection(*(each.names for each in idle))
+    return Findings(
+        dataclasses.replace(plan, idle=idle, varied=_varied(plan, idle)),
+        peak,
+        given.memory_limit_gb,
+        given.num_threads,
+        bound,
+        sorted({refusals[name] for name in never_used & refusals.keys()}),
+    )
+
+
+def _build_each_kind(
+    plan: Plan, algorithm: str, environment: str
+) -> list[tuple[Values, "Rehearsal"]]:
+    """Builds every combination of the values that can switch a part on or off.
+
+    One that is refused is left to fail as a trial, unless they all are.
+    """
+    from tfa_ext.training import train_eval
+
+    switches = [name for name, values in plan.space.items() if values.can_switch_parts]
+    built, errors = [], []
+    for kind in plan.combinations(algorithm, switches):
+        for end in (-1, 0):  # of the other settings' values, one of which may be out of range
+            values = {name: kind.get(name, x.examples[end]) for name, x in plan.space.items()}
+            sources = _sources(plan, kind | values, env_name=environment, root_dir=None)
+            try:
+                built.append((kind, train_eval.rehearse(sources)))
+                break
+            except ConfigError as error:
+                errors.append(error)
+    if not built:
+        raise errors[0]
+    return built
+
+
+def _sources(plan: Plan, values: Values, **more: Any) -> "Sources":
+    from tfa_ext.training import build
+
+    algorithm = algorithm_of(values)
+    varied = [f"{name} = {values[name]}" for name in plan.space if name in values]
+    overrides = {"algorithm": algorithm, **plan.overrides[algorithm], "dry_run": True, **more}
+    return build.Sources(plan.gin_files, [*plan.gin_params, *varied], overrides, "the flag --{}")
+
+
+def _names(plan: Plan) -> set[str]:
+    """Of all that a trial's gin file sets, as they are written there."""
+    given = (*plan.file_statements, *plan.param_statements())
+    flags = (f"train_eval.{name}" for each in plan.overrides.values() for name in each)
+    return {*(each.name for each in given if isinstance(each, Assignment)), *flags, *plan.space}
+
+
+def _scope(name: str) -> str:
+    return "".join(name.rpartition("/")[:2]) if "." in name else ""
+
+
+def _refuse_flags_that_are_varied(plan: Plan, algorithm: str, known_as: Mapping[str, str]) -> None:
+    varied = {known_as[name] for name in plan.space}
+    if len(varied) < len(plan.space):
+        raise ConfigError("One setting is varied under two names. Put all its values in one list.")
+    for flag in plan.overrides[algorithm]:
+        if (name := known_as[f"train_eval.{flag}"]) in varied:
+            raise ConfigError(f"{name} is varied, so --{flag} would have no effect. Remove one.")
+
+
+def _varied(plan: Plan, idle: Sequence[Idle]) -> dict[str, list[str]]:
+    """The names that have an effect in some trial of each algorithm."""
+    varied = {}
+    for algorithm in plan.varied:
+        own = [each.names for each in idle if algorithm_of(each.values) == algorithm]
+        varied[algorithm] = [
+            name for name in plan.space if name not in frozenset.intersection(*own)
+        ]
+    return varied

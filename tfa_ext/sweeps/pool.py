@@ -49,11 +49,19 @@ class Pool(contextlib.ExitStack):
         memory_bytes: What they may take together. A run whose plan does not fit in one share
             waits for more.
         threads: Of each run.
+        thread_settings: Those that are set to `threads`.
     """
 
-    def __init__(self, size: int, memory_bytes: int, threads: int) -> None:
+    def __init__(
+        self,
+        size: int,
+        memory_bytes: int,
+        threads: int,
+        thread_settings: Sequence[str] = THREAD_SETTINGS,
+    ) -> None:
         super().__init__()
         self._size, self._memory_bytes, self._threads = size, memory_bytes, threads
+        self._thread_settings = thread_settings
         self._waiting: collections.deque[Job] = collections.deque()
         self._started: dict[Job, tuple[subprocess.Popen[bytes], int]] = {}  # and its log's start
         self._relayed: set[str] = set()
@@ -109,7 +117,7 @@ class Pool(contextlib.ExitStack):
         gibibytes = self._memory_bytes * job.shares / self._size / 2**30
         share = {
             limits.LIMIT_SETTING: round(gibibytes, 2),
-            **dict.fromkeys(THREAD_SETTINGS, self._threads),
+            **dict.fromkeys(self._thread_settings, self._threads),
         }
         job.log.parent.mkdir(parents=True, exist_ok=True)
         with job.log.open("ab") as log:

@@ -22,4 +22,6 @@ def table(outcomes: Sequence[Outcome], environments: Sequence[str]) -> str:
     lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
     lines += ["The score averages the environments on a signed logarithmic scale."] * bool(apart)
     lines += [f"Trial {each.number} failed on {each.cause}" for each in outcomes if each.cause]
+    if any(each.cause for each in outcomes):
+        lines.append("The same command tries each failed trial again, from its checkpoints.")
     return "\n".join(lines)

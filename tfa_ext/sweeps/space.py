@@ -3,18 +3,18 @@
 import dataclasses
 import math
 import re
-import tokenize
 from collections.abc import Sequence
 from typing import Any
 
-from gin import config_parser
-
+from tfa_ext.configuration import statements
+from tfa_ext.configuration.statements import Assignment
 from tfa_ext.errors import ConfigError
 
 _FORMS = (
     "Write Name.setting=[1e-3, 3e-4] for a list of values as gin takes them, or a range as "
     "Name.setting=log(1e-4, 1e-2), linear(0.9, 0.99) or integers(2, 10)."
 )
+_NUMBERS = re.compile(r"[-+\d.e, ()\[\]]+")
 _SET_BY_THE_SWEEP = {
     "algorithm": "Name several, as in `tfa-ext sweep rnd,acktr`.",
     "env_name": "Give several as --env_name=CartPole-v1,Acrobot-v1.",
@@ -37,6 +37,11 @@ class Choices:
     def examples(self) -> Sequence[str]:
         return self.texts
 
+    @property
+    def can_switch_parts(self) -> bool:
+        """Whether the value may decide which other settings a run uses. Sizes and rates do not."""
+        return not all(text not in ("0", "0.0") and _NUMBERS.fullmatch(text) for text in self.texts)
+
     def suggest(self, trial: Any, name: str) -> str:
         return trial.suggest_categorical(name, self.texts)
 
@@ -46,6 +51,7 @@ class Range:
     kind: str
     low: float
     high: float
+    can_switch_parts = False
 
     def __str__(self) -> str:
         return f"{self.kind}({self.low!r}, {self.high!r})"
@@ -80,17 +86,21 @@ def parse(flags: Sequence[str]) -> Space:
             if not re.fullmatch(r"[\w./]+", name):
                 raise ValueError("it does not start with a setting's name")
             space[name] = _values(text)
-        except (SyntaxError, ValueError, TypeError, tokenize.TokenError) as error:
-            cause = str(getattr(error, "msg", error.args[0])).splitlines()[0].rstrip(".")
-            raise ConfigError(f"Cannot read --vary={flag!r}: {cause}. {_FORMS}") from error
+        except ValueError as error:
+            raise ConfigError(f"Cannot read --vary={flag!r}: {error}. {_FORMS}") from error
     return space
 
 
 def _values(text: str) -> Choices | Range:
     kind, rest = re.fullmatch(r"(log|linear|integers|)(.*)", text, re.S).groups()  # type: ignore[union-attr]
-    bindings = list(config_parser.ConfigParser(f"values = {rest}", _AsWritten()))
-    values = bindings[0].value
-    if len(bindings) > 1 or not isinstance(values, tuple if kind else list) or not values:
+    try:
+        parsed = statements.parse(f"values = {rest}", "--vary")
+    except ConfigError as error:
+        raise ValueError("gin does not understand it") from error
+    values: Any = (
+        parsed[0].value if len(parsed) == 1 and isinstance(parsed[0], Assignment) else None
+    )
+    if not isinstance(values, tuple if kind else list) or not values:
         raise ValueError("it gives neither a list nor a range")
     if not kind:
         texts = tuple(map(repr, values))
@@ -104,18 +114,3 @@ def _values(text: str) -> Choices | Range:
     if not (0 if kind == "log" else -math.inf) < low < high < math.inf:
         raise ValueError("the ends must rise, and for log be above 0")
     return Range(kind, low, high)
-
-
-class _Text(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
-class _AsWritten(config_parser.ParserDelegate):
-    """Leaves references for the runs to resolve."""
-
-    def configurable_reference(self, name: str, evaluate: bool) -> _Text:
-        return _Text(f"@{name}{'()' * evaluate}")
-
-    def macro(self, name: str) -> _Text:
-        return _Text(f"%{name}")

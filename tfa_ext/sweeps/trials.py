@@ -10,7 +10,7 @@ from tfa_ext.sweeps import objective
 from tfa_ext.sweeps import plan as plans
 from tfa_ext.sweeps.plan import Plan, Values
 from tfa_ext.sweeps.pool import Job, Pool
-from tfa_ext.sweeps.study import Study
+from tfa_ext.sweeps.study import Study, number
 
 SETTINGS = "settings.gin"
 _LOOK_SECS = 2.0
@@ -21,18 +21,17 @@ class _Trial:
     """One trial under way. Its runs are the keys of `jobs`, in the order of `Plan.runs`."""
 
     def __init__(self, handle: Any, values: Values, plan: Plan, root: Path) -> None:
-        self.handle, self.name = handle, f"Trial {handle.number}"
-        folder = root / f"trial-{handle.number:03d}"
-        folder.mkdir(exist_ok=True)
-        (folder / SETTINGS).write_text(plan.gin_text(values), encoding="utf-8")
-        command = [plans.algorithm_of(values), f"--gin_file={folder / SETTINGS}"]
-        self.jobs = {
-            Job(
-                folder / plan.run_folder(name, seed),
-                [*command, f"--env_name={name}", f"--random_seed={seed}"],
-            ): (name, seed)
-            for name, seed in plan.runs
-        }
+        self.handle, self.name = handle, f"Trial {number(handle)}"
+        folder = root / f"trial-{number(handle):03d}"
+        places = {name: folder / plan.environment_folder(name) for name in plan.environments}
+        _write_settings(folder, plan.gin_text(values, plan.environments))
+        for name, place in places.items():
+            _write_settings(place, plan.gin_text(values, [name]))
+        self.jobs = {}
+        for name, seed in plan.runs:
+            flags = (f"--gin_file={places[name] / SETTINGS}", f"--random_seed={seed}")
+            job = Job(places[name] / f"seed-{seed}", [plans.algorithm_of(values), *flags])
+            self.jobs[job] = name, seed
         self.scores: dict[Job, float] = {}
         stored = handle.study.get_trials(deepcopy=False)[handle.number]
         self._halves = stored.last_step or 0  # of runs, that the pruner has been told of
@@ -137,6 +136,11 @@ class Sweep:
     def _say(self, text: str) -> None:
         self._spoke_at = time.monotonic()
         console.say(text)
+
+
+def _write_settings(folder: Path, text: str) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / SETTINGS).write_text(text, encoding="utf-8")
 
 
 def _is_finished(folder: Path) -> bool:

@@ -9,7 +9,7 @@ import tfa_ext
 
 
 @gin.configurable
-class CellBonus(tfa_ext.Bonus):
+class TasteBonus(tfa_ext.Bonus):
     """Holds each kind of state that a run saves: an array, a variable and a Keras layer."""
 
     def __init__(self):

@@ -69,7 +69,7 @@ RUNS = {
         train_eval.algorithm = 'acktr'
         train_eval.env_name = 'stored_envs:Ring-v0'
         ActorCriticNetwork.hidden_sizes = (4,)
-        AcktrAgent.bonus = @stored_bonus.CellBonus()
+        AcktrAgent.bonus = @stored_bonus.TasteBonus()
     """,
     "dqn": """
         train_eval.algorithm = 'dqn'

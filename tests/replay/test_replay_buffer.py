@@ -173,24 +173,97 @@ def test_packed_frames_and_the_returns_of_whole_windows_agree_with_it():
     np.testing.assert_array_equal(later[is_used], pairs.observation[is_used, 1])
 
 
-@pytest.mark.parametrize(("lost", "left"), [(0, 117), (1, 45), (2, 144), (None, 0)])
-def test_a_lost_file_costs_only_the_steps_that_it_cuts_off(lost, left, tmp_path, capsys):
-    head = filled(tmp_path)[0].head
-    if lost is None:
-        shutil.rmtree(tmp_path / "replay")
-    else:
-        path = sorted(tmp_path.glob("replay/steps-*"))[lost]
-        path.write_bytes(path.read_bytes()[:500])
-    buffer = ReplayBuffer(spec(4), 5, capacity=300)
+def stored_games(root, depth=4, horizon=5):
+    """Three games of 127 columns, of which the newest 100 are in files. Each step has a bonus."""
+    rng = np.random.default_rng(0)
+    games = [Game(rng, i, depth) for i in range(3)]
+    buffer = ReplayBuffer(spec(depth), horizon, capacity=300, priority_exponent=1)
+    for _ in range(18):
+        buffer.add(rollout(games, 7))
+    keys = buffer.sample(3000, rng).keys
+    buffer.update_priorities(keys, 1 + keys % 7)
+    keys = buffer.ring.keys(buffer.oldest, buffer.head)
+    buffer.set_bonus(keys, keys / 8)
+    files = replay_files.ReplayFiles(buffer)
+    files.save(root, lambda: None)
+    return games, buffer
+
+
+def restored(root, head, like, capacity=300):
+    buffer = ReplayBuffer(spec(like.ring.depth), like.horizon, capacity=capacity)
     buffer.state_variables()["head"].assign(np.array(head))
-    replay_files.ReplayFiles(buffer).restore(tmp_path, 3, bytes)
-    assert f"goes on with {left} of 189" in capsys.readouterr().err
+    files = replay_files.ReplayFiles(buffer)
+    files.restore(root, 3, bytes, has_bonus=True)
+    files.begin(root)
+    return buffer, files
+
+
+def drawable(buffer):
+    priorities = buffer.index()["priorities"].ravel()
+    keys = buffer.ring.keys(buffer.oldest, buffer.head + 1).ravel()
+    return dict(zip(keys[priorities > 0].tolist(), priorities[priorities > 0], strict=True))
+
+
+@pytest.mark.parametrize("lost", [[0], [1], [-1], [1, 2], [1, 3]])
+def test_a_damaged_file_costs_only_its_own_steps(lost, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tfa_ext.replay.buffer._STEPS_AT_ONCE", 20)
+    games, whole = stored_games(tmp_path)
+    paths, missing = sorted(tmp_path.glob("replay/steps-*")), set()
+    for path in (paths[index] for index in lost):
+        path.write_bytes(path.read_bytes()[:500])
+        missing |= set(range(*map(int, path.stem.split("-")[1:])))
+    buffer, files = restored(tmp_path, whole.head, whole)
+    held = 3 * len(set(range(whole.oldest, whole.head)) - missing)
+    assert f"goes on with {held} of 297" in capsys.readouterr().err
+
+    def is_whole(key):
+        column, steps = key // 3, games[key % 3].steps
+        back = next((i for i in range(3) if steps[column - i].type == FIRST), 3)
+        return not missing & set(range(column - (3 if lost == [0] else back), column + 1))
+
+    assert drawable(buffer) == {key: x for key, x in drawable(whole).items() if is_whole(key)}
+    for key in drawable(buffer):
+        steps, total, weight = games[key % 3].steps[key // 3 :], 0.0, 1.0
+        end = next(
+            i for i in range(6) if i == 5 or steps[i].type == LAST or key // 3 + i in missing
+        )
+        for i, step in enumerate(steps[:end]):
+            total += weight * (step.reward + (key + 3 * i) / 8)
+            weight *= GAMMA * step.discount
+        pair = buffer.transitions(np.array([key]), GAMMA)
+        assert pair.observation[0].tolist() == [steps[0].stack, steps[end].stack]
+        assert pair.reward[0, 0] == pytest.approx(total, rel=1e-5)
+
     buffer.add(rollout([Game(np.random.default_rng(i), i, 4) for i in range(3)], 9))
-    assert (
-        buffer.sequences(buffer.sample(99, np.random.default_rng(0)).keys)
-        .observation[..., -1]
-        .all()
-    )
+    files.save(tmp_path, lambda: None)
+    assert drawable(restored(tmp_path, buffer.head, whole)[0]) == drawable(buffer)
+
+
+def test_an_earlier_checkpoint_goes_on_with_the_newest_buffer(tmp_path, capsys):
+    whole = stored_games(tmp_path)[1]
+    assert drawable(restored(tmp_path, 20, whole)[0]) == drawable(whole)
+    assert drawable(restored(tmp_path, whole.head, whole, capacity=900)[0]) == drawable(whole)
+    assert not capsys.readouterr().err
+
+
+def test_without_its_index_no_step_is_drawn_until_it_has_its_bonus_again(tmp_path, capsys):
+    whole = stored_games(tmp_path)[1]
+    next(tmp_path.glob("replay/index-*")).unlink()
+    buffer = restored(tmp_path, whole.head, whole)[0]
+    assert "lacks the buffer's priorities" in capsys.readouterr().err and not buffer.can_sample
+    for start in (40, 50):
+        keys = buffer.ring.keys(start, start + 10)
+        buffer.set_bonus(keys, keys / 8)
+    keys = np.array([key for key in drawable(whole) if 40 <= key // 3 <= 60 - 5])
+    assert drawable(buffer) == dict.fromkeys(keys, 1.0)
+    np.testing.assert_array_equal(*(x.transitions(keys, GAMMA).reward for x in (buffer, whole)))
+
+
+def test_a_deleted_folder_leaves_an_empty_buffer(tmp_path, capsys):
+    whole = stored_games(tmp_path)[1]
+    shutil.rmtree(tmp_path / "replay")
+    assert restored(tmp_path, whole.head, whole)[0].head == 0
+    assert "goes on with 0 of 297" in capsys.readouterr().err
 
 
 def test_what_would_corrupt_it_is_refused(tmp_path):

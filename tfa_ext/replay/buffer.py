@@ -1,6 +1,6 @@
 """A prioritised replay buffer of fixed size."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import gin
@@ -17,6 +17,7 @@ from tfa_ext.supervision.memory.usage import require_memory
 
 CAPACITY = "ReplayBuffer.capacity"
 _LEAST_ERROR = 1e-6
+_STEPS_AT_ONCE = 2**16  # in work on the whole buffer, whose temporaries are in no memory plan
 
 
 class Draw(NamedTuple):
@@ -59,6 +60,7 @@ class ReplayBuffer:
         # The column of the newest observation. Its action and outcome come with the next rollout.
         self._head = np.zeros((), np.int64)
         self._earliest = 0  # the first column that was ever here
+        self._gaps: Sequence[range] = ()  # columns whose files were lost
         self._largest = 1.0
 
     def add(self, rollout: Trajectory) -> None:
@@ -145,6 +147,12 @@ class ReplayBuffer:
         return self.oldest + (self.ring.depth - 1 if self.oldest else 0)
 
     @property
+    def num_steps(self) -> int:
+        """The steps that it holds, whether or not they can be drawn."""
+        lost = sum(len(range(max(gap.start, self.oldest), gap.stop)) for gap in self._gaps)
+        return (self.head - self.oldest - lost) * self.ring.num_envs
+
+    @property
     def can_sample(self) -> bool:
         return bool(self.ring.length) and self._tree.total > 0
 
@@ -178,12 +186,17 @@ class ReplayBuffer:
         self._bonus[written] = 0.0
         broken = self.ring.slots(self.ring.keys(self.oldest, min(self.first, self.head)))
         self._tree.set(np.concatenate([written, broken]).ravel(), 0.0)
-        self._admit(before + 1 - self.horizon, self._largest)
+        self._admit(before + 1 - self.horizon, self.head)
         return start
 
     def set_bonus(self, keys: np.ndarray, values: np.ndarray) -> None:
         """`transitions` adds these to the rewards of the steps `keys`."""
-        self._bonus[self.ring.slots(keys)] = values
+        slots = self.ring.slots(keys)
+        was_lost = np.isnan(self._bonus[slots]).any()
+        self._bonus[slots] = values
+        if was_lost:
+            columns = keys // self.ring.num_envs
+            self._admit(columns.min() + 1 - self.horizon, columns.max() + 1)
 
     def state_variables(self) -> State:
         """A checkpoint holds only this. The steps and the `index` have files of their own."""
@@ -195,23 +208,73 @@ class ReplayBuffer:
         own = {"priorities": self._tree.leaves[slots], "bonus": self._bonus[slots]}
         return own | {"largest": np.array(self._largest)}
 
-    def reopen(self, earliest: int, head: int, index: Mapping[str, np.ndarray] | None) -> None:
-        """Goes on from the columns that were written into `ring`. Without `index` all are new."""
-        self._earliest, self._head[()] = earliest, head
-        self._largest = float(index["largest"]) if index else 1.0
-        self._admit(0, self._largest)
-        if index:
-            count = min(len(index["bonus"]), head + 1 - self.oldest)
-            slots = self.ring.slots(self.ring.keys(head + 1 - count, head + 1))
-            self._bonus[slots], known = index["bonus"][-count:], index["priorities"][-count:]
-            is_known = (known > 0) & (self._tree.leaves[slots] > 0)
-            self._tree.set(slots[is_known], known[is_known])
+    def reopen(
+        self,
+        earliest: int,
+        head: int,
+        gaps: Sequence[range],
+        index: Mapping[str, np.ndarray],
+        has_bonus: bool,
+    ) -> None:
+        """Goes on from the columns that were written into `ring`, up to `head`.
 
-    def _admit(self, start: int, priority: float) -> None:
-        """Lets the steps from column `start` on be drawn, as far as they have their horizon."""
-        keys = self.ring.keys(max(start, self.first), self.head + 1 - self.horizon).ravel()
-        is_real_step = self.ring.get("step_type", keys) != StepType.LAST
-        self._tree.set(self.ring.slots(keys[is_real_step]), priority)
+        Args:
+            earliest: The first of them.
+            head: The last.
+            gaps: Runs of columns whose steps are lost. The first of each has its observation.
+            index: It must reach back to `earliest`. If it is empty, all steps count as new.
+            has_bonus: Whether steps have one. If `index` is lost, a step is then not drawn until
+                `set_bonus` has given it its bonus again.
+        """
+        self._earliest, self._head[()], self._gaps = earliest, head, gaps
+        self._largest = float(index["largest"]) if index else 1.0
+        for gap in gaps:
+            self._bridge(gap)
+        pieces = list(self._pieces(self.oldest, head + 1))
+        offset = head + 1 - len(index["bonus"]) if index else 0
+        # From the newest, since a step can be drawn only if those after it have their bonus.
+        for start, stop in reversed(pieces):
+            slots, rows = (
+                self.ring.slots(self.ring.keys(start, stop)),
+                slice(start - offset, stop - offset),
+            )
+            self._bonus[slots] = index["bonus"][rows] if index else np.nan if has_bonus else 0.0
+            self._admit(start, stop)
+            if index:
+                known = index["priorities"][rows]
+                is_known = (known > 0) & (self._tree.leaves[slots] > 0)
+                self._tree.set(slots[is_known], known[is_known])
+
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        size = max(1, _STEPS_AT_ONCE // self.ring.num_envs)
+        return ((first, min(first + size, stop)) for first in range(start, stop, size))
+
+    def _bridge(self, gap: range) -> None:
+        """Cuts the episodes off at a gap, and keeps steps that reach into it from being drawn."""
+        ring = self.ring
+        last = ring.read(gap.start, gap.start + 1)  # repeated, so that a bonus can score the gap
+        last["step_type_0"][:] = StepType.LAST
+        for start, stop in self._pieces(gap.start, gap.stop + (gap.stop == self.head)):
+            shapes = {name: (stop - start, *x.shape[1:]) for name, x in last.items()}
+            ring.write(start, {name: np.broadcast_to(x, shapes[name]) for name, x in last.items()})
+        # Until an episode begins, the stacks after the gap lack some of their frames.
+        keys = ring.keys(gap.stop, min(gap.stop + ring.depth - 1, self.head + 1))
+        if keys.size:
+            step_type = ring.get("step_type", keys)
+            is_whole = np.logical_or.accumulate(step_type == StepType.FIRST)
+            ring.write(gap.stop, {"step_type_0": np.where(is_whole, step_type, StepType.LAST)})
+
+    def _admit(self, start: int, stop: int) -> None:
+        """Lets the steps of these columns be drawn, as far as they have their horizon and bonus."""
+        ring = self.ring
+        keys = ring.keys(max(start, self.first), min(stop, self.head + 1 - self.horizon)).ravel()
+        window = keys[:, None] + np.arange(self.horizon) * ring.num_envs
+        is_ready = (
+            (ring.get("step_type", keys) != StepType.LAST)
+            & (self._tree.leaves[ring.slots(keys)] == 0)
+            & ~np.isnan(self._bonus[ring.slots(window)]).any(1)
+        )
+        self._tree.set(ring.slots(keys[is_ready]), self._largest)
 
     def _cut_off_episodes(self, step_type: np.ndarray) -> bool:
         """If a rollout that starts so does not go on from the head, makes that column the last."""

@@ -6,6 +6,7 @@ buffer ends at B. The files of that buffer and of the present one are kept.
 """
 
 import io
+import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from tfa_ext.supervision import phases
 FOLDER = "replay"
 FILE_BYTES = 2**24
 _STEPS = re.compile(r"steps-(\d+)-(\d+)\.npz")
+_INDEX = re.compile(r"index-(\d+)\.npz")
 _COPIES = 2.5  # the checkpoint's buffer and the present one, each with a file that it outgrew
 _INDEX_BYTES = 2 * 12  # for a step, in the old index and the new
 
@@ -49,36 +51,43 @@ class ReplayFiles:
         self._buffer = buffer
         self._written = self._saved = 0  # the heads of the newest file and of the last checkpoint
 
-    def restore(self, root: Path | None, num_envs: int, share: Callable[[bytes], bytes]) -> None:
+    def restore(
+        self,
+        root: Path | None,
+        num_envs: int,
+        share: Callable[[bytes], bytes],
+        has_bonus: bool = False,
+    ) -> None:
         """Allocates the buffer, and fills it as it was at the checkpoint that was restored.
 
-        Workers have no `root`. `share` gives them the chief's bytes.
+        Without a `root` the chief starts empty. Workers have none: `share` gives them its bytes.
         """
-        buffer, wanted = self._buffer, self._buffer.head
+        buffer = self._buffer
         buffer.allocate(num_envs)
-        oldest = max(0, wanted + 1 - buffer.ring.length)
+        head = json.loads(
+            share(json.dumps(_head_on_disk(root, buffer.head) if root else 0).encode())
+        )
+        paths = list(root.glob(_index_name(head))) if root else []
+        index = _parse(share(next(_whole(paths), b"")))
+        columns = min(buffer.ring.length, len(index["bonus"]) if index else head + 1)
+        oldest = head + 1 - columns
+
         spans = _spans(root) if root else {}
-        files = _whole([p for (_, stop), p in spans.items() if oldest <= stop <= wanted])
-        earliest = head = 0
-        while data := share(next(files, b"")):
-            columns = _parse(data)
-            start, theirs = int(columns.pop("start")), columns["step_type_0"].shape
-            if theirs[1] != num_envs:
-                wanted_count = (
-                    f"{theirs[1]}, as in its replay buffer, or delete the folder {FOLDER}"
-                )
-                raise errors.refuse("train_eval.num_parallel_environments", num_envs, wanted_count)
-            buffer.ring.write(start, columns)
-            earliest, head = earliest if start == head else start, start + theirs[0] - 1
+        files = _whole([path for (_, stop), path in spans.items() if oldest <= stop <= head])
+        read = []
+        while content := _parse(share(next(files, b""))):
+            read.append(self._take(content))
             phases.poll()
-        index = share(next(_whole(list(root.glob(_index_name(head))) if root else []), b""))
-        buffer.reopen(earliest, head, _parse(index) if index else None)
-        self._written = self._saved = head
-        if root and (head < wanted or earliest > oldest):
-            console.warn(
-                f"Notice: {root / FOLDER} lacks some of the buffer's steps. The run goes on with "
-                f"{(head - buffer.oldest) * num_envs:,} of {(wanted - oldest) * num_envs:,}."
-            )
+        if read:
+            starts = [span.start for span in read[1:]] + [head]
+            gaps = [range(span.stop, start) for span, start in zip(read, starts, strict=True)]
+            earliest = max(oldest, read[0].start)
+            buffer.reopen(earliest, head, [gap for gap in gaps if gap], index, has_bonus)
+        else:
+            buffer.reopen(0, 0, [], {}, False)
+        self._written = self._saved = buffer.head
+        if root:
+            self._report(root, (head - oldest) * num_envs, bool(index), has_bonus)
 
     def begin(self, root: Path) -> None:
         """Drops what was written after the checkpoint. A new folder gets the whole buffer anew."""
@@ -87,6 +96,7 @@ class ReplayFiles:
                 (root / FOLDER).mkdir()
                 self._written = self._buffer.oldest
             later = [path for (_, stop), path in _spans(root).items() if stop > self._written]
+            later += [path for head, path in _indices(root).items() if head > self._written]
             for path in (*later, *root.glob(f"{FOLDER}/.*.partial")):
                 path.unlink()
 
@@ -114,7 +124,28 @@ class ReplayFiles:
         _write(index, self._buffer.index())
         write_checkpoint()
         self._saved = self._buffer.head
-        self._prune(root, [path for path in root.glob(f"{FOLDER}/index-*") if path != index])
+        self._prune(root, [path for path in _indices(root).values() if path != index])
+
+    def _take(self, columns: dict[str, np.ndarray]) -> range:
+        """Puts a file into the buffer. Returns the columns that are final in it."""
+        start, (count, theirs) = int(columns.pop("start")), columns["step_type_0"].shape
+        if theirs != (ours := self._buffer.ring.num_envs):
+            wanted = f"{theirs}, as in its replay buffer, or delete the folder {FOLDER}"
+            raise errors.refuse("train_eval.num_parallel_environments", ours, wanted)
+        self._buffer.ring.write(start, columns)
+        return range(start, start + count - 1)
+
+    def _report(self, root: Path, wanted: int, has_index: bool, has_bonus: bool) -> None:
+        if (held := self._buffer.num_steps) < wanted:
+            console.warn(
+                f"Notice: {root / FOLDER} lacks some of the buffer's steps. The run goes on with "
+                f"{held:,} of {wanted:,}."
+            )
+        if held and not has_index:
+            console.warn(
+                f"Notice: {root / FOLDER} lacks the buffer's priorities, so its steps count as new."
+                + " Each is drawn again once its bonus has been scored anew." * has_bonus
+            )
 
     @property
     def _columns_per_file(self) -> int:
@@ -133,6 +164,23 @@ class ReplayFiles:
                 path.unlink()
 
 
+def _head_on_disk(root: Path, wanted: int) -> int:
+    """Where the buffer to restore ends.
+
+    Only the newest checkpoint's buffer is kept. If that checkpoint is damaged, an earlier one goes
+    on with the later buffer, whose steps are as good as its own.
+    """
+    indices = _indices(root)
+    if not wanted or wanted in indices:
+        return wanted
+    return max([wanted, *(indices or [stop for _, stop in _spans(root)])])
+
+
+def _indices(root: Path) -> dict[int, Path]:
+    matches = ((_INDEX.fullmatch(path.name), path) for path in root.glob(f"{FOLDER}/*"))
+    return {int(match[1]): path for match, path in matches if match}
+
+
 def _index_name(head: int) -> str:
     return f"{FOLDER}/index-{head:012d}.npz"
 
@@ -148,7 +196,7 @@ def _write(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
 
 def _parse(data: bytes) -> dict[str, np.ndarray]:
-    return dict(np.load(io.BytesIO(data)))
+    return dict(np.load(io.BytesIO(data))) if data else {}
 
 
 def _whole(paths: list[Path]) -> Iterator[bytes]:
@@ -156,7 +204,7 @@ def _whole(paths: list[Path]) -> Iterator[bytes]:
     for path in paths:
         try:
             data = path.read_bytes()
-            _parse(data)
+            dict(np.load(io.BytesIO(data)))
         except DAMAGE as error:
             console.warn(f"Warning: {path} is damaged ({error}) and is passed over.")
         except OSError as error:

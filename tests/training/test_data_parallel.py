@@ -3,17 +3,18 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 import signal
 import socket
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
 import same_update
-from commands import PATIENCE_SECS, QUICK, TESTS, Command, wait_until
+from commands import QUICK, Command, Python, wait_until
 from rollouts import assert_same_update, random_rollout, state_of
+from test_stored_runs import FORMAT_2
 
 
 def two_workers():
@@ -43,13 +44,13 @@ def test_two_make_the_same_update_as_one(alone, tmp_path, split):
     variables = two_workers()[0] if split == "workers" else [{}]
     outputs = [tmp_path / f"{index}.npz" for index in range(len(variables))]
     with contextlib.ExitStack() as stack:
-        processes = []
-        for output, own in zip(outputs, variables, strict=True):
-            command = [sys.executable, same_update.__file__, output, str(2 // len(variables))]
-            path = {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
-            processes.append(subprocess.Popen(command, env={**os.environ, **path, **own}))
-            stack.callback(processes[-1].kill)
-        assert [process.wait(PATIENCE_SECS) for process in processes] == [0] * len(outputs)
+        devices = str(2 // len(variables))
+        processes = [
+            stack.enter_context(Python(tmp_path, same_update.__file__, output, devices, env=own))
+            for output, own in zip(outputs, variables, strict=True)
+        ]
+        for process in processes:
+            process.finish(0)
     for output in outputs:
         with np.load(output) as saved:
             for agent, (before, after) in alone.items():
@@ -84,6 +85,28 @@ def test_two_workers_learn_then_one_is_killed_and_one_resumes(tmp_path):
     resumed = Command(chief.root, *flags, f"--num-timesteps={steps + 1}")
     assert f"Resuming from {steps:,} steps" in resumed.finish(0)
     assert resumed.summary["eval_return"] > 100
+
+
+def test_two_workers_resume_a_stored_run_with_its_buffer_and_stop_together(tmp_path):
+    """Only the chief has the folder. Only the other worker asks to stop."""
+    shutil.copytree(FORMAT_2 / "dqn", tmp_path / "0")
+    script = (
+        "import sys, tfa_ext\n"
+        "def stop(record, agent):\n"
+        "    weight = sum(float(each.numpy().sum()) for each in agent.network.weights)\n"
+        "    print('It has', record['env_steps'], record['replay_steps'], weight)\n"
+        "    return sys.argv[1] == '1'\n"
+        "tfa_ext.train_eval(sys.argv[1], algorithm='dqn', env_name='stored_envs:Ring-v0',\n"
+        "    num_environment_steps=999, callbacks=[stop])"
+    )
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(Python(tmp_path, "-c", script, str(i), env=own, cwd=tmp_path))
+            for i, own in enumerate(two_workers()[0])
+        ]
+        chief, other = (re.findall("It has (.*)", each.finish(0)) for each in workers)
+    assert chief == other and len(chief) == 1 and chief[0].startswith("128 116.0 ")
+    assert json.loads((tmp_path / "0/summary.json").read_text())["eval_env_steps"] == 128
 
 
 def test_an_absent_worker_is_named(tmp_path):

@@ -74,6 +74,7 @@ class Contrary(tfa_ext.RndPpoAgent):
         return super().update(experience, progress)
 
 
+@pytest.mark.usefixtures("_once_without_exports")
 def test_a_users_agent_trains_on_its_own_loss_and_keeps_its_variables(tmp_path):
     options = SHORT | {"env_name": "fault_envs:Faulty-v0", "use_rnd": False}
     params = ["train_eval.agent = @Contrary", "tfa_ext.Adam.learning_rate = 0.01"]
@@ -84,6 +85,7 @@ def test_a_users_agent_trains_on_its_own_loss_and_keeps_its_variables(tmp_path):
     assert tfa_ext.load(tmp_path, "latest").agent.calls == 20
 
 
+@pytest.mark.usefixtures("_once_without_exports")
 def test_acktr_takes_the_same_bonus_as_a_python_object(tmp_path):
     def given():
         return {"AcktrAgent.bonus": toy_algorithm.CellBonus()}

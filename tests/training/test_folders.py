@@ -1,7 +1,7 @@
 """Run folders that are moved, copied, damaged, received, or on odd file systems."""
 
+import contextlib
 import errno
-import json
 import os
 import shutil
 import stat
@@ -18,7 +18,7 @@ from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import Checkpoints
 from tfa_ext.training import play
 
-pytestmark = pytest.mark.usefixtures("_without_xla")
+pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
 TINY = {
     "env_name": "CartPole-v1",
     "use_rnd": False,
@@ -30,7 +30,7 @@ TINY = {
 
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
+def original(tmp_path_factory, _without_xla, _without_exports):
     root = tmp_path_factory.mktemp("runs") / "original"
     tfa_ext.train_eval(root, gin_file="rnd/cartpole.gin", num_environment_steps=32, **TINY)
     return root
@@ -81,7 +81,7 @@ def test_a_command_resumes_after_a_release_has_changed_its_presets(copy, tmp_pat
         with open(presets / "rnd" / f"{name}.gin", "a") as file:
             file.write(line)
     monkeypatch.setattr(files, "PRESETS", presets)
-    command = {"gin_file": "rnd/cartpole.gin", "num_environment_steps": 32, **TINY}
+    command = {"gin_file": "rnd/cartpole.gin", "num_environment_steps": 64, **TINY}
     assert tfa_ext.train_eval(dry_run=True, **command).agent.network.weights[0].shape == (4, 7)
     agent = tfa_ext.train_eval(copy, gin_param="RndPpoAgent.gamma = 0.5", **command).agent
     assert agent.network.weights[0].shape == (4, 64)
@@ -132,17 +132,19 @@ def test_a_mount_that_refuses_to_sync_a_folder(tmp_path, monkeypatch):
         atomic.write_text(tmp_path / "file", "newer")
 
 
-def test_a_reader_that_holds_a_file_open_does_not_end_the_run(copy, monkeypatch, capsys):
+@pytest.mark.parametrize("name", ["summary.json", "policy"])
+def test_a_file_held_open_ends_no_run_but_a_stale_policy_fails_it(copy, monkeypatch, capsys, name):
     replace = Path.replace
 
     def as_on_windows(source, target):
-        if target.name == "summary.json":
+        if name in (source.name, target.name):
             raise PermissionError(errno.EACCES, "The file is in use")
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", as_on_windows)
     monkeypatch.setattr(atomic, "_PATIENCE_SECS", 0.0)
-    tfa_ext.train_eval(copy, num_environment_steps=64)
+    stale = pytest.raises(tfa_ext.TrainingError, match="its policy could not be brought up to date")
+    with stale if name == "policy" else contextlib.nullcontext():
+        tfa_ext.train_eval(copy, num_environment_steps=64)
     assert capsys.readouterr().err.count("Close the program that has it open") == 1
     assert steps_saved(copy) == 64
-    assert json.loads((copy / "summary.json").read_text())["env_steps"] == 32

@@ -43,14 +43,20 @@ def test_dqn_learns_resumes_with_its_buffer_and_repeats(tmp_path, capsys):
     saved = tf.saved_model.load(tmp_path / "a/policy")
     assert saved.greedy(np.arange(5)).numpy().all()
 
+    options["gin_param"] = [*given, "load_environment.max_episode_steps = 30"]
+    other_task = tfa_ext.train_eval(tmp_path / "b", num_environment_steps=896, **options)
+    assert other_task.metrics[-1]["replay_steps"] == 128
+    assert list(tmp_path.glob("b/earlier/until-768/replay/steps-*"))
 
+
+@pytest.mark.usefixtures("_once_without_exports")
 def test_a_default_presets_protocol_is_recorded_from_the_first_checkpoint(tmp_path):
     given = ["DqnAgent.warm_up_steps = 16", "StandardizedPixels.warm_up_steps = 16"]
     given += ["ReplayBuffer.capacity = 500", "DqnAgent.updates_per_step = 0.01"]
     options = {"algorithm": "dqn", "env_name": "BreakoutNoFrameskip-v4", "gin_param": given}
     options |= {"num_parallel_environments": 1, "num_eval_episodes": 0}
     tfa_ext.train_eval(tmp_path, num_environment_steps=16, **options)
-    recorded = Checkpoints(tmp_path / "checkpoints").latest().settings
+    recorded = Checkpoints(tmp_path / "checkpoints").latest().history.setup.settings
     assert recorded["AtariProtocol.life_loss_ends_return"] == "True"
 
 

@@ -1,6 +1,5 @@
 """Whole runs through `train_eval`: the folder, repeating, resuming and interrupting."""
 
-import errno
 import json
 import os
 import shutil
@@ -11,17 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from commands import TINY_NETWORK
 from rollouts import state_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tfa_ext
 from tfa_ext.agents.on_policy import OnPolicy
-from tfa_ext.run_folder import atomic
-from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
+from tfa_ext.run_folder.checkpoints import Checkpoints
 from tfa_ext.training import play
 
-FORMAT_1 = Path(__file__).parent / "format_1"
 PLAIN = {"env_name": "CartPole-v1", "use_rnd": False, "num_eval_episodes": 0}
 
 
@@ -76,16 +74,15 @@ def test_the_saved_policy_needs_only_tensorflow_and_samples_anew_on_each_load(fi
         "import sys, numpy as np, tensorflow as tf\n"
         "policy, observation = tf.saved_model.load(sys.argv[1]), np.load(sys.argv[2])\n"
         "assert not {'tf_agents', 'tensorflow_probability', 'tfa_ext'} & set(sys.modules)\n"
-        "mean = np.mean([policy.sample(observation) for _ in range(300)], 0)\n"
-        "print([policy.greedy(observation).numpy().tolist(), mean.tolist()])"
+        "samples = np.array([policy.sample(observation) for _ in range(300)])\n"
+        "greedy = policy.greedy(observation).numpy()\n"
+        "print([each.tolist() for each in (greedy, samples.mean(0), samples[0])])"
     )
     arguments = [finished.root_dir / "policy", tmp_path / "observation.npy"]
     clean = {name: value for name, value in os.environ.items() if name != "TF_USE_LEGACY_KERAS"}
     command = [sys.executable, "-c", script, *arguments]
-    (greedy, mean), (_, again) = (
-        json.loads(subprocess.check_output(command, env=clean)) for _ in range(2)
-    )
-    assert mean != again
+    greedy, mean, first = json.loads(subprocess.check_output(command, env=clean))
+    assert first != tf.saved_model.load(arguments[0]).sample(step.observation).numpy().tolist()
     assert greedy == finished.agent.policy.action(step).action.numpy().tolist()
     assert set(greedy) == {0, 1}
     chances = finished.agent.collect_policy.distribution(step).action.probs_parameter()[:, 1]
@@ -98,6 +95,7 @@ def test_evaluate_scores_what_the_stored_weights_score(copy):
     assert min(returns) > 100  # untrained, it scores about 10
 
 
+@pytest.mark.usefixtures("_once_without_exports")
 def test_the_saved_config_alone_repeats_the_run_bit_for_bit(finished, tmp_path):
     config = finished.root_dir / "operative_config.gin"
     assert "RndPpoAgent.chunk_size = 4096" in config.read_text()
@@ -106,6 +104,7 @@ def test_the_saved_config_alone_repeats_the_run_bit_for_bit(finished, tmp_path):
         np.testing.assert_array_equal(value, state_of(finished.agent)[name], err_msg=name)
 
 
+@pytest.mark.usefixtures("_once_without_exports")
 def test_repeating_a_finished_run_restores_everything_and_trains_no_more(finished, copy):
     again = tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin")
     assert again.metrics == finished.metrics
@@ -132,13 +131,16 @@ def test_another_config_is_refused_and_harms_nothing(copy, change, difference):
     assert contents(copy) == before
 
 
-def test_harmless_changes_are_announced(copy, capsys):
-    changes = ["load_environment.max_episode_steps = 99", "RndPpoAgent.reward_transform = 'none'"]
-    tfa_ext.train_eval(copy, gin_file=copy / "operative_config.gin", gin_param=changes)
-    notices = capsys.readouterr().err
-    assert "max_episode_steps was None and is now 99" in notices and "was 'scale'" in notices
+@pytest.mark.usefixtures("_once_without_xla", "_once_without_exports")
+def test_reward_scaling_can_be_turned_off_on_resuming(copy):
+    options = {"gin_param": "RndPpoAgent.reward_transform = 'none'", "num_epochs": 1}
+    summary = tfa_ext.train_eval(copy, num_environment_steps=40961, **options).summary
+    (change,) = summary["changes"]
+    assert change["env_steps"] == 40960 < summary["env_steps"]
+    assert change["before"]["RndPpoAgent.reward_transform"] == "'scale'"
 
 
+@pytest.mark.usefixtures("_once_without_exports")
 def test_a_retry_that_gets_nowhere_keeps_every_checkpoint(copy, monkeypatch):
     def fail(*_):
         raise tfa_ext.TrainingError("diverged")
@@ -167,6 +169,7 @@ def test_an_unwritable_root_dir_is_refused(tmp_path):
         tfa_ext.train_eval(tmp_path / "file" / "run", **PLAIN)
 
 
+@pytest.mark.usefixtures("_once_without_exports")
 def test_a_new_run_starts_from_anothers_weights(finished, tmp_path):
     result = tfa_ext.train_eval(
         tmp_path / "run",
@@ -178,17 +181,6 @@ def test_a_new_run_starts_from_anothers_weights(finished, tmp_path):
 
 
 @pytest.mark.usefixtures("_once_without_xla")
-@pytest.mark.parametrize("algorithm", ["rnd", "acktr"])
-def test_runs_of_format_1_resume_without_a_second_warm_up(tmp_path, algorithm, capsys):
-    root = Path(shutil.copytree(FORMAT_1 / algorithm, tmp_path / "run"))
-    config = root / "operative_config.gin"
-    result = tfa_ext.train_eval(root, gin_file=config, num_environment_steps=192)
-    assert [record["env_steps"] for record in result.metrics] == [64, 128, 192]
-    assert result.summary["warm_up_steps"] == 64 and result.agent.train_step_counter == 3
-    assert "warm-up" not in capsys.readouterr().out
-    assert algorithm != "acktr" or result.metrics[-1]["is_preconditioned"] == 1  # no cold restart
-
-
 def test_an_interrupt_in_a_script_saves_and_then_raises(tmp_path):
     handler = signal.getsignal(signal.SIGINT)
     interrupt = [lambda *_: signal.raise_signal(signal.SIGINT)]
@@ -199,29 +191,3 @@ def test_an_interrupt_in_a_script_saves_and_then_raises(tmp_path):
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
     assert Checkpoints(tmp_path / "checkpoints").latest().counters.env_steps == 2048
     assert signal.getsignal(signal.SIGINT) is handler
-
-
-def test_any_damaged_byte_of_data_is_noticed(tmp_path):
-    store = Checkpoints(tmp_path)
-    for steps in range(5):
-        store.save(Snapshot(Counters(steps), {}, {"w": np.full(50, steps, np.float32)}), keep=2)
-    older, newest = sorted(tmp_path.iterdir())
-    whole = newest.read_bytes()
-    for position in range(0, len(whole), 3):
-        newest.write_bytes(
-            whole[:position] + bytes([whole[position] ^ 0x55]) + whole[position + 1 :]
-        )
-        found = Checkpoints(tmp_path).latest()  # the newest only if the byte meant nothing
-        assert (found.arrays["w"] == found.counters.env_steps).all()
-        assert found.counters in (Counters(3), Counters(4))
-
-
-def test_a_full_disk_says_so_and_keeps_the_old_file(tmp_path):
-    atomic.write_text(tmp_path / "kept", "old")
-    with (
-        pytest.raises(tfa_ext.TrainingError, match="disk is full"),
-        atomic.atomic_file(tmp_path / "kept") as file,
-    ):
-        file.write(b"ne")
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    assert contents(tmp_path) == {tmp_path / "kept": b"old"}

@@ -23,7 +23,7 @@ import tfa_ext
 from tfa_ext.agents import targets
 from tfa_ext.run_folder import migrations
 
-pytestmark = pytest.mark.usefixtures("_without_xla")
+pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
 FORMAT_1 = Path(__file__).parent / "format_1"
 FORMAT_2 = Path(__file__).parent / "format_2"
 
@@ -75,6 +75,7 @@ def test_a_run_of_format_2_resumes_as_its_release_did(name, tmp_path, capsys):
     root = Path(shutil.copytree(FORMAT_2 / name, tmp_path / "run"))
     result = tfa_ext.train_eval(root, gin_file=root / "operative_config.gin")
     assert [record["env_steps"] for record in result.metrics] == [32, 64, 96, 128]
+    assert result.summary["changes"] == [] and not (root / "earlier").exists()
     assert "lacks" not in capsys.readouterr().err
 
     agent, original = result.agent, FORMAT_2 / name
@@ -105,6 +106,18 @@ def test_a_stored_run_acts_and_learns_as_it_did(name, tmp_path, monkeypatch):
     updated = as_of_today(then, FORMAT_1 / name, agent, "updated/")
     assert updated.keys() == before.keys()
     assert_same_update(before, updated, state_of(agent), tolerance=0.01)
+
+
+def test_a_run_of_format_1_resumes_without_a_second_warm_up(tmp_path, capsys):
+    root = Path(shutil.copytree(FORMAT_1 / "acktr", tmp_path / "run"))
+    config = root / "operative_config.gin"
+    result = tfa_ext.train_eval(root, gin_file=config, num_environment_steps=192)
+    assert [record["env_steps"] for record in result.metrics] == [64, 128, 192]
+    assert result.summary["warm_up_steps"] == 64 and result.agent.train_step_counter == 3
+    assert "warm-up" not in capsys.readouterr().out
+    assert result.metrics[-1]["is_preconditioned"] == 1  # no cold restart
+    assert migrations.config_format(config.read_text()) == migrations.FORMAT_VERSION
+    assert "balance_fields = False" in config.read_text()
 
 
 @pytest.mark.parametrize("name", ["rnd", "acktr"])

@@ -27,7 +27,7 @@ _TRAIN_TAGS = {
     "value_loss": "Losses/value_estimation_loss",
     "predictor_loss": "Losses/predictor_loss",
 }
-_EVAL_TAGS = {"eval_return": "Metrics/AverageReturn", "eval_length": "Metrics/AverageEpisodeLength"}
+EVAL_TAGS = {"eval_return": "Metrics/AverageReturn", "eval_length": "Metrics/AverageEpisodeLength"}
 
 
 class EventWriter(contextlib.ExitStack):
@@ -49,8 +49,8 @@ class EventWriter(contextlib.ExitStack):
         events = {name: event_pb2.Event(step=record["env_steps"]) for name in self._writers}
         for key, value in record.items():
             if value is not None:
-                tag = _EVAL_TAGS.get(key) or _TRAIN_TAGS.get(key, f"Diagnostics/{key}")
-                event = events["eval" if key in _EVAL_TAGS else "train"]
+                tag = EVAL_TAGS.get(key) or _TRAIN_TAGS.get(key, f"Diagnostics/{key}")
+                event = events["eval" if key in EVAL_TAGS else "train"]
                 event.summary.value.add(tag=tag, simple_value=value)
         for name, event in events.items():
             if event.summary.value:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tfa_ext import console
-from tfa_ext.configuration import files, saved
+from tfa_ext.configuration import files, received, saved
 from tfa_ext.errors import ConfigError
 
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
-CONFIG = "operative_config.gin"
+CONFIG = received.CONFIG
 EVALUATION = "evaluation.json"
 ROUTES = "routes.png"
 EVAL_RETURN, TRAINING_RETURN = "eval_return", "episode_return"
@@ -60,10 +60,19 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_settings(root: Path) -> dict[str, str]:
     """The text of each binding in the saved configuration, and of those that its format implies."""
-    text = files.read_text(root / CONFIG)
-    return saved.switches(text) | saved.settings(text)
+    return saved.settings(files.read_text(root / CONFIG), str(root / CONFIG))
+
+
+def read_stages(root: Path) -> list[tuple[int, dict[str, str]]]:
+    """The settings that trained the run, oldest first, each with the step from which they did."""
+    settings, stages = read_settings(root), []
+    for change in reversed(read_json(root / SUMMARY).get("changes", [])):
+        stages.append((change["env_steps"], settings))
+        earlier = (settings | change["before"]).items()
+        settings = {x: text for x, text in earlier if text and not x.startswith("task.")}
+    return [(0, settings), *reversed(stages)]
 
 
 def check_is_run(root: Path) -> None:
-    if not ((root / CONFIG).is_file() and (root / "checkpoints").is_dir()):
+    if not received.is_run_folder(root):
         raise ConfigError(f"{root} has no {CONFIG} or no checkpoints. Give the root_dir of a run.")

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,13 +14,19 @@ import numpy as np
 
 from tfa_ext import console
 from tfa_ext.errors import ConfigError, TrainingError
-from tfa_ext.run_folder import atomic
+from tfa_ext.run_folder import atomic, migrations, npy
+from tfa_ext.run_folder.history import History, Setup
 from tfa_ext.state import is_own
 
-FORMAT_VERSION = 2
+BEST = "best.npz"
 _HEADER = "header.json"
 _NUMBERED = re.compile(r"ckpt-(\d+)\.npz")
-DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, ValueError, NotImplementedError, RuntimeError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
+"""What reading a damaged zip file can raise."""
+
+
+class DamagedCheckpoint(ConfigError):
+    """A checkpoint fails its checksums."""
 
 
 @dataclasses.dataclass
@@ -30,6 +37,8 @@ class Counters:
     warm_up_steps: int = 0
     iterations: int = 0
     episodes: int = 0
+    progress: float = 0.0  # how far the schedules have come, from 0 to 1
+    annealing: float = 1.0  # the factor on an annealed learning rate
     wall_secs: float = 0.0
     eval_return: float | None = None
     eval_env_steps: int | None = None
@@ -37,54 +46,77 @@ class Counters:
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     recent_lengths: list[float] = dataclasses.field(default_factory=list)
 
+    def forget_evaluation(self) -> None:
+        self.eval_return = self.eval_env_steps = None
+
+    def forget_episodes(self) -> None:
+        self.best_episode_return, self.recent_returns, self.recent_lengths = None, [], []
+
 
 @dataclasses.dataclass
 class Snapshot:
-    """What a checkpoint holds. `settings` maps gin names to the text of their values."""
+    """What a checkpoint holds.
+
+    Attributes:
+        counters: How far the run had come.
+        history: What trained it.
+        arrays: Variables to write, or entries of a file that stays open to be read.
+        format_version: That of `arrays`.
+    """
 
     counters: Counters
-    settings: dict[str, str]
+    history: History
     arrays: Mapping[str, Any]
+    format_version: int = migrations.FORMAT_VERSION
+
+    def upgrade(self, variables: Mapping[str, Any]) -> None:
+        """Gives `arrays` this release's names. `variables` are those of a new agent."""
+        self.arrays = migrations.upgrade_state(
+            self.format_version, self.arrays, variables, self.history.setup.settings
+        )
+        self.format_version = migrations.FORMAT_VERSION
 
 
 def serialize(snapshot: Snapshot, file: BinaryIO) -> None:
     """Reads one variable at a time, so saving takes no second copy of the agent."""
     header = {
-        "format_version": FORMAT_VERSION,
+        "format_version": snapshot.format_version,
         "counters": dataclasses.asdict(snapshot.counters),
-        "settings": snapshot.settings,
+        **snapshot.history.setup._asdict(),
+        "changes": snapshot.history.changes,
         "arrays": list(snapshot.arrays),
     }
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_HEADER, json.dumps(header))
         for name, value in snapshot.arrays.items():
             array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
-            is_users = is_own(name)  # there an infinity may be meant
-            if array.dtype.kind == "f" and not is_users and not np.isfinite(array).all():
+            if not is_own(name) and not _is_finite(array):  # a user may mean an infinity
                 raise TrainingError(
                     f"The variable {name} is not finite, so no checkpoint was written and the last "
                     "one stands. Lower the learning rate, or scale the rewards."
                 )
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, array, allow_pickle=False)
+                npy.write(array, entry)
 
 
-def deserialize(file: BinaryIO) -> Snapshot:
-    """Reads everything, which checks each entry's CRC."""
-    with zipfile.ZipFile(file) as archive:
-        header = json.loads(archive.read(_HEADER))
-        if header["format_version"] > FORMAT_VERSION:
-            raise ConfigError(
-                f"This checkpoint has format {header['format_version']}, and this tfa_ext reads up "
-                f"to {FORMAT_VERSION}. Upgrade tfa_ext."
-            )
-        arrays = {}
-        for name in header["arrays"]:
-            with archive.open(f"{name}.npy") as entry:
-                arrays[name] = np.lib.format.read_array(entry, allow_pickle=False)
-                if entry.read(1):
-                    raise ValueError(f"{name} is longer than its shape")
-    return Snapshot(Counters(**header["counters"]), header["settings"], arrays)
+def _is_finite(array: np.ndarray) -> bool:
+    return (
+        array.dtype.kind != "f" or np.isfinite([array.min(initial=0), array.max(initial=0)]).all()
+    )
+
+
+def _open(path: Path) -> Snapshot:
+    """Checks each entry's CRC, and leaves the arrays on disk."""
+    archive = zipfile.ZipFile(path)
+    if name := archive.testzip():
+        raise zipfile.BadZipFile(f"{name} fails its checksum")
+    header = migrations.upgrade_header(json.loads(archive.read(_HEADER)))
+    return Snapshot(
+        Counters(**header["counters"]),
+        History(Setup(header["settings"], header["task"]), header["changes"]),
+        {name: npy.Entry(archive, f"{name}.npy") for name in header["arrays"]},
+        header["format_version"],
+    )
 
 
 class Checkpoints:
@@ -96,7 +128,7 @@ class Checkpoints:
 
     @property
     def _best(self) -> Path:
-        return self.folder / "best.npz"
+        return self.folder / BEST
 
     def exist(self) -> bool:
         return bool(self._numbered())
@@ -104,8 +136,11 @@ class Checkpoints:
     def latest(self) -> Snapshot:
         """Returns the newest checkpoint that is whole, with a warning for each that is not."""
         for _, path in reversed(self._numbered()):
-            if snapshot := self._read(path):
-                return snapshot
+            try:
+                return _read(path, "It is passed over.")
+            except DamagedCheckpoint as error:
+                console.warn(f"Warning: {error}")
+                self._damaged.add(path.name)
         raise ConfigError(
             f"There is no readable checkpoint in {self.folder}. Restore one from a backup, or "
             "choose another folder.",
@@ -113,14 +148,16 @@ class Checkpoints:
         )
 
     def best(self) -> Snapshot | None:
-        return self._read(self._best) if self._best.exists() else None
+        """Returns None if no policy was evaluated. Raises `DamagedCheckpoint`."""
+        fix = "Restore it from a backup, or ask for the policy 'latest'."
+        return _read(self._best, fix) if self._best.exists() else None
 
     def save(self, snapshot: Snapshot, keep: int) -> None:
         """Deletes old checkpoints only after the new one is on disk."""
         earlier = self._numbered()
         self._write(self.folder / f"ckpt-{earlier[-1][0] + 1 if earlier else 0:06d}.npz", snapshot)
         with atomic.writing(self.folder):
-            for name in self._damaged - {self._best.name}:  # set aside, so as not to count as kept
+            for name in self._damaged:  # set aside, so as not to count as kept
                 path = self.folder / name
                 path.replace(path.with_suffix(".damaged"))
             self._damaged.clear()
@@ -141,15 +178,15 @@ class Checkpoints:
         with atomic.atomic_file(path) as file:
             serialize(snapshot, file)
 
-    def _read(self, path: Path) -> Snapshot | None:
-        try:
-            with open(path, "rb") as file:
-                return deserialize(file)
-        except ConfigError:
-            raise
-        except PermissionError as error:
-            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-        except (*DAMAGE, OSError) as error:
-            console.warn(f"Warning: the checkpoint {path} is damaged ({error}) and is passed over.")
-            self._damaged.add(path.name)
-            return None
+
+def _read(path: Path, if_damaged: str) -> Snapshot:
+    try:
+        return _open(path)
+    except ConfigError:
+        raise
+    except PermissionError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except (*DAMAGE, OSError) as error:
+        raise DamagedCheckpoint(
+            f"The checkpoint {path} is damaged ({error}). {if_damaged}"
+        ) from error

@@ -23,10 +23,22 @@ FORMER_BEHAVIOUR = {
         "Preprocessing.call_action_masks": "False",
         "Preprocessing.one_hot_grids": "False",
     },
+    2: {"Preprocessing.strict": "False"},
 }
 _RETIRED = ("collect_episodes_per_iteration", "replay_buffer_capacity", "norm_init_episodes")
+_OUR_FILES = (
+    "acktr|actor_critic|buffer|dqn2?|efficientzero|factored_count|first_order|first_visits|"
+    "imitation|loading|noveld|optimizer|pair|pixels|preprocessing|protocol|rnd|rnd_ppo|settings|"
+    "sum|world_model"
+)
+_GIN_NAMES = {
+    "Settings": "train_eval",
+    "adam": "Adam",
+    "rmsprop": "RMSprop",
+    "momentum_sgd": "MomentumSgd",
+}
 
-_Arrays = dict[str, Any]  # each value has a `shape`, and `np.asarray` reads it
+_Arrays = dict[str, Any]  # each has a `shape` and a `dtype`, and `np.asarray` reads it
 
 
 def config_format(text: str) -> int:
@@ -41,7 +53,7 @@ def config_format(text: str) -> int:
 
 def upgrade_settings(settings: Mapping[str, str], version: int) -> dict[str, str]:
     """Today's form of a run's settings, each of which is the text of a gin value."""
-    settings = dict(settings)
+    settings = _with_gin_names(settings) if version < 3 else dict(settings)
     owners = {name.rpartition(".")[0] for name in settings}
     for lacking, former in FORMER_BEHAVIOUR.items():
         if version <= lacking:
@@ -59,7 +71,10 @@ def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
     if version < 3:
         budget = float(header["settings"]["train_eval.num_environment_steps"])
         progress = min(1.0, header["counters"]["env_steps"] / budget)
-        upgraded["counters"] = header["counters"] | {"progress": progress}
+        upgraded["counters"] = header["counters"] | {
+            "progress": progress,
+            "annealing": 1 - progress,
+        }
         upgraded |= {"task": None, "changes": []}
     return upgraded
 
@@ -83,6 +98,18 @@ def upgrade_state(
     return arrays
 
 
+def _with_gin_names(settings: Mapping[str, str]) -> dict[str, str]:
+    """Under gin's dynamic registration, our settings were saved by the names of their files."""
+    if "settings.Settings.algorithm" not in settings:
+        return dict(settings)
+
+    def renamed(text: str) -> str:
+        pattern = rf"(^|[@/])(?:{_OUR_FILES})\.(\w+)"
+        return re.sub(pattern, lambda found: found[1] + _GIN_NAMES.get(found[2], found[2]), text)
+
+    return {renamed(name): renamed(x) if "@" in x else x for name, x in settings.items()}
+
+
 def _settings_to_3(settings: dict[str, str]) -> dict[str, str]:
     settings = {
         _without_old_module(name): _without_old_module(text) if "@" in text else text
@@ -91,6 +118,8 @@ def _settings_to_3(settings: dict[str, str]) -> dict[str, str]:
     }
     if settings.get("RndPpoAgent.use_rnd") == "False":  # any bonus that was named was left out
         settings["RndPpoAgent.bonus"] = "None"
+    if settings.get("load_environment.backend") == "'envpool'":  # then it took any id
+        settings["load_environment.backend"] = "'envpool_unchecked'"
     return settings
 
 

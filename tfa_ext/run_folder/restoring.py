@@ -3,64 +3,61 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tfa_ext import console
-from tfa_ext.errors import ConfigError
-from tfa_ext.run_folder.checkpoints import Snapshot
-from tfa_ext.state import REPLANNED, is_own
+import numpy as np
 
-# With another value of these, the weights would mean something else or belong to another run.
-_MEANING = (
-    *("ActorCriticNetwork.", "Preprocessing.", "NetworkPair.", "StandardizedPixels."),
-    *("DqnNetwork.", "DqnAgent.head", "DqnAgent.value_range", "WorldModel."),
-)
-_IDENTITY = (*_MEANING, "train_eval.algorithm", "train_eval.env_name", "train_eval.random_seed")
-_FREE = (
-    "ActorCriticNetwork.initial_log_std",
-    "ActorCriticNetwork.value_gain",
-    "StandardizedPixels.warm_up_steps",
-    "train_eval.root_dir",
-    "train_eval.dry_run",
-)
-# So that a run whose rewards proved too large can turn scaling on.
-_OPTIONAL: tuple[str, ...] = ("reward_scaler/",)
+from tfa_ext.errors import ConfigError
+from tfa_ext.run_folder import npy
+from tfa_ext.run_folder.checkpoints import Snapshot
+from tfa_ext.run_folder.history import Difference, Setup
+from tfa_ext.state import is_own
+
+# A run whose rewards proved too large can turn scaling on, and any run can turn it off.
+_MAY_COME_AND_GO = ("reward_scaler/",)
+_OF_THE_TASK = ("clips/",)  # steps with the rewards that they once earned
 _WEIGHTS = ("network/", "normalizer/")
 
 
 def check_resumable(
     snapshot: Snapshot, variables: Mapping[str, Any], settings: dict[str, str]
 ) -> None:
-    """Refuses a checkpoint of another run, and announces the settings that merely changed."""
-    changes = _changes(snapshot.settings, settings)
+    """Refuses a checkpoint of another run."""
+    snapshot.upgrade(variables)
+    difference = Difference(Setup(snapshot.history.setup.settings), Setup(settings))
     misfits = _misfits(snapshot.arrays, variables)
-    if misfits or any(name.startswith(_IDENTITY) for name in changes):
+    if misfits or difference.makes_another_run:
+        is_of_users_code = any(map(is_own, snapshot.arrays.keys() ^ variables.keys()))
+        code = ", and use the agent and bonus classes as they were" * is_of_users_code
         raise ConfigError(
             "This folder holds a run that the configuration does not fit:\n"
-            + "".join(f"  {line}\n" for line in (*changes.values(), *misfits))
-            + "To resume it, pass its operative_config.gin as --gin_file. To start another run, "
-            "choose a new --root_dir.",
-            *changes,
+            + "".join(f"  {line}\n" for line in (*difference.lines(difference.names), *misfits))
+            + f"To resume it, pass its operative_config.gin as --gin_file{code}. To start another "
+            "run, choose a new --root_dir, where train_eval.init_from can take this one's network.",
+            *difference.names,
         )
-    for line in changes.values():
-        console.warn(f"Notice: {line}")
 
 
-def restore(snapshot: Snapshot, variables: Mapping[str, Any]) -> None:
+def restore(snapshot: Snapshot, variables: Mapping[str, Any], is_same_task: bool = True) -> None:
+    """Takes a checkpoint that fits. It reads one variable at a time."""
     for name, variable in variables.items():
-        if name in snapshot.arrays:
-            variable.assign(snapshot.arrays[name])
+        if not is_same_task and name.startswith(_OF_THE_TASK):
+            continue
+        if isinstance(stored := snapshot.arrays.get(name), npy.Entry):
+            stored.assign_to(variable)
+        elif stored is not None:
+            variable.assign(stored)
 
 
 def copy_weights(
     snapshot: Snapshot, variables: Mapping[str, Any], settings: dict[str, str]
 ) -> None:
     """Takes only the network and its observation moments, as the start of a new run."""
+    snapshot.upgrade(variables)
     theirs, ours = (
         {name: value for name, value in state.items() if name.startswith(_WEIGHTS)}
         for state in (snapshot.arrays, variables)
     )
-    changes = _changes(snapshot.settings, settings)
-    problems = [line for name, line in changes.items() if name.startswith(_MEANING)]
-    if problems := problems + _misfits(theirs, ours):
+    difference = Difference(Setup(snapshot.history.setup.settings), Setup(settings))
+    if problems := difference.lines(difference.of_the_network) + _misfits(theirs, ours):
         raise ConfigError(
             "The weights of train_eval.init_from do not fit this run:\n"
             + "".join(f"  {line}\n" for line in problems)
@@ -70,41 +67,16 @@ def copy_weights(
     restore(snapshot, ours)
 
 
-def _changes(before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
-    return {
-        name: f"{name} was {before[name]} and is now {now[name]}."
-        for name in sorted(before.keys() & now.keys())
-        if _plain(before[name]) != _plain(now[name]) and name not in _FREE
-    }
-
-
-def _plain(text: str) -> str:
-    """A list and a tuple of the same values are the same setting."""
-    return text.replace("[", "(").replace("]", ")").replace(",)", ")")
-
-
 def _misfits(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> list[str]:
-    lines, optional = [], _OPTIONAL
-    was_replanned, is_replanned = (
-        any(REPLANNED in n for n in each) for each in (arrays, variables)
-    )
-    if is_replanned and not was_replanned and "optimizer/factor_updates" in arrays:
-        optional = (*_OPTIONAL, "optimizer/")
-        console.warn(
-            "Notice: this checkpoint has diagonal factors for layers that now get Kronecker "
-            "factors, so K-FAC estimates its factors anew. The weights are as they were."
-        )
+    lines = []
     for name in sorted(arrays.keys() | variables.keys()):
-        if name.startswith(optional):
-            continue
-        if name not in arrays and is_own(name):
-            console.warn(f"Notice: the checkpoint lacks {name}, so it starts from its first value.")
-        elif name not in arrays:
-            lines.append(f"The checkpoint lacks {name}.")
-        elif name not in variables:
-            lines.append(f"Only the checkpoint has {name}.")
-        elif not variables[name].shape.is_compatible_with(arrays[name].shape):
-            lines.append(
-                f"{name} has shape {arrays[name].shape} there, {variables[name].shape} here."
-            )
+        if name in arrays and name in variables:
+            theirs, ours = arrays[name], variables[name]
+            if not ours.shape.is_compatible_with(theirs.shape):
+                lines.append(f"{name} has shape {theirs.shape} there, {ours.shape} here.")
+            elif not np.can_cast(theirs.dtype, ours.dtype.as_numpy_dtype, "same_kind"):
+                lines.append(f"{name} is {theirs.dtype} there, {ours.dtype.name} here.")
+        elif not name.startswith(_MAY_COME_AND_GO):
+            has = "Only the checkpoint has" if name in arrays else "The checkpoint lacks"
+            lines.append(f"{has} {name}.")
     return lines if len(lines) <= 4 else [*lines[:3], f"{len(lines) - 3} more variables differ."]

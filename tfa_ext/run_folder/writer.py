@@ -1,24 +1,27 @@
 """Everything that a run keeps under its `root_dir`."""
 
 import contextlib
+import itertools
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tfa_ext import console
-from tfa_ext.errors import ConfigError
+from tfa_ext.errors import ConfigError, TrainingError
 from tfa_ext.reporting import events, run_files
-from tfa_ext.run_folder import atomic
-from tfa_ext.run_folder.checkpoints import FORMAT_VERSION, Checkpoints, Counters, Snapshot
+from tfa_ext.run_folder import atomic, migrations, replay_files
+from tfa_ext.run_folder.checkpoints import BEST, Checkpoints, Counters, DamagedCheckpoint, Snapshot
+from tfa_ext.run_folder.history import Difference, History
 from tfa_ext.run_folder.lock import HeldFolder
 from tfa_ext.run_folder.policy_export import PolicyExporter
 from tfa_ext.run_folder.replay_files import ReplayFiles
 from tfa_ext.state import State
 from tfa_ext.supervision import phases
 
+EARLIER = "earlier"
 _OUR_NAMES = (
     *(run_files.SUMMARY, run_files.METRICS, run_files.CONFIG),
     *("checkpoints", "policy", "best_policy", "train", "eval"),
@@ -55,74 +58,88 @@ class RunWriter(contextlib.ExitStack):
         checkpoints: Checkpoints,
         exporter: PolicyExporter,
         variables: State,
-        settings: dict[str, str],
+        history: History,
         keep: int,
         replay: ReplayFiles | None = None,
     ) -> None:
         super().__init__()
         self._replay = replay
         self._folder, self._checkpoints, self._exporter = folder, checkpoints, exporter
-        self._variables, self._settings, self._keep = variables, settings, keep
+        self._variables, self._history, self._keep = variables, history, keep
         self._logged_steps = 0
         self._files = self.enter_context(contextlib.ExitStack())
-        self._held_open: set[str] = set()
-        best = checkpoints.best()
+        self._out_of_date: dict[str, str] = {}  # what is held open, with the error's message
+        self._is_best_damaged = False
+        try:
+            best = checkpoints.best()
+        except DamagedCheckpoint:
+            console.warn(
+                f"Warning: {checkpoints.folder / BEST} is damaged, so the best starts anew."
+            )
+            best, self._is_best_damaged = None, True
         self.best_return = best.counters.eval_return if best else None
+        self._best_setup = best.history.setup if best else history.setup
 
     @property
     def root(self) -> Path:
         return self._folder.path
 
     def begin(self, counters: Counters, config_text: str) -> None:
-        """Makes the folder match `counters`, dropping whatever was logged after them."""
+        """Drops whatever was logged after `counters`. `config_text` waits for `adopt`."""
         self._counters, self._config_text = counters, config_text
         if not self._checkpoints.exist():
             self._save_checkpoint()
-        if self._replay:
-            self._replay.begin(self.root)
-        metrics = self.root / run_files.METRICS
         with atomic.writing(self.root):
             for leftover in self._checkpoints.folder.glob(".*.partial"):
                 leftover.unlink()
             atomic.recover_folder(self.root / "best_policy")
-            with atomic.atomic_file(metrics) as kept:
-                for record in run_files.read_metrics(self.root):
-                    if record["env_steps"] <= counters.env_steps:
-                        kept.write(_line(record))
-                        self._logged_steps = record["env_steps"]
-            self._metrics = self._files.enter_context(metrics.open("a+b", buffering=0))
-            writer = events.EventWriter(self.root, counters.env_steps)
-            self._events = self._files.enter_context(writer)
-            with atomic.atomic_file(self.root / events.SETTINGS_FILE) as file:
-                file.write(events.settings_events(self._settings))
-        atomic.write_text(self.root / run_files.CONFIG, config_text)
+        self._open_logs()
+        if not (self.root / run_files.CONFIG).exists():
+            self._write_settings()
         # The first export traces. Doing it now keeps the save after Ctrl+C quick.
-        self._write(lambda: self._exporter.export(self.root / "policy"))
+        self._export("policy")
+
+    def adopt(self, difference: Difference) -> None:
+        """Call it when the history has taken in the run's setup, and before any save."""
+        names = [replay_files.FOLDER] if self._replay and difference.of_the_task else []
+        since_best = Difference(self._best_setup, self._history.setup)
+        if difference.of_the_scores or since_best.of_the_scores or self._is_best_damaged:
+            names += ["best_policy", f"checkpoints/{BEST}"]
+            self.best_return = None
+        self._write(EARLIER, lambda: self._set_aside(names))
+        self._write(run_files.CONFIG, self._write_settings)
+        if replay := self._replay:
+            self._write(replay_files.FOLDER, lambda: replay.begin(self.root))
 
     def log(self, record: Mapping[str, Any]) -> None:
-        """Its files are open, so they go wherever the folder does."""
-        if record["env_steps"] <= self._logged_steps:  # before this run was resumed
-            return
+        """Its files are open, so they go wherever the folder does.
+
+        If the last line is of the same step, it takes the evaluation of `record`.
+        """
         with atomic.writing(self.root / run_files.METRICS):
-            line = _line(record)
-            while line:
-                line = line[self._metrics.write(line) :]
+            if record["env_steps"] == self._logged_steps:
+                record = {name: record[name] for name in ("env_steps", *events.EVAL_TAGS)}
+                self._write(run_files.METRICS, lambda: self._open_logs(record))
+            else:
+                line = _line(record)
+                while line:
+                    line = line[self._metrics.write(line) :]
             self._events.write(record)
 
     def save(self) -> None:
         with phases.phase("save"):
             if replay := self._replay:
-                self._write(lambda: replay.save(self.root, self._save_checkpoint))
+                self._write("checkpoints", lambda: replay.save(self.root, self._save_checkpoint))
             else:
-                self._write(self._save_checkpoint)
+                self._write("checkpoints", self._save_checkpoint)
             phases.poll()
-            self._write(lambda: self._exporter.export(self.root / "policy"))
+            self._export("policy")
 
     def keep_up(self) -> None:
         """Call it after each rollout. It writes the new steps of a replay buffer."""
         if (replay := self._replay) and replay.is_behind:
             with phases.phase("save"):
-                self._write(lambda: replay.catch_up(self.root))
+                self._write(replay_files.FOLDER, lambda: replay.catch_up(self.root))
 
     def keep_if_best(self) -> None:
         """Call it right after an evaluation."""
@@ -130,29 +147,93 @@ class RunWriter(contextlib.ExitStack):
         assert score is not None
         if self.best_return is None or score >= self.best_return:
             with phases.phase("save"):
-                self._write(lambda: self._exporter.export(self.root / "best_policy"))
-                self._write(lambda: self._checkpoints.save_best(self._snapshot()))
+                self._export("best_policy")
+                self._write(BEST, lambda: self._checkpoints.save_best(self._snapshot()))
             self.best_return = score
 
     def summarize(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": migrations.FORMAT_VERSION,
             **summary,
             "best_eval_return": self.best_return,
+            "task": self._history.setup.task,
+            "changes": self._history.changes,
         }
-        text = json.dumps(content, indent=2) + "\n"
-        self._write(lambda: atomic.write_text(self.root / run_files.SUMMARY, text))
+        text, name = json.dumps(content, indent=2) + "\n", run_files.SUMMARY
+        self._write(name, lambda: atomic.write_text(self.root / name, text))
         return content
 
-    def _write(self, write: Callable[[], None]) -> None:
+    def finished_summary(self) -> dict[str, Any] | None:
+        """The stored summary, if it is whole and says that the run finished where it stands."""
+        try:
+            summary = run_files.read_json(self.root / run_files.SUMMARY)
+        except ConfigError:
+            return None
+        ending = (summary.get("status"), summary.get("env_steps"))
+        return summary if ending == ("finished", self._counters.env_steps) else None
+
+    def check_up_to_date(self) -> None:
+        """Raises if another program has kept a policy or a checkpoint from being replaced."""
+        stale = {name: x for name, x in self._out_of_date.items() if name != run_files.SUMMARY}
+        if stale:
+            raise TrainingError(
+                f"The run has finished, but its {' and '.join(stale)} could not be "
+                f"brought up to date. {' '.join(stale.values())}"
+            )
+
+    def _export(self, name: str) -> None:
+        self._write(name, lambda: self._exporter.export(self.root / name))
+
+    def _open_logs(self, amendment: Mapping[str, Any] | None = None) -> None:
+        """Keeps the lines up to the present step, and adds any `amendment` to that step's."""
+        metrics, steps = self.root / run_files.METRICS, self._counters.env_steps
+        self._files.close()
+        with atomic.writing(self.root):
+            with atomic.atomic_file(metrics) as kept:
+                for record in run_files.read_metrics(self.root):
+                    if record["env_steps"] == steps:
+                        record |= amendment or {}
+                    if record["env_steps"] <= steps:
+                        kept.write(_line(record))
+                        self._logged_steps = record["env_steps"]
+            self._metrics = self._files.enter_context(metrics.open("a+b", buffering=0))
+            self._events = self._files.enter_context(events.EventWriter(self.root, steps))
+
+    def _write_settings(self) -> None:
+        with atomic.atomic_file(self.root / events.SETTINGS_FILE) as file:
+            file.write(events.settings_events(self._history.setup.settings))
+        atomic.write_text(self.root / run_files.CONFIG, self._config_text)
+
+    def _set_aside(self, names: list[str]) -> None:
+        """Moves them to a new folder, beside the configuration that they belong to."""
+        names = [name for name in names if (self.root / name).exists()]
+        if not names:
+            return
+        stem = f"until-{self._counters.env_steps}"
+        stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        place = next(path for each in stems if not (path := self.root / EARLIER / each).exists())
+        with atomic.writing(place):
+            (place / "checkpoints").mkdir(parents=True)
+            shutil.copyfile(self.root / run_files.CONFIG, place / run_files.CONFIG)
+            for name in names:
+                (self.root / name).rename(place / name)
+        console.say(f"{', '.join(names)} start anew. The old ones are in {place}.")
+
+    def _write(self, name: str, write: Callable[[], None]) -> None:
         self._follow()
-        with self._unless_held_open():
+        try:
             try:
                 write()
             except atomic.WriteError:
                 if not self._follow():  # else the folder went in the middle of the write
                     raise
                 write()
+        except atomic.HeldOpen as error:
+            if name not in self._out_of_date:
+                console.warn(f"Warning: {error} Until then it stays as it is, and the run goes on.")
+            self._out_of_date[name] = str(error)
+        else:
+            self._out_of_date.pop(name, None)
 
     def _follow(self) -> bool:
         """Returns whether the folder has changed its place."""
@@ -163,24 +244,14 @@ class RunWriter(contextlib.ExitStack):
             with atomic.atomic_file(self.root / run_files.METRICS) as copy:
                 self._metrics.seek(0)
                 shutil.copyfileobj(self._metrics, copy)
-            self._files.close()
             self.begin(self._counters, self._config_text)
         return self.root != before
-
-    @contextlib.contextmanager
-    def _unless_held_open(self) -> Iterator[None]:
-        try:
-            yield
-        except atomic.HeldOpen as error:
-            if str(error) not in self._held_open:
-                self._held_open.add(str(error))
-                console.warn(f"Warning: {error} Until then it stays as it is, and the run goes on.")
 
     def _save_checkpoint(self) -> None:
         self._checkpoints.save(self._snapshot(), self._keep)
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._counters, self._settings, self._variables)
+        return Snapshot(self._counters, self._history, self._variables)
 
 
 def _line(record: Mapping[str, Any]) -> bytes:

@@ -2,14 +2,15 @@
 
 import io
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfa_ext.compute.replicas import Replicas
-from tfa_ext.run_folder import checkpoints
-from tfa_ext.run_folder.checkpoints import Snapshot
+from tfa_ext.run_folder import npy
+from tfa_ext.state import State
 
 _SECS_BETWEEN_SIGNS_OF_LIFE = 0.5
 
@@ -39,23 +40,34 @@ class Workers:
         values, is_given = np.reshape(self.total(slots.ravel().tolist()), slots.shape)
         return max(values[is_given > 0].tolist(), default=None)
 
-    def from_chief(self, snapshot: Snapshot | None) -> Snapshot:
-        """Gives every worker the chief's snapshot, so that no shared disk is needed."""
-        if self.size == 1 and snapshot is not None:
-            return snapshot
-        buffer = io.BytesIO()
-        if snapshot is not None:
-            checkpoints.serialize(snapshot, buffer)
-        return checkpoints.deserialize(io.BytesIO(self.bytes_from_chief(buffer.getvalue())))
+    def take_chiefs_state(self, variables: State) -> None:
+        """Gives every worker the chief's values, a block at a time, so no shared disk is needed."""
+        if self.size == 1:
+            return
+        channel = _FromChief(self.bytes_from_chief)
+        if self.is_chief:
+            with io.BufferedWriter(channel, npy.BLOCK_BYTES) as sent:
+                for name in sorted(variables):
+                    npy.write(np.asarray(variables[name].numpy()), sent)
+        else:
+            received = io.BufferedReader(channel)
+            for name in sorted(variables):
+                npy.read_into(variables[name], received)
 
     def bytes_from_chief(self, data: bytes) -> bytes:
         """Gives every worker the chief's `data`."""
-        data = data if self.is_chief else b""
-        size = int(self.total([len(data)])[0])
-        if self.size == 1 or not size:
+        if self.size == 1:
             return data
-        words = np.frombuffer(data.ljust(-(-size // 8) * 8, b"\0"), np.int64)
-        return self._replicas.sum_over_workers(tf.constant(words)).numpy().tobytes()[:size]
+        size = int(self.total([len(data) * self.is_chief])[0])
+        received = io.BytesIO()
+        for start in range(0, size, npy.BLOCK_BYTES):
+            count = min(npy.BLOCK_BYTES, size - start)
+            block = data[start : start + count] if self.is_chief else b""
+            words = np.frombuffer(block.ljust(-(-count // 8) * 8, b"\0"), np.int64)
+            words = self._replicas.sum_over_workers(tf.constant(words)).numpy()
+            if not self.is_chief:
+                received.write(words.tobytes()[:count])
+        return data if self.is_chief else received.getvalue()
 
     def chief_is_busy(self) -> None:
         """The chief calls this often during a long job, which keeps the others' deadlines off."""
@@ -67,3 +79,25 @@ class Workers:
         """Returns when the chief calls it too."""
         while self.total([0.0])[0]:
             pass
+
+
+class _FromChief(io.RawIOBase):
+    """A stream that the chief writes and the other workers read."""
+
+    def __init__(self, share: Callable[[bytes], bytes]) -> None:
+        self._share, self._unread = share, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return len(self._share(bytes(data[: npy.BLOCK_BYTES])))
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._unread.readinto(buffer):
+            return count
+        self._unread = io.BytesIO(self._share(b""))
+        return self._unread.readinto(buffer)

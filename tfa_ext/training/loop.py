@@ -4,7 +4,6 @@ import contextlib
 import statistics
 from collections.abc import Callable, Sequence
 
-from tf_agents.agents.tf_agent import TFAgent
 from tf_agents.environments.py_environment import PyEnvironment
 
 from tfa_ext import console, errors
@@ -15,12 +14,12 @@ from tfa_ext.rollout.collector import Collector
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.run_folder.writer import RunWriter
 from tfa_ext.supervision import phases
+from tfa_ext.training.callbacks import Callback, call_each
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.evaluation import Evaluator
 from tfa_ext.training.metrics import Record, Recorder
+from tfa_ext.training.pace import Pace
 from tfa_ext.training.settings import Settings
-
-Callback = Callable[[Record, TFAgent], bool | None]
 
 
 class Loop:
@@ -47,19 +46,16 @@ class Loop:
         )
         self._state_names = set(algorithm.state_variables())
 
-    def run(self, save: Callable[[bool], None]) -> None:
+    def run(self, adopt: Callable[[], None], save: Callable[[bool], None]) -> None:
         """Trains until the budget is spent or a callback returns True.
 
+        `adopt()` is called when a rollout has been learnt from, before its steps are counted.
         `save(now)` is offered every consistent state, and takes it if `now` or if one is due.
         """
         settings, counters = self._settings, self._counters
         budget = settings.num_environment_steps
-        if counters.env_steps >= budget:
-            console.say("The run has spent its budget. Raise --num_environment_steps to go on.")
-            if counters.eval_env_steps != counters.env_steps:  # it was stopped while evaluating
-                self._log(with_evaluation=True, callbacks=())
-            return
-        self._warm_up(save)
+        pace = Pace(counters, budget)
+        self._warm_up(adopt, save)
         actor = self._compile("collect")
         progress = Progress("train", counters.env_steps, budget)
         self._recorder.restart_clock()
@@ -68,25 +64,31 @@ class Loop:
             with phases.phase("collect"):
                 rollout, episodes = self._collector.collect(actor)
             with phases.phase("compile" if is_first else "train"):
-                diagnostics = self._algorithm.learn(rollout, counters.env_steps / budget)
+                diagnostics = self._algorithm.learn(rollout, 1.0 - pace.annealing)
             if is_first:
                 self._refuse_late_state()
+            adopt()
             self._recorder.add(episodes, diagnostics)
             counters.env_steps += settings.steps_per_rollout
             counters.iterations += 1
+            pace.note()
 
             is_last = counters.env_steps >= budget
             must_evaluate = is_last or self._crossed(self._eval_interval)
             if is_first or must_evaluate or self._crossed(settings.log_interval_steps):
                 record, wants_stop = self._log(must_evaluate, self._callbacks)
-                is_last |= bool(self._callbacks and self._workers.total([wants_stop])[0])
+                is_last |= wants_stop
                 progress.show(counters.env_steps, record, is_last)
             if is_last:
                 return
             is_first = False
             save(False)
 
-    def _warm_up(self, save: Callable[[bool], None]) -> None:
+    def evaluate(self) -> None:
+        """Scores and logs the policy as it stands, without training."""
+        self._log(with_evaluation=True, callbacks=())
+
+    def _warm_up(self, adopt: Callable[[], None], save: Callable[[bool], None]) -> None:
         counters, wanted = self._counters, self._algorithm.warm_up_steps
         if counters.env_steps or counters.warm_up_steps >= wanted:
             return
@@ -101,6 +103,7 @@ class Loop:
                 with compiling:
                     self._algorithm.warm_up(rollout)
                 compiling = contextlib.nullcontext()
+                adopt()
                 counters.warm_up_steps += per_rollout
                 is_last = counters.warm_up_steps >= wanted
                 progress.show(counters.warm_up_steps, self._recorder.resources(), is_last)
@@ -108,16 +111,15 @@ class Loop:
         self._collector.reset()  # so that no reported episode is partly random
 
     def _log(self, with_evaluation: bool, callbacks: Sequence[Callback]) -> tuple[Record, bool]:
-        """Returns the record, and whether a callback asked to stop."""
+        """Returns the record, and whether any worker's callback asked to stop."""
         record = self._recorder.record(self._algorithm.executor.trace_count())
         if with_evaluation:  # last, so that the record's clock says when these steps were reached
             record |= self._evaluate()
-        wants_stop = False
         try:
-            for callback in callbacks:
-                edited = dict(record)
-                wants_stop |= bool(callback(edited, self._algorithm.agent))
-                record |= self._recorder.additions(record, edited)
+            wants_stop = call_each(callbacks, record, self._algorithm.agent)
+            wants_stop = bool(callbacks and self._workers.total([wants_stop])[0])
+            if wants_stop and not with_evaluation:
+                record |= self._evaluate()
         finally:
             if self._writer is not None:
                 self._writer.log(record)

@@ -7,7 +7,7 @@ from tfa_ext.console import format_bytes, rounded_down
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.errors import ConfigError
 from tfa_ext.rollout.storage import rollout_bytes
-from tfa_ext.state import size_in_bytes
+from tfa_ext.state import ArrayState, size_in_bytes
 from tfa_ext.supervision.memory import limits, usage
 from tfa_ext.training.hardware import Hardware
 from tfa_ext.training.settings import Settings
@@ -18,6 +18,7 @@ _GRAPHS_BYTES = 130 * _MIB  # compiled graphs, and library code that is paged in
 _STRATEGY_BYTES = 150 * _MIB
 _BYTES_PER_THREAD = 8 * _MIB
 _GPU_RUNTIME_BYTES = 2048 * _MIB  # CUDA's libraries in host memory; a guess, as GPUs are untested
+_COPIES_IN_TRANSIT = 2  # of one TensorFlow variable, as a checkpoint is written or read
 _SMALLEST_CHUNK = 8
 
 
@@ -35,7 +36,10 @@ class MemoryPlan:
         self._settings, self._hardware = settings, hardware
         replicas = algorithm.executor.replicas
         self._workers = replicas.num_workers
-        resident_state = size_in_bytes(algorithm.state_variables().values())  # an item counts it
+        # An item counts these. A NumPy array is left in, since its zeros take no memory until used.
+        state = algorithm.state_variables().values()
+        sizes = [size_in_bytes([each]) for each in state if not isinstance(each, ArrayState)]
+        resident_state, self._in_transit = sum(sizes), _COPIES_IN_TRANSIT * max(sizes, default=0)
         self._runtime = (
             usage.tree_rss()
             + _GRAPHS_BYTES
@@ -85,7 +89,7 @@ class MemoryPlan:
         counts = (shape.num_envs, min(self._settings.num_eval_environments, total_envs))
         merged: dict[str, MemoryItem] = {}
         for item in (
-            MemoryItem("runtime", self._runtime),
+            MemoryItem("runtime", self._runtime + self._in_transit),
             MemoryItem("environments", sum(self._info.resident_bytes(n) for n in counts if n)),
             MemoryItem("rollout", rollout_bytes(self._algorithm.agent.collect_data_spec, *shape)),
             *self._algorithm.memory(shape, chunking),

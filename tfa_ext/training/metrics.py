@@ -1,16 +1,13 @@
 """Gathers what happened since the last line of `metrics.jsonl` into the next."""
 
 import collections
-import numbers
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import psutil
-import tensorflow as tf
 
-from tfa_ext import console, errors
+from tfa_ext import errors
 from tfa_ext.reporting.run_files import RECENT_EPISODES
 from tfa_ext.rollout.collector import Episode
 from tfa_ext.run_folder.checkpoints import Counters
@@ -31,7 +28,6 @@ class Recorder:
         self._diagnostics: dict[str, list[float]] = collections.defaultdict(list)
         self._read_at = -float("inf")
         self._reading: Record = {}
-        self._refused: set[object] = set()
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -73,24 +69,6 @@ class Recorder:
         record |= {name: _mean(values) for name, values in self._diagnostics.items()}
         self._diagnostics.clear()
         return record
-
-    def additions(self, record: Record, edited: Record) -> Record:
-        """The numbers that a callback added to its copy of `record`."""
-        added = {}
-        for name, value in edited.items():
-            if name in record and value is record[name]:
-                continue
-            if isinstance(value, tf.Tensor | tf.Variable | np.ndarray | np.generic):
-                value = np.asarray(value).tolist()
-            if isinstance(name, str) and name not in record and isinstance(value, numbers.Real):
-                added[name] = float(value)
-            elif name not in self._refused and value is not None:
-                self._refused.add(name)
-                console.warn(
-                    f"Notice: a callback set {name!r} in its record, and that is not logged. "
-                    "Give a single number, under a name that the record does not have."
-                )
-        return added
 
     def resources(self) -> Record:
         """What the run holds: memory of all its processes, and the trainer's threads and files."""

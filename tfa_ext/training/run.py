@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -18,19 +19,21 @@ from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
 from tfa_ext.environments.notices import notify
 from tfa_ext.reporting import run_files
-from tfa_ext.run_folder import replay_files, restoring
+from tfa_ext.run_folder import replay_files
 from tfa_ext.run_folder.atomic import WriteError
-from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
+from tfa_ext.run_folder.checkpoints import Checkpoints, Counters
+from tfa_ext.run_folder.history import Difference, Setup
 from tfa_ext.run_folder.lock import lock_folder
 from tfa_ext.run_folder.policy_export import PolicyExporter
-from tfa_ext.run_folder.writer import RunWriter, earlier_run
+from tfa_ext.run_folder.writer import RunWriter
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import usage
 from tfa_ext.supervision.watch import Watching
-from tfa_ext.training import build, hardware
+from tfa_ext.training import build, hardware, resuming
+from tfa_ext.training.callbacks import Callback
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.evaluation import Evaluator
-from tfa_ext.training.loop import Callback, Loop
+from tfa_ext.training.loop import Loop
 from tfa_ext.training.memory_plan import MemoryPlan
 from tfa_ext.training.settings import Settings
 
@@ -95,27 +98,33 @@ class Run:
         return values
 
     def rehearse(self) -> None:
-        """The end of a dry run: checks `init_from`, and shows the protocol."""
-        root = self.settings.root_dir
-        if not (root and Checkpoints(root / "checkpoints").exist()):
-            self._start_from_other_run(self.settings_in_force())
+        """The end of a dry run: checks what the run would start from, and shows the protocol."""
+        settings, variables, setup = (
+            self.settings,
+            self.algorithm.state_variables(),
+            self._in_force(),
+        )
+        if settings.root_dir and (folder := Checkpoints(settings.root_dir / "checkpoints")).exist():
+            resuming.read(variables, settings, setup, folder)
+        else:
+            resuming.start_from_other_run(variables, settings, setup)
         with contextlib.ExitStack() as stack:
             self._describe(self._load(stack, min(2, self._num_envs), 0, 0))
 
     def start(self, watching: Watching, stack: contextlib.ExitStack) -> None:
         """Restores any earlier state, and opens the environments and the folder on `stack`."""
-        settings, self._watching = self.settings, watching
-        checkpoints, values = (
-            Checkpoints(settings.root_dir / "checkpoints"),
-            self.settings_in_force(),
+        settings, workers, self._watching = self.settings, self._workers, watching
+        checkpoints = Checkpoints(settings.root_dir / "checkpoints")
+        folder = stack.enter_context(lock_folder(settings.root_dir)) if workers.is_chief else None
+        state, self._setup = self.algorithm.state_variables(), self._in_force()
+        self.counters, self._history = resuming.restore(
+            state, settings, self._setup, checkpoints, workers
         )
-        folder = (
-            stack.enter_context(lock_folder(settings.root_dir)) if self._workers.is_chief else None
-        )
-        self._restore(checkpoints, values)
+        self._difference, self._has_adopted = Difference(self._history.setup, self._setup), False
         watching.configure(planned_peak_bytes=self._plan.total)
-        replay = self._restore_replay(folder.path if folder else None)
-        self._env = self._load(stack, self._num_envs, 0, self._workers.index * self._num_envs)
+        is_same_task = not self._difference.of_the_task  # else the stored rewards are not its own
+        replay = self._restore_replay(folder.path if folder and is_same_task else None)
+        self._env = self._load(stack, self._num_envs, 0, workers.index * self._num_envs)
         self._describe(self._env)
         if folder is None:
             return
@@ -125,13 +134,9 @@ class Run:
             self._evaluator = Evaluator(policy, env, settings.max_eval_episode_steps)
         folder.follow()  # loading many games takes long enough for it to have moved
         checkpoints.folder = folder.path / "checkpoints"
-        exporter, state = (
-            PolicyExporter(self.algorithm, self._info),
-            self.algorithm.state_variables(),
-        )
-        keep = settings.keep_checkpoints
+        exporter, keep = PolicyExporter(self.algorithm, self._info), settings.keep_checkpoints
         self._writer = stack.enter_context(
-            RunWriter(folder, checkpoints, exporter, state, values, keep, replay)
+            RunWriter(folder, checkpoints, exporter, state, self._history, keep, replay)
         )
         self._begin(self._writer)
 
@@ -142,11 +147,53 @@ class Run:
         self._saved_at, self._steps_saved = time.monotonic(), self._steps_taken
         try:
             parts = (self.counters, self._workers, self._evaluator, self._writer, callbacks)
-            Loop(self.algorithm, self._env, self.settings, *parts).run(self._save_if_due)
-            self._save("finished")
+            loop = Loop(self.algorithm, self._env, self.settings, *parts)
+            if self._is_spent:
+                self._finish_without_training(loop)
+            else:
+                loop.run(self._adopt, self._save_if_due)
+                self._save("finished")
+            if self._writer is not None:
+                self._writer.check_up_to_date()
         except BaseException as error:
             self._save_after(error)
             raise
+
+    def _in_force(self) -> Setup:
+        return Setup(self.settings_in_force(), self._info.task)
+
+    @property
+    def _is_spent(self) -> bool:
+        return self.counters.env_steps >= self.settings.num_environment_steps
+
+    def _finish_without_training(self, loop: Loop) -> None:
+        """Evaluates the last policy if that is still to do. Else the folder stays as it is."""
+        console.say("The run has spent its budget. Raise --num_environment_steps to go on.")
+        counters = self.counters
+        is_scored = counters.eval_env_steps == counters.env_steps
+        if self.settings.num_eval_episodes and (self._difference.of_evaluating or not is_scored):
+            self._adopt()
+            loop.evaluate()
+            self._save("finished")
+        elif self._writer and (summary := self._writer.finished_summary()):
+            self.summary = summary
+        else:
+            self._summarize("finished")
+
+    def _adopt(self) -> None:
+        """Enters the setup in the run's record, the first time that it has been used."""
+        if self._has_adopted:
+            return
+        self._has_adopted, difference = True, self._difference
+        self._history.adopt(self._setup, self.counters.env_steps)
+        if difference.of_the_scores:
+            self.counters.forget_evaluation()
+        if difference.of_the_task:
+            self.counters.forget_episodes()
+        if self._writer is not None:
+            self._writer.adopt(difference)
+        if difference.names:  # so that the newest checkpoint soon agrees with the configuration
+            self._saved_at = -math.inf
 
     def _describe(self, env: BatchedEnvironment) -> None:
         console.say(f"Environment {env.protocol}")
@@ -172,36 +219,12 @@ class Run:
         )
         console.say(self._plan.describe())
 
-    def _start_from_other_run(self, values: dict[str, str]) -> None:
-        if (root := self.settings.init_from) is None:
-            return
-        source = Checkpoints(root / "checkpoints")
-        if not source.exist():
-            raise errors.refuse("train_eval.init_from", str(root), "the root_dir of an earlier run")
-        restoring.copy_weights(source.latest(), self.algorithm.state_variables(), values)
-        console.say(f"Starting from the weights of {root}.")
-
-    def _restore(self, checkpoints: Checkpoints, values: dict[str, str]) -> None:
-        variables, snapshot = self.algorithm.state_variables(), None
-        if self._workers.is_chief:
-            snapshot = earlier_run(checkpoints)
-            if snapshot is None:
-                self._start_from_other_run(values)
-            else:
-                restoring.check_resumable(snapshot, variables, values)
-                console.say(f"Resuming from {snapshot.counters.env_steps:,} steps.")
-            if snapshot is None and self._workers.size > 1:
-                snapshot = Snapshot(self.counters, values, variables)
-        if snapshot is not None or self._workers.size > 1:
-            snapshot = self._workers.from_chief(snapshot)
-            restoring.restore(snapshot, variables)
-            self.counters = snapshot.counters
-
     def _restore_replay(self, root: Path | None) -> replay_files.ReplayFiles | None:
         if self.algorithm.replay is None:
             return None
         files = replay_files.ReplayFiles(self.algorithm.replay)
-        files.restore(root, self.settings.num_parallel_environments, self._workers.bytes_from_chief)
+        num_envs, share = self.settings.num_parallel_environments, self._workers.bytes_from_chief
+        files.restore(root, num_envs, share, has_bonus=self.algorithm.bonus is not None)
         return files
 
     def _load(
@@ -223,7 +246,8 @@ class Run:
     def _begin(self, writer: RunWriter) -> None:
         try:
             writer.begin(self.counters, self._bindings.operative_text())
-            self._summarize("running")
+            if not self._is_spent:
+                self._summarize("running")
         except WriteError as error:  # nothing has been trained yet
             raise errors.ConfigError(str(error), "train_eval.root_dir") from error
 

@@ -1,0 +1,54 @@
+"""Gives a new agent its first state: that of its folder's run, of `init_from`, or of the chief."""
+
+import dataclasses
+import json
+
+from tfa_ext import console, errors
+from tfa_ext.run_folder import restoring
+from tfa_ext.run_folder.checkpoints import Checkpoints, Counters
+from tfa_ext.run_folder.history import Difference, History, Setup
+from tfa_ext.run_folder.writer import earlier_run
+from tfa_ext.state import State
+from tfa_ext.training.chief import Workers
+from tfa_ext.training.settings import Settings
+
+
+def restore(
+    variables: State, settings: Settings, setup: Setup, checkpoints: Checkpoints, workers: Workers
+) -> tuple[Counters, History]:
+    """Every worker calls it, and only the chief reads. Returns where the run stands."""
+    counters, history = Counters(), History(setup)
+    if workers.is_chief:
+        counters, history = read(variables, settings, setup, checkpoints)
+    workers.take_chiefs_state(variables)
+    told = json.dumps([dataclasses.asdict(counters), history.setup, history.changes])
+    numbers, earlier, changes = json.loads(workers.bytes_from_chief(told.encode()))
+    return Counters(**numbers), History(Setup(*earlier), changes)
+
+
+def read(
+    variables: State, settings: Settings, setup: Setup, checkpoints: Checkpoints
+) -> tuple[Counters, History]:
+    """Refuses a run that `setup` cannot go on with. It writes nothing."""
+    snapshot = earlier_run(checkpoints)
+    if snapshot is None:
+        start_from_other_run(variables, settings, setup)
+        return Counters(), History(setup)
+    steps, difference = snapshot.counters.env_steps, Difference(snapshot.history.setup, setup)
+    restoring.check_resumable(snapshot, variables, setup.settings)
+    difference.refuse_unused(steps, settings.num_environment_steps)
+    restoring.restore(snapshot, variables, is_same_task=not difference.of_the_task)
+    console.say(f"Resuming from {steps:,} steps.")
+    for line in difference.lines(difference.names):
+        console.warn(f"Notice: {line}")
+    return snapshot.counters, snapshot.history
+
+
+def start_from_other_run(variables: State, settings: Settings, setup: Setup) -> None:
+    if (root := settings.init_from) is None:
+        return
+    source = Checkpoints(root / "checkpoints")
+    if not source.exist():
+        raise errors.refuse("train_eval.init_from", str(root), "the root_dir of an earlier run")
+    restoring.copy_weights(source.latest(), variables, setup.settings)
+    console.say(f"Starting from the weights of {root}.")

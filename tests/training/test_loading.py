@@ -43,6 +43,11 @@ def root(request, tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="module")
+def run(root):
+    return tfa_ext.load(root)
+
+
 def episodes(run, seed, count, greedy):
     """Raw observations and actions, in the environment that `evaluate` has with this seed."""
     env, played = run.make_env(), []
@@ -57,13 +62,13 @@ def episodes(run, seed, count, greedy):
 
 
 @pytest.mark.parametrize("greedy", [True, False])
-def test_act_takes_the_actions_of_evaluate(root, greedy, monkeypatch):
+def test_act_takes_the_actions_of_evaluate(root, run, greedy, monkeypatch):
     taken, step = [], BatchedEnvironment._step
     monkeypatch.setattr(
         BatchedEnvironment, "_step", lambda self, x: taken.append(x[0]) or step(self, x)
     )
     play.replay(root, "best", greedy, 2, 5, None)
-    _, actions = episodes(tfa_ext.load(root), 5, 2, greedy)
+    _, actions = episodes(run, 5, 2, greedy)
     assert list(actions) == taken and (greedy or len(set(actions)) > 1)
 
 
@@ -83,8 +88,7 @@ def test_loading_changes_nothing(root):
         run.act(np.zeros((2, 2)), {})
 
 
-def test_tensorflow_lite_runs_the_signatures_with_the_same_actions(root):
-    run = tfa_ext.load(root)
+def test_tensorflow_lite_runs_the_signatures_with_the_same_actions(root, run):
     observations, actions = episodes(run, 1, 1, greedy=True)
     converted = tf.lite.TFLiteConverter.from_saved_model(str(root / "best_policy")).convert()
     interpreter = tf.lite.Interpreter(model_content=converted)

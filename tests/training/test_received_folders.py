@@ -12,7 +12,7 @@ from commands import TINY_NETWORK
 import tfa_ext
 from tfa_ext.algorithms import ALIASES
 from tfa_ext.cli import evaluate, main, process
-from tfa_ext.configuration import gin_internals, saved
+from tfa_ext.configuration import saved
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.training import build
 
@@ -198,16 +198,24 @@ def test_resuming_keeps_a_presets_place_among_the_sources(run, tmp_path):
         assert [bindings.get(f"RndPpoAgent.{x}") for x in ("gamma", "clip_ratio")] == [0.75, 0.5]
 
 
-def test_the_saved_text_gives_back_what_was_bound():
-    kwargs = {"text": "a  b\n # c = 'd' " * 9, "grid": [[i, -0.5] * 9 for i in range(9)]}
+def saved_text(name, value):
     with run_bindings(ALIASES) as bindings:
-        bindings.record("load_environment.env_kwargs", kwargs)
-        bindings.bind("ActorCriticNetwork.encoder_fn", add, "gin_param")
-        (bound,) = gin_internals.BOUND[
-            bindings.find("ActorCriticNetwork.encoder_fn").key[:2]
-        ].values()
-        bindings.record("ActorCriticNetwork.encoder_fn", bound)
-        text = bindings.operative_text()
-    assert saved.value_of("load_environment.env_kwargs", text) == kwargs
-    assert saved.settings(text)["ActorCriticNetwork.encoder_fn"] == "%PYTHON_OBJECT"
-    assert saved.objects(text)["ActorCriticNetwork.encoder_fn"].startswith(f"{__name__}.add")
+        bindings.bind(name, value, "gin_param")
+        bindings.describe_objects()
+        bindings.record(name, bindings.find(name).value)
+        return bindings.operative_text()
+
+
+def test_the_saved_text_gives_back_what_was_bound():
+    name = "load_environment.env_kwargs"
+    kwargs = {"text": "a  b\n # c = 'd' " * 9, "grid": [[i, -0.5] * 9 for i in range(9)]}
+    assert saved.value_of(name, saved_text(name, kwargs)) == kwargs
+
+
+def test_the_saved_text_tells_python_objects_apart():
+    name = "RndPpoAgent.bonus"
+    bonuses = [tfa_ext.FirstVisitBonus(capacity=size) for size in (64, 64, 32)]
+    texts = [saved_text(name, bonus) for bonus in bonuses]
+    first, equal, other = (saved.objects(text)[name] for text in texts)
+    assert first == equal != other and "FirstVisitBonus" in first
+    assert saved.settings(texts[0])[name] == "%PYTHON_OBJECT"

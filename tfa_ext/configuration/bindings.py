@@ -152,6 +152,12 @@ class Bindings:
         else:
             self._force(dataclasses.replace(off, key=key_of(part), value=None, switch=switch))
 
+    def describe_objects(self) -> None:
+        """For the saved configuration. Call it before the run builds on them, and changes them."""
+        for binding in self.in_force.values():
+            if isinstance(binding.value, values.Verbatim):
+                binding.value.description = saved.describe(binding.value.value)
+
     def record(self, name: str, value: Any) -> None:
         """Puts a value that the run chose for itself into the saved configuration."""
         scope, selector, argument = key_of(name)
@@ -235,7 +241,7 @@ class Bindings:
         for scope, selector, argument in self._aliases:
             gin_internals.USED.get((scope, selector), {}).pop(argument, None)
         objects = {
-            name_of(key): saved.describe(value.value)
+            name_of(key): value.description
             for key, value in _used()
             if isinstance(value, values.Verbatim)
         }

@@ -1,5 +1,6 @@
 """A run's saved configuration, `operative_config.gin`: how it is written, and what it tells."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterable, Mapping
@@ -30,10 +31,12 @@ def write(presets_read: Iterable[str], given_objects: Mapping[str, str]) -> str:
 
 
 def describe(value: Any) -> str:
-    """The full name of an object's class or function."""
-    value = getattr(value, "func", value)  # of a functools.partial
-    owner = value if inspect.isclass(value) or inspect.isroutine(value) else type(value)
-    return f"{getattr(owner, '__module__', '')}.{owner.__qualname__}"
+    """The full name of an object's class or function, and a digest of all that it holds."""
+    from tfa_ext.configuration import digests  # It loads Gymnasium, which a report does not need.
+
+    named = value.func if isinstance(value, functools.partial) else value
+    owner = named if inspect.isclass(named) or inspect.isroutine(named) else type(named)
+    return f"{getattr(owner, '__module__', '')}.{owner.__qualname__} {digests.digest(value)[:8]}"
 
 
 def is_saved(text: str) -> bool:

@@ -18,6 +18,7 @@ class Verbatim:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        self.description = ""
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.value

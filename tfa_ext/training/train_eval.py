@@ -149,6 +149,8 @@ def _build_run(
     earlier = workers.bytes_from_chief(build.earlier_config(given).encode()).decode()
     settings, info = build.complete_settings(bindings, given, earlier)
     _configure(watching, settings)
+    if not settings.dry_run:
+        bindings.describe_objects()
     return Run(settings, info, bindings, chosen, workers)
 
 

@@ -56,6 +56,8 @@ def _is_terminal(stream: TextIO) -> bool:
 
 
 def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"  # a pipe on Windows has a code page
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     stream.write(_CLEAR_LINE + text if _is_terminal(stream) else text)
     stream.flush()
 

@@ -1,6 +1,7 @@
 """Gin files, precedence, and what is refused before training."""
 
 import inspect
+import io
 import re
 
 import gin
@@ -10,7 +11,7 @@ import tensorflow as tf
 from tf_agents.agents.ppo.ppo_agent import PPOAgent
 
 import tfa_ext
-from tfa_ext import algorithms
+from tfa_ext import algorithms, console
 from tfa_ext.algorithms import ALIASES
 from tfa_ext.configuration import files, names, statements, successors
 from tfa_ext.configuration.bindings import run_bindings
@@ -27,7 +28,8 @@ def in_force(files=(), params=(), **flags):
             bindings, build.Sources(files, params, {"dry_run": True, **flags})
         )
         settings, _ = build.complete_settings(bindings, given)
-        bound = {names.name_of(key): repr(each.value) for key, each in bindings.in_force.items()}
+        winners = bindings.table.in_force.items()
+        bound = {names.name_of(key): repr(each.value) for key, each in winners}
         return settings, bound
 
 
@@ -74,6 +76,13 @@ def test_a_line_that_powershell_appended_to_a_comment_is_not_lost(tmp_path):
     (tmp_path / "mine.gin").write_bytes(b"A = 1  # one" + "B = 2".encode("utf-16-le"))
     with pytest.raises(tfa_ext.ConfigError, match="mixes two encodings"):
         files.read_text(tmp_path / "mine.gin")
+
+
+def test_a_name_that_the_console_cannot_show_is_escaped(monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252", newline="")
+    monkeypatch.setattr("sys.stdout", pipe)
+    console.say("runs/é-ε")
+    assert pipe.buffer.getvalue() == b"runs/\xe9-\\u03b5\n"
 
 
 def test_expanding_inlines_the_users_files_and_keeps_presets(tmp_path):

@@ -14,7 +14,7 @@ from tfa_ext.algorithms import ALIASES
 from tfa_ext.cli import evaluate, main, process
 from tfa_ext.configuration import saved
 from tfa_ext.configuration.bindings import run_bindings
-from tfa_ext.training import build
+from tfa_ext.training import build, train_eval
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 CONFIG = "operative_config.gin"
@@ -180,6 +180,16 @@ def test_load_refuses_only_a_setting_that_the_run_never_had(run):
         tfa_ext.load(run, "latest", gin_param=["ReplayBuffer.capacity = 5", "Kfac.damping = 0.1"])
 
 
+def test_init_from_is_refused_beside_a_run_that_did_not_start_from_it(run, original):
+    def refused():
+        sources = build.Sources(overrides={"root_dir": run, "init_from": original})
+        return set(train_eval.rehearse(sources).refusals)
+
+    assert refused() == {"train_eval.init_from"}
+    add(run, f"train_eval.init_from = {str(original)!r}")
+    assert refused() == set()
+
+
 def test_a_copy_outside_the_folder_is_the_users_file(original, tmp_path):
     (tmp_path / "more.gin").write_text("RndPpoAgent.gamma = 0.25")
     shutil.copy(original / CONFIG, tmp_path / CONFIG)
@@ -219,3 +229,4 @@ def test_the_saved_text_tells_python_objects_apart():
     first, equal, other = (saved.objects(text)[name] for text in texts)
     assert first == equal != other and "FirstVisitBonus" in first
     assert saved.settings(texts[0])[name] == "%PYTHON_OBJECT"
+    assert saved.settings(saved_text("A_MACRO", bonuses[0])) == {"A_MACRO": "%PYTHON_OBJECT"}

@@ -1,44 +1,19 @@
-"""A run's gin bindings: where each came from, and which of them is in force."""
+"""A run's gin bindings: reads them from each source, and says where each came from."""
 
 import contextlib
-import dataclasses
 import inspect
-import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfa_ext.configuration import files, gin_internals, names, received, saved, statements, values
 from tfa_ext.configuration.names import Key, key_of, name_of
+from tfa_ext.configuration.precedence import Binding, Source, Table
 from tfa_ext.configuration.statements import Assignment, Import, Include, Statement
 from tfa_ext.errors import ConfigError
 
 _EARLIER = "bound in gin before the run"
-_GIVE_IT_AGAIN = "The run was given a Python object here. Pass it again, in gin_param."
-
-
-class Source(NamedTuple):
-    """One file, all of `gin_param`, or one flag."""
-
-    file: Path | None = None
-    name: str = ""  # where there is no file
-    is_default: bool = False  # then it loses to every other source, whenever it is read
-    is_users: bool = True  # False for what the user did not write, such as a preset
-    is_received: bool = False  # whether it is the saved configuration in a run folder
-
-
-@dataclasses.dataclass(frozen=True)
-class Binding:
-    key: Key
-    value: Any
-    origin: str  # the source and the line, for messages
-    source: Source
-    number: int  # counts the bindings as they are read
-    switch: str | None = None  # the setting that made this binding, by being turned off
-
-    def is_later_than(self, other: "Binding") -> bool:
-        return _rank(self) > _rank(other)
 
 
 class Bindings:
@@ -49,21 +24,18 @@ class Bindings:
         stack: Keeps the code in each run folder that is read hidden from `import`.
 
     Attributes:
-        in_force: The binding that gin has for each key.
-        history: Every binding that was made, those that lost included.
+        table: Every binding, and which of them are in force.
         named_packages: The packages that the user's own gin text imports.
         empty_files: The user's files that hold no statement.
         has_recipe: Whether the user gave a preset or a saved configuration.
     """
 
     def __init__(self, aliases: Mapping[str, str], stack: contextlib.ExitStack) -> None:
-        self.in_force: dict[Key, Binding] = {}
-        self.history: list[Binding] = []
+        self.table = Table(aliases)
         self.named_packages: set[str] = set()
         self.empty_files: list[Path] = []
         self.has_recipe = False
-        self._aliases = {key_of(name): key_of(target) for name, target in aliases.items()}
-        self._stack, self._numbers = stack, itertools.count()
+        self._stack = stack
         self._presets: set[str] = set()
         self._waiting: list[tuple[Assignment, Source, int]] = []  # saved, and unknown to gin so far
         for (scope, selector), bound in list(gin_internals.BOUND.items()):
@@ -71,7 +43,7 @@ class Bindings:
             source = Source(name=_EARLIER, is_users=names.is_ours(selector))
             for argument in list(bound):
                 value = values.from_python(bound.pop(argument))
-                self._add((scope, selector, argument), value, _EARLIER, source)
+                self.table.add((scope, selector, argument), value, _EARLIER, source)
 
     # Sources, in the order in which a run reads them.
 
@@ -86,7 +58,7 @@ class Bindings:
         """Binds any Python object."""
         with blaming(origin):
             key = key_of(name)
-        self._add(key, values.from_python(value), origin, Source(name=origin))
+        self.table.add(key, values.from_python(value), origin, Source(name=origin))
 
     def read_defaults(self, preset: str) -> None:
         """Reads a preset as if it had come first."""
@@ -98,24 +70,25 @@ class Bindings:
         They also stand in for those of any preset that the run has read before, which a release may
         have changed since.
         """
-        replaced = [each for each in self.in_force.values() if self._is_superseded(each, text)]
+        replaced = [
+            each for each in self.table.in_force.values() if self._is_superseded(each, text)
+        ]
         for binding in replaced:
-            self._withdraw(binding.key)
+            self.table.withdraw(binding.key)
         self._presets |= saved.presets(text) or set()
-        left_out = [key for key in map(key_of, not_inherited) if key not in self.in_force]
+        left_out = [key for key in map(key_of, not_inherited) if key not in self.table.in_force]
         self._read_saved(text, Source(path, is_default=True, is_users=False, is_received=True))
         for key in left_out:
-            self._withdraw(key)
+            self.table.withdraw(key)
         for binding in replaced:
-            if kept := self.in_force.get(binding.key):
-                self._put_in_place_of(binding, kept)
+            self.table.give_place_of(binding)
 
     def inherit_switches(self, text: str, switches: Collection[str], origin: str) -> None:
         """Takes these settings from another run, unless the user has set them."""
         for name in switches:
-            value, binding = saved.value_of(name, text), self.in_force.get(key_of(name))
+            value, binding = saved.value_of(name, text), self.table.in_force.get(key_of(name))
             if isinstance(value, bool) and not (binding and binding.source.is_users):
-                self._add(key_of(name), value, origin, Source(name=origin, is_users=False))
+                self.table.add(key_of(name), value, origin, Source(name=origin, is_users=False))
 
     def hide_code(self, folder: Path) -> None:
         """Nothing is imported from `folder` for as long as the bindings last."""
@@ -132,29 +105,9 @@ class Bindings:
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def redirect(self, alias: str, target: str) -> None:
-        """Makes `alias` stand for `target`, and moves what was bound through it."""
-        key, after = key_of(alias), key_of(target)
-        before, self._aliases[key] = self._aliases.get(key, key), after
-        if before != after:
-            self._withdraw(before)
-            for binding in self.history:
-                if self._aliases.get(binding.key, binding.key) in (before, after):
-                    self._enforce(binding)
-
-    def settle_switch(self, switch: str, part: str) -> None:
-        """The later one wins: a part turns its switch on, and the switch drops an earlier part."""
-        off, given = self.in_force.get(key_of(switch)), self.in_force.get(key_of(part))
-        if off is None or values.without_macros(off.value) is not False:
-            return
-        if given and given.is_later_than(off) and values.without_macros(given.value) is not None:
-            self._force(dataclasses.replace(given, key=off.key, value=True))
-        else:
-            self._force(dataclasses.replace(off, key=key_of(part), value=None, switch=switch))
-
     def describe_objects(self) -> None:
         """For the saved configuration. Call it before the run builds on them, and changes them."""
-        for binding in self.in_force.values():
+        for binding in self.table.in_force.values():
             if isinstance(binding.value, values.Verbatim):
                 binding.value.description = saved.describe(binding.value.value)
 
@@ -167,9 +120,9 @@ class Bindings:
 
     def check_macros(self) -> None:
         """Refuses a `%name` or `@name` that nothing defines, which gin would only notice on use."""
-        for binding in self.in_force.values():
+        for binding in self.table.in_force.values():
             with blaming(binding.origin):
-                values.check_defined(binding.value, {saved.PLACEHOLDER: _GIVE_IT_AGAIN})
+                values.check_defined(binding.value)
 
     def check_none_waits(self) -> None:
         """Refuses a saved setting that nothing has defined by now, since the run had it."""
@@ -194,10 +147,7 @@ class Bindings:
     # What is in force.
 
     def find(self, name: str) -> Binding | None:
-        return self.find_key(key_of(name))
-
-    def find_key(self, key: Key) -> Binding | None:
-        return self.in_force.get(self._aliases.get(key, key))
+        return self.table.find(key_of(name))
 
     def get(self, name: str, default: Any = None) -> Any:
         scope, selector, argument = key_of(name)
@@ -213,14 +163,16 @@ class Bindings:
 
     def given(self) -> set[str]:
         """The names that the user has bound, in a preset or otherwise."""
-        return {name_of(key) for key, each in self.in_force.items() if not each.source.is_default}
+        return {
+            name_of(key) for key, each in self.table.in_force.items() if not each.source.is_default
+        }
 
     def usual_name(self, name: str) -> str:
         """How `operative_values` names a setting or a macro, without any scope of a setting."""
         if "." not in name:
             return name
         key = ("", *key_of(name)[1:])
-        return name_of(self._aliases.get(key, key))
+        return name_of(self.table.aliases.get(key, key))
 
     def contradicts(self, name: str, saved_text: str) -> bool:
         """Whether the user has set `name` to something else than a saved configuration has."""
@@ -229,7 +181,7 @@ class Bindings:
             return False
         if saved.presets(saved_text) is not None and self._is_superseded(binding, saved_text):
             return False
-        ours = self.text(name).replace(values.OBJECT, f"%{saved.PLACEHOLDER}")
+        ours = self.text(name).replace(values.OBJECT, values.PLACEHOLDER)
         return ours != repr(saved.value_of(name, saved_text))
 
     def operative_values(self) -> dict[str, str]:
@@ -238,7 +190,7 @@ class Bindings:
 
     def operative_text(self) -> str:
         """The run's saved configuration."""
-        for scope, selector, argument in self._aliases:
+        for scope, selector, argument in self.table.aliases:
             gin_internals.USED.get((scope, selector), {}).pop(argument, None)
         objects = {
             name_of(key): value.description
@@ -277,7 +229,7 @@ class Bindings:
                 with blaming(statement.origin):
                     if isinstance(statement, Assignment):
                         value = values.from_statement(statement.value, skip_unknown=False)
-                        self._add(key_of(statement.name), value, statement.origin, source)
+                        self.table.add(key_of(statement.name), value, statement.origin, source)
                     elif isinstance(statement, Include):
                         self._read_file(statement.name, chain, source.is_default)
                     else:
@@ -294,7 +246,7 @@ class Bindings:
                 with blaming(statement.origin):
                     if isinstance(statement, Assignment):
                         own = source._replace(is_users=statement.name in added)
-                        self._assign_saved(statement, own, next(self._numbers))
+                        self._assign_saved(statement, own, self.table.next_number())
                     elif isinstance(statement, Import):
                         self._import(statement, source, run_import)
                     elif source.is_received:
@@ -318,40 +270,13 @@ class Bindings:
             self._waiting.append((assignment, source, number))
             return
         value = values.from_statement(assignment.value, skip_unknown=True)
-        self._record(Binding(key_of(name), value, assignment.origin, source, number))
+        self.table.add(key_of(name), value, assignment.origin, source, number)
 
     def _is_superseded(self, binding: Binding, saved_text: str) -> bool:
         file, earlier = binding.source.file, saved.presets(saved_text)
         if file is None or not files.is_preset(file):
             return False
         return earlier is None or files.label(file) in earlier
-
-    # Keeping gin's table.
-
-    def _add(self, key: Key, value: Any, origin: str, source: Source) -> None:
-        self._record(Binding(key, value, origin, source, next(self._numbers)))
-
-    def _record(self, binding: Binding) -> None:
-        if binding.key not in self._aliases or binding.value is not None:
-            self.history.append(binding)
-            self._enforce(binding)
-
-    def _enforce(self, binding: Binding) -> None:
-        key = self._aliases.get(binding.key, binding.key)
-        if key not in self.in_force or binding.is_later_than(self.in_force[key]):
-            self._force(dataclasses.replace(binding, key=key))
-
-    def _force(self, binding: Binding) -> None:
-        self.in_force[binding.key] = binding
-        gin_internals.BOUND.setdefault(binding.key[:2], {})[binding.key[2]] = binding.value
-
-    def _put_in_place_of(self, old: Binding, new: Binding) -> None:
-        source = new.source._replace(is_default=old.source.is_default)
-        self._force(dataclasses.replace(new, source=source, number=old.number))
-
-    def _withdraw(self, key: Key) -> None:
-        if self.in_force.pop(key, None):
-            del gin_internals.BOUND[key[:2]][key[2]]
 
 
 @contextlib.contextmanager
@@ -376,10 +301,6 @@ def blaming(origin: str) -> Iterator[None]:
         raise ConfigError(f"{origin}: {error}. Install it, or put it on PYTHONPATH.") from error
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error}") from error
-
-
-def _rank(binding: Binding) -> tuple[bool, int]:
-    return not binding.source.is_default, binding.number
 
 
 def _used() -> list[tuple[Key, Any]]:

@@ -10,7 +10,6 @@ from tfa_ext.configuration import gin_internals, names, statements, values
 from tfa_ext.configuration.statements import Assignment, Macro, Statement
 from tfa_ext.run_folder import migrations
 
-PLACEHOLDER = "PYTHON_OBJECT"
 _PRESETS, _OBJECT, _SECTION = "# Presets:", "# Object:", "# Parameters for "
 _OURS = "tfa_ext."
 _LABEL = "the saved configuration"
@@ -25,7 +24,7 @@ def write(presets_read: Iterable[str], given_objects: Mapping[str, str]) -> str:
     """
     lines = [" ".join([_PRESETS, *sorted(presets_read)])]
     for name, description in given_objects.items():
-        lines += [f"{_OBJECT} {name} is {description}", f"{name} = %{PLACEHOLDER}"]
+        lines += [f"{_OBJECT} {name} is {description}", f"{name} = {values.PLACEHOLDER}"]
     text = gin_internals.operative_text(_others_modules())
     return migrations.FORMAT_LINE + "\n".join([*lines, "", text])
 

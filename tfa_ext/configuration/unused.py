@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from tfa_ext.configuration import gin_internals, names, successors, values
-from tfa_ext.configuration.bindings import Binding, Bindings
 from tfa_ext.configuration.names import Key, key_of, name_of
+from tfa_ext.configuration.precedence import Binding, Table
 from tfa_ext.errors import ConfigError
 
 _Owner = tuple[str, str]  # a macro's name and gin's selector for macros, or '' and a selector
@@ -31,34 +31,34 @@ def declare(why: str, *settings: str) -> None:
 
 
 def find(
-    bindings: Bindings, parts: Mapping[str, Collection[str]], not_yet_called: Collection[str]
+    table: Table, parts: Mapping[str, Collection[str]], not_yet_called: Collection[str]
 ) -> Unused:
     """Call it once everything that the run needs has been built.
 
     Args:
-        bindings: The run's.
+        table: The run's bindings.
         parts: For a setting that chooses a part, the starts of the names that go with that choice.
         not_yet_called: The selectors of configurables that the run is sure to call later.
     """
     used = {
         key: binding
-        for key, binding in bindings.in_force.items()
+        for key, binding in table.in_force.items()
         if _is_used(key) or (not key[0] and key[1] in not_yet_called)
     }
     on_call = _handed_over_uncalled(used.values())
     found = Unused(set(), {})
-    for key, binding in bindings.in_force.items():
+    for key, binding in table.in_force.items():
         name = name_of(key)
         has_effect = key in used or _owner(key) in on_call
         if not binding.source.is_users or (has_effect and not _why_idle(name)):
             continue
         found.names.add(name)
-        choosers = _choosers(binding, bindings, parts)
+        choosers = _choosers(binding, table, parts)
         if not any(_turns_off(chooser, binding) for chooser in choosers):
             found.refusals[name] = _refusal(binding, choosers)
     # A switch may have dropped a part of the user's, which is then no longer in force.
-    for binding in bindings.history:
-        winner = bindings.in_force.get(binding.key)
+    for binding in table.history:
+        winner = table.in_force.get(binding.key)
         if binding.source.is_users and winner and winner.switch:
             found.names.add(name_of(binding.key))
     return found
@@ -95,18 +95,18 @@ def _handed_over_uncalled(used: Iterable[Binding]) -> set[_Owner]:
 
 
 def _choosers(
-    binding: Binding, bindings: Bindings, parts: Mapping[str, Collection[str]]
+    binding: Binding, table: Table, parts: Mapping[str, Collection[str]]
 ) -> list[Binding]:
     """The bindings in force that, with another value, would have given `binding` an effect."""
     name = name_of(binding.key)
     keys = [key_of(setting) for setting, starts in parts.items() if name.startswith(tuple(starts))]
-    for loser in bindings.history:
-        winner = bindings.find_key(loser.key)
+    for loser in table.history:
+        winner = table.find(loser.key)
         if winner is None or winner.value is loser.value:
             continue
         if _owner(binding.key) in _reachable(values.references(loser.value)):
             keys.append(winner.key)
-    return [bindings.in_force[key] for key in dict.fromkeys(keys) if key in bindings.in_force]
+    return [table.in_force[key] for key in dict.fromkeys(keys) if key in table.in_force]
 
 
 def _turns_off(chooser: Binding, binding: Binding) -> bool:
@@ -141,6 +141,9 @@ def _refusal(binding: Binding, choosers: list[Binding]) -> str:
         choice = f"{name_of(chooser.key)} = {values.text(chooser.value)}"
         choice = f"{chooser.switch} = False" if chooser.switch else choice
         sentences.append(f"{choice} comes from {chooser.origin}.")
+    if selector == names.MACRO:
+        fix = f"Remove it, or refer to it as %{name}. A setting is written Name.setting."
+        return " ".join([*sentences, fix])
     owner = gin_internals.REGISTRY[selector]
     if advice := successors.advice(owner.name, argument):
         return " ".join([*sentences, advice])

@@ -1,7 +1,7 @@
 """The values of settings: as gin holds them, and as text."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 from gin import config as gin_config
@@ -10,7 +10,8 @@ from tfa_ext.configuration import gin_internals, names, statements
 from tfa_ext.errors import ConfigError
 
 OBJECT = "<Python object>"
-Reference = gin_config.ConfigurableReference
+PLACEHOLDER = "%PYTHON_OBJECT"  # what a saved configuration has in its place
+Reference: TypeAlias = gin_config.ConfigurableReference
 
 
 class Verbatim:
@@ -22,6 +23,9 @@ class Verbatim:
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.value
+
+    def __repr__(self) -> str:
+        return PLACEHOLDER
 
 
 def from_python(value: Any) -> Any:
@@ -55,19 +59,23 @@ def references(value: Any) -> Iterator[Reference]:
     return (x for x in statements.parts(value) if isinstance(x, Reference))
 
 
-def check_defined(value: Any, fixes: Mapping[str, str], within: tuple[str, ...] = ()) -> None:
-    """Refuses an unknown `@name` or `%name`. `fixes` has the advice for particular macros."""
+def check_defined(value: Any, within: tuple[str, ...] = ()) -> None:
+    """Refuses an unknown `@name` or `%name`. `within` are the macros that led here."""
     for name in gin_internals.unknown_references(value):
         raise ConfigError(f"@{name} is not defined. Import or define it first.")
     for name, selector in (reference.config_key for reference in references(value)):
         if selector != names.MACRO:
             continue
         macro = gin_internals.BOUND.get((name, selector), {})
+        if f"%{name}" == PLACEHOLDER:
+            raise ConfigError(
+                "The run was given a Python object here. Pass it again, in gin_param."
+            )
         if "value" not in macro:
-            raise ConfigError(f"%{name} is not defined. {fixes.get(name, f'Add `{name} = ...`.')}")
+            raise ConfigError(f"%{name} is not defined. Add `{name} = ...`.")
         if name in within:
             raise ConfigError(f"%{name} is defined by itself. Give it a value.")
-        check_defined(macro["value"], fixes, (*within, name))
+        check_defined(macro["value"], (*within, name))
 
 
 def without_macros(value: Any) -> Any:

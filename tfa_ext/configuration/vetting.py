@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tfa_ext.configuration import names, received, statements, values
-from tfa_ext.configuration.bindings import Binding, Bindings, blaming
+from tfa_ext.configuration.bindings import Bindings, blaming
+from tfa_ext.configuration.precedence import Binding
 from tfa_ext.errors import ConfigError
 
 _OF_GIN = ("gin.constant", "gin.macro", "gin.singleton")
@@ -12,7 +13,7 @@ _OF_GIN = ("gin.constant", "gin.macro", "gin.singleton")
 
 def check(bindings: Bindings) -> None:
     """Call it before gin hands any of them over, since it calls each `@name()` as it does."""
-    for binding in bindings.in_force.values():
+    for binding in bindings.table.in_force.values():
         if binding.source.is_received and binding.source.file is not None:
             with blaming(binding.origin):
                 _check(binding, binding.source.file.parent, bindings.named_packages)

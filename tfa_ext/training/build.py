@@ -12,7 +12,7 @@ import tf_keras
 
 from tfa_ext import algorithms, console, errors
 from tfa_ext.agents.algorithm import Algorithm
-from tfa_ext.configuration import files, received, successors, unused, vetting
+from tfa_ext.configuration import files, received, saved, successors, unused, vetting
 from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments import definition, ids
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment
@@ -56,7 +56,7 @@ def read_sources(bindings: Bindings, sources: Sources, stored: Path | None = Non
                 bindings.bind("train_eval.algorithm", name, "the class of train_eval.agent")
     for name, flag in algorithms.TABLE[Settings().algorithm].flags.items():
         if flag.stands_for:
-            bindings.redirect(f"train_eval.{name}", flag.stands_for)
+            bindings.table.redirect(f"train_eval.{name}", flag.stands_for)
     given = Settings()
     for root in (given.root_dir, given.init_from):
         if root and received.is_run_folder(root):
@@ -72,6 +72,8 @@ def _bind_sources(bindings: Bindings, sources: Sources) -> None:
             bindings.bind(name, value, "gin_param")
     else:
         for text in sources.gin_params:
+            if not isinstance(text, str):
+                raise errors.refuse("gin_param", text, "text, a list of texts, or one dict")
             bindings.read_text(text.strip(), f"gin_param `{text}`")
     wanted, bound = sources.overrides.get("algorithm"), bindings.get("train_eval.algorithm")
     if wanted and bound and wanted != bound:
@@ -135,7 +137,7 @@ def settle(bindings: Bindings, settings: Settings) -> None:
     """The last step before the agent is built, once every source has been read."""
     bindings.check_none_waits()
     for switch, part in algorithms.TABLE[settings.algorithm].switches.items():
-        bindings.settle_switch(switch, part)
+        bindings.table.settle_switch(switch, part)
 
 
 def look_at_environment(bindings: Bindings, settings: Settings) -> EnvironmentInfo:
@@ -155,13 +157,17 @@ def find_unused(bindings: Bindings, settings: Settings) -> unused.Unused:
         unused.declare(why, name)
     entry = algorithms.TABLE[settings.algorithm]
     with successors.for_agent(entry.agent_name):
-        return unused.find(bindings, entry.parts, ["tfa_ext.load_environment"])
+        return unused.find(bindings.table, entry.parts, ["tfa_ext.load_environment"])
 
 
 def _inherit(bindings: Bindings, given: Settings, text: str) -> Settings:
     if isinstance(given.env_name, str) and ":" in given.env_name:
         ids.resolve(given.env_name)  # the user has named this module, so the folder need not
     path = given.root_dir / received.CONFIG
+    first = saved.value_of("train_eval.init_from", text)
+    if given.init_from and (first is None or _is_elsewhere(first, given.init_from)):
+        why = f"{given.root_dir} already holds a run, which did not start from there"
+        unused.declare(why, "train_eval.init_from")
     bindings.inherit(text, path, _OF_THE_MACHINE)
     _check(bindings)
     console.say(f"The run keeps the values in {path}, except those that the command sets.")
@@ -193,10 +199,15 @@ def _stay_beside_saved_config(bindings: Bindings) -> None:
     binding, named = bindings.find("train_eval.root_dir"), bindings.get("train_eval.root_dir")
     if binding and binding.source.is_received and (path := binding.source.file):
         bindings.bind("train_eval.root_dir", str(path.parent), f"the place of {path}")
-        if os.path.realpath(os.path.expanduser(str(named))) != str(path.parent):
+        if _is_elsewhere(named, path.parent):
             console.warn(
                 f"Notice: the run is in {path.parent}, beside its gin file, not in {named}."
             )
+
+
+def _is_elsewhere(name: object, folder: Path) -> bool:
+    """Whether a saved value is the name of another folder. A Python object's is not known."""
+    return isinstance(name, str) and Path(os.path.expanduser(name)).resolve() != folder.resolve()
 
 
 def _read_defaults(bindings: Bindings, entry: algorithms.Entry, info: EnvironmentInfo) -> None:

@@ -16,7 +16,7 @@ from tfa_ext.configuration import saved
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.training import build, train_eval
 
-pytestmark = pytest.mark.usefixtures("_without_xla")
+pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
 CONFIG = "operative_config.gin"
 MARKS = "open(__file__ + '.ran', 'w').close()\n"
 PROJECT = """
@@ -38,7 +38,7 @@ gymnasium.register("Pole{n}-v0", Pole{n}, max_episode_steps=20)
 
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
+def original(tmp_path_factory, _without_xla, _without_exports):
     root = tmp_path_factory.mktemp("runs") / "original"
     tfa_ext.train_eval(
         root,
@@ -108,7 +108,7 @@ def test_nothing_in_the_configuration_runs_code(run, way):
             "may not call @suite_gym.load",
         ),
         ("ActorCriticNetwork.activation = {'class_name': 'f', 'module': 'os'}", "Keras to import"),
-        ("from __gin__ import dynamic_registration", "dynamic registration"),
+        ("from __gin__ import dynamic_registration\nimport os\nA = @os.getcwd()", "not defined"),
     ]:
         (run / CONFIG).write_text(f"{text}\n{line}\n")
         with pytest.raises(tfa_ext.ConfigError, match=f"{CONFIG}, line .*{message}"):

@@ -97,12 +97,11 @@ def check_import(name: str, folder: Path) -> None:
 
 
 def may_define_settings(module: str) -> bool:
-    """Python's own modules define none, and ours are loaded anyway, so neither is imported."""
-    if module.startswith("__gin__."):
-        raise ConfigError(
-            "A run folder may not use dynamic registration, with which it could call any function."
-        )
-    return not _is_of_python(module) and module.partition(".")[0] != "tfa_ext"
+    """Python's own modules define none, and ours are loaded anyway, so neither is imported.
+
+    Nor is gin's dynamic registration turned on, under which any function could be named.
+    """
+    return not _is_of_python(module) and module.partition(".")[0] not in ("__gin__", "tfa_ext")
 
 
 def check_wrapper(name: str, folder: Path, named: Collection[str]) -> None:

@@ -43,7 +43,11 @@ def test_bad_flags(algorithm, argument, message):
 
 def test_the_2019_command_trains_without_noise(tmp_path):
     run = Command(
-        tmp_path / "run", "--logtostderr", "--num_epochs=2", "--num-timesteps=2048", cold=True
+        tmp_path / "run",
+        "--logtostderr",
+        "--num_eval_episodes=1",
+        "--num-timesteps=2048",
+        cold=True,
     )
     lines = run.finish(0).splitlines()
     ours = ("tfa-ext", "Notice", "Defaults", "Device", "RndPpo", "Memory plan", "  ", "Environment")

@@ -195,6 +195,8 @@ def test_every_preset_builds_and_uses_all_it_binds(preset):
     """Its own lines are given again as the user's, whose settings must be used."""
     own = statements.parse(files.read_text(files.PRESETS / preset), preset)
     again = [each.text for each in own if isinstance(each, statements.Assignment)]
+    if preset == "efficientzero/v2_100k.gin":  # paper_100k.gin builds its slow networks
+        again.append("WorldModel.residual_channels = None")
     pictures = {"env_name": "fault_envs:Pictures-v0"} if preset in NEED_PICTURES else {}
     rehearsal = train_eval.rehearse(build.Sources([preset], again, pictures))
     assert rehearsal.unused == set()

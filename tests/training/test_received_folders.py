@@ -14,7 +14,7 @@ from tfa_ext.algorithms import ALIASES
 from tfa_ext.cli import evaluate, main, process
 from tfa_ext.configuration import saved
 from tfa_ext.configuration.bindings import run_bindings
-from tfa_ext.training import build, train_eval
+from tfa_ext.training import build, load, train_eval
 
 pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
 CONFIG = "operative_config.gin"
@@ -188,6 +188,24 @@ def test_init_from_is_refused_beside_a_run_that_did_not_start_from_it(run, origi
     assert refused() == {"train_eval.init_from"}
     add(run, f"train_eval.init_from = {str(original)!r}")
     assert refused() == set()
+
+
+def test_a_run_saved_under_dynamic_registration_opens(run):
+    files = {
+        "train_eval": "settings.Settings",
+        "Adam": "first_order.adam",
+        "RndPpoAgent": "rnd_ppo.RndPpoAgent",
+        "ActorCriticNetwork": "actor_critic.ActorCriticNetwork",
+    }
+    lines = ["# Presets:", "from __gin__ import dynamic_registration"]
+    lines += ["from tfa_ext.compute import first_order", "first_order.adam.epsilon = 0.25"]
+    for name, text in saved.settings((run / CONFIG).read_text()).items():
+        owner, argument = name.split(".")
+        if name != "Adam.epsilon":
+            lines.append(f"{files.get(owner, owner)}.{argument} = {text}")
+    (run / CONFIG).write_text("\n".join(lines))
+    with load.restored(run, "latest"):
+        assert gin.query_parameter("tfa_ext.Adam.epsilon") == 0.25
 
 
 def test_a_copy_outside_the_folder_is_the_users_file(original, tmp_path):

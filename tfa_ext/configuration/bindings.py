@@ -181,7 +181,7 @@ class Bindings:
             return False
         if saved.presets(saved_text) is not None and self._is_superseded(binding, saved_text):
             return False
-        ours = self.text(name).replace(values.OBJECT, values.PLACEHOLDER)
+        ours = self.text(name).replace(values.OBJECT, f"%{saved.PLACEHOLDER}")
         return ours != repr(saved.value_of(name, saved_text))
 
     def operative_values(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from tfa_ext.configuration import gin_internals, names, statements, values
 from tfa_ext.configuration.statements import Assignment, Macro, Statement
 from tfa_ext.run_folder import migrations
 
+PLACEHOLDER = values.PLACEHOLDER
 _PRESETS, _OBJECT, _SECTION = "# Presets:", "# Object:", "# Parameters for "
 _OURS = "tfa_ext."
 _LABEL = "the saved configuration"
@@ -24,7 +25,7 @@ def write(presets_read: Iterable[str], given_objects: Mapping[str, str]) -> str:
     """
     lines = [" ".join([_PRESETS, *sorted(presets_read)])]
     for name, description in given_objects.items():
-        lines += [f"{_OBJECT} {name} is {description}", f"{name} = {values.PLACEHOLDER}"]
+        lines += [f"{_OBJECT} {name} is {description}", f"{name} = %{PLACEHOLDER}"]
     text = gin_internals.operative_text(_others_modules())
     return migrations.FORMAT_LINE + "\n".join([*lines, "", text])
 
@@ -116,6 +117,3 @@ def _others_modules() -> set[str]:
     modules = {getattr(each, "__module__", "") for each in theirs}
     known = {name for name in modules if getattr(sys.modules.get(name), "__spec__", None)}
     return {name for name in known if name.split(".")[0] not in ("__main__", "gin")}
-
-
-switches = settings

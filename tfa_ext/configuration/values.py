@@ -10,7 +10,7 @@ from tfa_ext.configuration import gin_internals, names, statements
 from tfa_ext.errors import ConfigError
 
 OBJECT = "<Python object>"
-PLACEHOLDER = "%PYTHON_OBJECT"  # what a saved configuration has in its place
+PLACEHOLDER = "PYTHON_OBJECT"  # the macro that a saved configuration has in its place
 Reference: TypeAlias = gin_config.ConfigurableReference
 
 
@@ -25,7 +25,7 @@ class Verbatim:
         return self.value
 
     def __repr__(self) -> str:
-        return PLACEHOLDER
+        return f"%{PLACEHOLDER}"
 
 
 def from_python(value: Any) -> Any:
@@ -67,7 +67,7 @@ def check_defined(value: Any, within: tuple[str, ...] = ()) -> None:
         if selector != names.MACRO:
             continue
         macro = gin_internals.BOUND.get((name, selector), {})
-        if f"%{name}" == PLACEHOLDER:
+        if name == PLACEHOLDER:
             raise ConfigError(
                 "The run was given a Python object here. Pass it again, in gin_param."
             )

@@ -13,8 +13,7 @@ from tfa_ext import console
 from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.environments.batched import Viewer
 from tfa_ext.environments.loading import load_viewer
-from tfa_ext.reporting import run_files
-from tfa_ext.reporting.intervals import mean_interval
+from tfa_ext.reporting import intervals, run_files
 from tfa_ext.reporting.routes import Routes
 from tfa_ext.reporting.video import Video
 from tfa_ext.run_folder import atomic
@@ -63,8 +62,8 @@ def replay(
                 console.say(
                     f"  episode {number}: {episode.raw_return:,.6g} in {episode.length:,} steps"
                 )
-        mean, half_width = mean_interval(returns)
-        interval = f" +/- {half_width:,.3g} (95% interval of the mean)" if num_episodes > 1 else ""
+        mean, low, high = intervals.mean(returns)
+        interval = "" if low is None else f" (95% interval {low:,.4g} to {high:,.4g})"
         console.say(f"Mean return {mean:,.6g}{interval}")
         if routes.rooms:
             console.say(f"Rooms visited: {', '.join(map(str, routes.rooms))}")

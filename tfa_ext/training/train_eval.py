@@ -17,9 +17,9 @@ from tfa_ext.reporting import progress, run_files
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.watch import Watching, watch
 from tfa_ext.training import build, hardware
+from tfa_ext.training.callbacks import Callback
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.cluster import find_cluster
-from tfa_ext.training.loop import Callback
 from tfa_ext.training.run import Run
 from tfa_ext.training.settings import Settings
 

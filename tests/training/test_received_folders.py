@@ -14,7 +14,7 @@ from tfa_ext.algorithms import ALIASES
 from tfa_ext.cli import evaluate, main, process
 from tfa_ext.configuration import saved
 from tfa_ext.configuration.bindings import run_bindings
-from tfa_ext.training import build, load, train_eval
+from tfa_ext.training import build, load
 
 pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
 CONFIG = "operative_config.gin"
@@ -153,6 +153,11 @@ def test_evaluate_imports_a_module_of_the_users_project_once_it_is_named(run, mo
     with pytest.raises(SystemExit, match="^0$"):
         main([*command, "--gin_param=import shared.poles"])
     assert "Pole1-v0" in capsys.readouterr().out and "this" not in sys.modules
+    stored = (run / "evaluation.json").read_text()
+    with pytest.raises(SystemExit, match="^0$"):
+        main([*command, "--gin_param=load_environment.max_episode_steps = 3"])
+    assert "in 3 steps" in capsys.readouterr().out
+    assert (run / "evaluation.json").read_text() == stored
 
 
 def test_the_users_own_module_is_imported_and_gets_its_saved_settings(run, tmp_path):
@@ -180,14 +185,9 @@ def test_load_refuses_only_a_setting_that_the_run_never_had(run):
         tfa_ext.load(run, "latest", gin_param=["ReplayBuffer.capacity = 5", "Kfac.damping = 0.1"])
 
 
-def test_init_from_is_refused_beside_a_run_that_did_not_start_from_it(run, original):
-    def refused():
-        sources = build.Sources(overrides={"root_dir": run, "init_from": original})
-        return set(train_eval.rehearse(sources).refusals)
-
-    assert refused() == {"train_eval.init_from"}
-    add(run, f"train_eval.init_from = {str(original)!r}")
-    assert refused() == set()
+def test_load_refuses_weights_that_do_not_fit(run):
+    with pytest.raises(tfa_ext.ConfigError, match="does not fit"):
+        tfa_ext.load(run, "latest", gin_param="ActorCriticNetwork.shared = False")
 
 
 def test_a_run_saved_under_dynamic_registration_opens(run):

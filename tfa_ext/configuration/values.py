@@ -56,7 +56,7 @@ def from_statement(value: Any, *, skip_unknown: bool) -> Any:
 
 def references(value: Any) -> Iterator[Reference]:
     """Every `@name` and `%name` in a value."""
-    return (x for x in statements.parts(value) if isinstance(x, Reference))
+    return (x for x in statements.parts(value) if _is_reference(x))
 
 
 def check_defined(value: Any, within: tuple[str, ...] = ()) -> None:
@@ -80,7 +80,7 @@ def check_defined(value: Any, within: tuple[str, ...] = ()) -> None:
 
 def without_macros(value: Any) -> Any:
     def expand(leaf: Any) -> Any:
-        is_macro = isinstance(leaf, Reference) and leaf.config_key[1] == names.MACRO
+        is_macro = _is_reference(leaf) and leaf.config_key[1] == names.MACRO
         return without_macros(gin_internals.BOUND[leaf.config_key]["value"]) if is_macro else leaf
 
     return statements.map_leaves(expand, value)
@@ -90,3 +90,7 @@ def text(value: Any) -> str:
     """The same in every process."""
     value = without_macros(value)
     return OBJECT if isinstance(value, Verbatim) else repr(value)
+
+
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, gin_config.ConfigurableReference)

@@ -12,7 +12,7 @@ import tf_keras
 
 from tfa_ext import algorithms, console, errors
 from tfa_ext.agents.algorithm import Algorithm
-from tfa_ext.configuration import files, received, saved, successors, unused, vetting
+from tfa_ext.configuration import files, received, successors, unused, vetting
 from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments import definition, ids
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment
@@ -164,10 +164,6 @@ def _inherit(bindings: Bindings, given: Settings, text: str) -> Settings:
     if isinstance(given.env_name, str) and ":" in given.env_name:
         ids.resolve(given.env_name)  # the user has named this module, so the folder need not
     path = given.root_dir / received.CONFIG
-    first = saved.value_of("train_eval.init_from", text)
-    if given.init_from and (first is None or _is_elsewhere(first, given.init_from)):
-        why = f"{given.root_dir} already holds a run, which did not start from there"
-        unused.declare(why, "train_eval.init_from")
     bindings.inherit(text, path, _OF_THE_MACHINE)
     _check(bindings)
     console.say(f"The run keeps the values in {path}, except those that the command sets.")
@@ -199,15 +195,10 @@ def _stay_beside_saved_config(bindings: Bindings) -> None:
     binding, named = bindings.find("train_eval.root_dir"), bindings.get("train_eval.root_dir")
     if binding and binding.source.is_received and (path := binding.source.file):
         bindings.bind("train_eval.root_dir", str(path.parent), f"the place of {path}")
-        if _is_elsewhere(named, path.parent):
+        if Path(os.path.expanduser(str(named))).resolve() != path.parent:
             console.warn(
                 f"Notice: the run is in {path.parent}, beside its gin file, not in {named}."
             )
-
-
-def _is_elsewhere(name: object, folder: Path) -> bool:
-    """Whether a saved value is the name of another folder. A Python object's is not known."""
-    return isinstance(name, str) and Path(os.path.expanduser(name)).resolve() != folder.resolve()
 
 
 def _read_defaults(bindings: Bindings, entry: algorithms.Entry, info: EnvironmentInfo) -> None:

@@ -14,8 +14,8 @@ from tf_agents.agents.tf_agent import TFAgent
 from tfa_ext import compat, console, errors
 from tfa_ext.agents.algorithm import Algorithm, Mode
 from tfa_ext.algorithms import ALIASES
-from tfa_ext.configuration import files, gin_internals, received, saved, unused
-from tfa_ext.configuration.bindings import run_bindings
+from tfa_ext.configuration import files, gin_internals, names, received, saved, unused
+from tfa_ext.configuration.bindings import Bindings, run_bindings
 from tfa_ext.environments import source
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.environments.spaces import fields, stacking
@@ -35,6 +35,7 @@ class Restored(NamedTuple):
     info: EnvironmentInfo
     policy: str  # 'best' or 'latest'
     env_steps: int
+    changed: list[str]  # the settings to which `gin_param` gives another value than the run had
 
 
 @contextlib.contextmanager
@@ -63,7 +64,17 @@ def restored(root: Path, policy: str, gin_param: GinParam = ()) -> Iterator[Rest
         unused.refuse(why for name, why in refusals.items() if name not in had)
         restoring.check_resumable(snapshot, algorithm.state_variables(), {})
         restoring.restore(snapshot, algorithm.state_variables())
-        yield Restored(algorithm, settings, info, policy, snapshot.counters.env_steps)
+        changed = _changed(bindings, had)
+        yield Restored(algorithm, settings, info, policy, snapshot.counters.env_steps, changed)
+
+
+def _changed(bindings: Bindings, had: Mapping[str, str]) -> list[str]:
+    given = {
+        names.name_of(key): repr(binding.value)
+        for key, binding in bindings.table.in_force.items()
+        if binding.source.is_users and binding.origin.startswith("gin_param")
+    }
+    return sorted(name for name, text in given.items() if had.get(name) != text)
 
 
 def load(

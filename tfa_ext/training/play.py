@@ -38,7 +38,7 @@ def replay(
     with watch(), contextlib.ExitStack() as stack:
         with phases.phase("start-up"):
             run = stack.enter_context(restored(root, which, gin_param))
-            algorithm, settings, info, which, steps = run
+            algorithm, settings, info, which, steps, changed = run
             viewer = stack.enter_context(load_viewer(settings.env_name, seed))
             greedy = settings.eval_greedy if greedy is None else greedy
             policy = algorithm.policy("greedy" if greedy else "sample")
@@ -69,6 +69,9 @@ def replay(
             console.say(f"Rooms visited: {', '.join(map(str, routes.rooms))}")
         if video:
             console.say(f"The first episode is in {video}.")
+        if changed:  # a report would show it as the run's own
+            console.say(f"The result is not stored, since the run had another {changed[0]}.")
+            return
         result = {"policy": which, "greedy": greedy, "env_steps": steps, "returns": returns}
         _store(root, result | {"rooms": routes.rooms}, routes.picture())
 

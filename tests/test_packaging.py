@@ -11,6 +11,8 @@ import pytest
 from commands import TESTS
 from packaging.requirements import Requirement
 
+from tfa_ext.cli import doctor_versions
+
 ROOT = TESTS.parent
 
 
@@ -40,6 +42,13 @@ def test_every_install_line_of_the_readme_is_checked():
     readme, lines = (ROOT / "README.md").read_text(encoding="utf-8"), installs.install_lines()
     assert [line.split()[0] for line in lines] == ["uv", "pip"]
     assert readme.count("pip install") == len(lines) + readme.count("pip install uv\n")
+
+
+def test_the_doctor_checks_an_extra_only_if_it_is_installed(monkeypatch):
+    required = ["optuna<1; extra == 'sweep'", "absent>=1; extra == 'report'"]
+    monkeypatch.setattr(doctor_versions, "_declared", lambda: required)
+    fixes = [each.fix for each in doctor_versions.check_packages() if each.fix]
+    assert fixes == ["pip install 'optuna<1'"]
 
 
 def test_run_py_installs_cuda_only_beside_a_driver(monkeypatch):

@@ -11,6 +11,7 @@ from packaging.version import Version
 
 _OLDEST_PYTHON, _NEWEST_PYTHON = (3, 10), (3, 13)
 _TENSORFLOW_BUILDS = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-rocm")
+_EXTRAS = ("report", "sweep", "envpool")
 # These hold even in a source tree that was never installed, and so has no metadata.
 _ESSENTIALS = ("tensorflow", "tf-agents==0.19.0", "numpy<2.4", "gin-config", "gymnasium", "ale-py")
 
@@ -32,7 +33,7 @@ def check_python() -> Iterator[Finding]:
 
 
 def check_packages() -> Iterator[Finding]:
-    """Checks each package that tfa_ext needs."""
+    """Checks each package that tfa_ext needs, and those of its extras that are installed."""
     for name, requirement in _requirements().items():
         version = _installed(name)
         wanted = f"{name}{requirement.specifier}"
@@ -49,7 +50,11 @@ def _requirements() -> dict[str, Requirement]:
     combined: dict[str, Requirement] = {}
     for text in (*_ESSENTIALS, *_to_match_tensorflow(), *_declared()):
         requirement = Requirement(text)
-        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+        marker, extras = (
+            requirement.marker,
+            ["", *(_EXTRAS if _installed(requirement.name) else ())],
+        )
+        if marker is None or any(marker.evaluate({"extra": extra}) for extra in extras):
             name = requirement.name.lower().replace("_", "-")
             combined.setdefault(name, Requirement(name)).specifier &= requirement.specifier
     return combined

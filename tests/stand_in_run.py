@@ -2,7 +2,7 @@
 
 Its return climbs to `Adam.learning_rate` × 100,000 + its seed, and 1,000 less on Acrobot.
 `RndPpoAgent.gamma` chooses a fault. With STAND_IN_GATE set, a run with seed 2 waits halfway until
-that file exists. With STAND_IN_DISK_FULL set, it fails there.
+that file exists. With STAND_IN_DISK_FULL set, it fails there. STAND_IN_CODE is its task's code.
 """
 
 import json
@@ -38,6 +38,8 @@ def write_run(root, settings, scores, status="finished", key="eval_return"):
         **dict.fromkeys(("wall_secs", "peak_rss_bytes", "planned_peak_bytes"), 1),
         **dict.fromkeys(("eval_return", "best_eval_return")),
         "status": status,
+        "task": {"code": os.environ.get("STAND_IN_CODE")},
+        "versions": {"python": "3.11.0"},
         "env_steps": 100 * len(scores),
     }
     for name, text in {

@@ -23,7 +23,7 @@ def test_montezuma_gets_scores_rooms_a_video_and_a_page(tmp_path):
         num_environment_steps=16,
         num_eval_episodes=1,
         max_eval_episode_steps=30,
-        gin_param=["RndBonus.warm_up_steps = 16", "Preprocessing.size = (42, 42)"],
+        gin_param="Preprocessing.size = (42, 42)",
     )
     assert b"Preprocessing.size" in (root / events.SETTINGS_FILE).read_bytes()
     flags = [f"--root_dir={root}", "--num_eval_episodes=2", f"--video={tmp_path / 'a.mp4'}"]

@@ -16,6 +16,7 @@ from test_comparisons import table
 
 import tfa_ext
 from tfa_ext.cli import main, process, sweep_checks
+from tfa_ext.configuration import files
 from tfa_ext.reporting import run_files
 from tfa_ext.sweeps import objective, pool, space
 from tfa_ext.sweeps.trials import Sweep
@@ -140,7 +141,27 @@ def test_an_edited_include_reaches_no_trial(tmp_path, sweep, monkeypatch):
     sweep(*flags)
 
 
-@pytest.mark.parametrize("vary", [[RATES], ["--vary=Adam.learning_rate=log(1, 9)", "--trials=3"]])
+def test_an_edited_preset_reaches_no_trial(tmp_path, sweep, monkeypatch):
+    presets = shutil.copytree(files.PRESETS, tmp_path / "presets")
+    monkeypatch.setattr(files, "PRESETS", presets)
+    flags = ("--vary=Adam.learning_rate=log(1, 9)", "--nouse_rnd", "--seeds=1")
+    sweep(*flags, "--trials=1", rehearses=True)
+    with open(presets / "rnd/discrete.gin", "a") as preset:
+        preset.write("RndPpoAgent.clip_ratio = 0.7\n")
+    output = sweep(*flags, "--trials=2", rehearses=True)
+    assert output.count("the sweep keeps") == 1
+    assert "RndPpoAgent.clip_ratio = 0.2\n" in (sweep.root / "best.gin").read_text()
+
+
+def test_runs_on_an_edited_environment_are_not_ranked_with_the_others(sweep, monkeypatch):
+    flags = ("--vary=Adam.learning_rate=log(1, 9999)", "--seeds=1")
+    monkeypatch.setenv("STAND_IN_CODE", "#1")
+    sweep(*flags, "--trials=1")
+    monkeypatch.setenv("STAND_IN_CODE", "#2")
+    assert "The code of CartPole-v1 has changed" in sweep(*flags, "--trials=2", status=1)
+
+
+@pytest.mark.parametrize("vary", [[RATES], ["--vary=Adam.learning_rate=log(1, 9)", "--trials=2"]])
 def test_repeating_the_command_finishes_the_trials_that_failed(sweep, monkeypatch, vary):
     monkeypatch.setenv("STAND_IN_DISK_FULL", "1")
     failed = ranking(sweep(*vary, "--seeds=1,2", "--jobs=1", status=1))

@@ -69,7 +69,7 @@ def main(arguments: Sequence[str]) -> int:
     plan = _plan(names, flags, given)
     num_trials = _count_trials(plan, given["trials"])
     jobs = None if given["jobs"] is None else errors.check_int("--jobs", given["jobs"])
-    import_extra("optuna", "optuna")
+    import_extra("optuna", '"optuna>=5,<5.1"')
 
     console.say("Checking the sweep's settings. Loading TensorFlow...")
     findings = sweep_checks.rehearse(plan, aloud=bool(given["dry_run"]))
@@ -108,7 +108,7 @@ def _sweep(
         held = study.Study(plan, root, given["storage"], given["study"] or "sweep", num_trials)
         try:
             with Pool(*share) as pool:
-                trials.Sweep(plan, root, held, pool, bool(given["prune"])).run()
+                trials.Sweep(root, held, pool, bool(given["prune"])).run()
         except StopRequested as stop:
             console.warn(f"Stopped: {stop}. The same command resumes the sweep.")
             return 128 + status.counts_as(stop.signal_number)
@@ -116,7 +116,7 @@ def _sweep(
         console.say(f"\n{ranking.table(outcomes, plan.environments)}\n")
         if not outcomes or outcomes[0].score is None:
             raise errors.TrainingError("No trial has finished, so there are no best settings.")
-        best = plan.gin_text(outcomes[0].values, plan.environments)
+        best = held.plan.gin_text(outcomes[0].values, plan.environments)
         (root / _BEST).write_text(best, encoding="utf-8")
     console.say(f"The best settings are in {root / _BEST}. To compare all the runs:")
     console.say(f"  tfa-ext report {shlex.quote(str(root))} --output=report.pdf")

@@ -14,8 +14,9 @@ from tfa_ext.cli import process
 from tfa_ext.configuration.bindings import run_bindings
 from tfa_ext.configuration.statements import Assignment
 from tfa_ext.errors import ConfigError
+from tfa_ext.reporting.run_settings import NOT_COMPARED
 from tfa_ext.supervision.process.supervisor import run_supervised
-from tfa_ext.sweeps.plan import ALGORITHM, Idle, Plan, Values, algorithm_of
+from tfa_ext.sweeps.plan import ALGORITHM, Kind, Plan, Values, algorithm_of, idle_in_all
 
 if TYPE_CHECKING:
     from tfa_ext.training.build import Sources
@@ -68,29 +69,26 @@ def _findings(plan: Plan) -> Findings:
         raise ConfigError("A sweep takes environments by id. Give --env_name=module:Id.")
     plan = dataclasses.replace(plan, environments=plan.environments or [given.env_name])
 
-    idle, refusals, peak = [], {}, 0
+    kinds, refusals, peak = [], {}, 0
     for algorithm, names in known_as.items():
         for environment in plan.environments:
             built = _build_each_kind(plan, algorithm, environment)
             peak = max(peak, min(each.planned_peak_bytes for _, each in built))
             for values, each in built:
-                unused = frozenset(name for name in names if names[name] in each.unused)
-                idle.append(Idle(values, environment, unused))
-                refusals |= {
-                    x: each.refusals[names[x]] for x in unused if names[x] in each.refusals
-                }
+                idle = frozenset(name for name in names if names[name] in each.unused)
+                kinds.append(Kind(values, environment, idle, _defaults(each, names.values())))
+                refusals |= {x: each.refusals[names[x]] for x in idle if names[x] in each.refusals}
     refusals |= {
         name: f"These runs never use {name}, so varying it would change nothing."
         for name in plan.space
     }
-    never_used = frozenset.intersection(*(each.names for each in idle))
     return Findings(
-        dataclasses.replace(plan, idle=idle, varied=_varied(plan, idle)),
+        dataclasses.replace(plan, kinds=kinds, varied=_varied(plan, kinds)),
         peak,
         given.memory_limit_gb,
         given.num_threads,
         bound,
-        sorted({refusals[name] for name in never_used & refusals.keys()}),
+        sorted({refusals[name] for name in idle_in_all(kinds) & refusals.keys()}),
     )
 
 
@@ -148,12 +146,19 @@ def _refuse_flags_that_are_varied(plan: Plan, algorithm: str, known_as: Mapping[
             raise ConfigError(f"{name} is varied, so --{flag} would have no effect. Remove one.")
 
 
-def _varied(plan: Plan, idle: Sequence[Idle]) -> dict[str, list[str]]:
+def _defaults(rehearsal: "Rehearsal", given: Collection[str]) -> dict[str, str]:
+    """The settings that came from presets and from the code, and so are in no identity."""
+    return {
+        name: text
+        for name, text in rehearsal.settings.items()
+        if "." in name and name not in given and not NOT_COMPARED.fullmatch(name)
+    }
+
+
+def _varied(plan: Plan, kinds: Sequence[Kind]) -> dict[str, list[str]]:
     """The names that have an effect in some trial of each algorithm."""
     varied = {}
     for algorithm in plan.varied:
-        own = [each.names for each in idle if algorithm_of(each.values) == algorithm]
-        varied[algorithm] = [
-            name for name in plan.space if name not in frozenset.intersection(*own)
-        ]
+        idle = idle_in_all([each for each in kinds if algorithm_of(each.values) == algorithm])
+        varied[algorithm] = [name for name in plan.space if name not in idle]
     return varied

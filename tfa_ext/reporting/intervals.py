@@ -102,11 +102,3 @@ def _lowest_share(share: float, duels: int) -> float:
     share, pull = max(0, share - 0.5 / duels), _Z**2 / duels
     spread = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
     return max(0, (share + pull / 2 - spread) / (1 + pull))
-
-
-def mean_interval(samples: ArrayLike) -> tuple[float, float]:
-    """The mean, and the half-width of Student's interval: NaN for a single sample."""
-    values = np.asarray(samples, float)
-    if len(values) == 1:
-        return values.mean(), math.nan
-    return values.mean(), _student(len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))

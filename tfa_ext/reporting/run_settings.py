@@ -43,7 +43,7 @@ def read(
 
 def shown(name: str, text: str) -> str:
     """A password stays out of a report even where it is what differs."""
-    if _SECRET_NAME.search(name) and re.search("['\"]", text):
+    if _SECRET_NAME.search(name) and re.search("['\"#]", text):
         return "<hidden>"
     return _PASSWORD_IN_URL.sub(r"\1<hidden>@", text)
 

@@ -17,12 +17,14 @@ GIN_FILES = "--gin_file"
 Values = dict[str, str]  # one trial's algorithm and varied settings, in gin's syntax
 
 
-class Idle(NamedTuple):
-    """The names that have no effect on an environment, in the trials that have these values."""
+class Kind(NamedTuple):
+    """The runs on one environment of the trials that have these values, as a rehearsal saw them."""
 
     values: Values
     environment: str
-    names: frozenset[str]
+    idle: frozenset[str]  # the names that have no effect
+    defaults: Mapping[str, str]  # the text of each setting that the user left open
+    kept: Mapping[str, str] = {}  # those that were otherwise when the sweep began, as they were
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Plan:
     gin_params: Sequence[str]
     overrides: Mapping[str, Mapping[str, Any]]  # the flags' `train_eval` settings, by algorithm
     file_statements: Sequence[Statement] = ()
-    idle: Sequence[Idle] = ()
+    kinds: Sequence[Kind] = ()
 
     @property
     def runs(self) -> list[tuple[str, int]]:
@@ -82,12 +84,13 @@ class Plan:
 
     def gin_text(self, values: Values, environments: Sequence[str]) -> str:
         """What a trial uses on these environments, without the seed. A single one is named."""
-        settings = dict(self.overrides[algorithm_of(values)])
+        settings, kept = dict(self.overrides[algorithm_of(values)]), {}
         if len(environments) == 1:
             settings["env_name"] = environments[0]
+            kept = next((dict(each.kept) for each in self._kinds(values, environments)), {})
         last = [
             *(f"train_eval.{name} = {value!r}" for name, value in settings.items()),
-            *(f"{name} = {text}" for name, text in values.items()),
+            *(f"{name} = {text}" for name, text in (kept | values).items()),
         ]
         idle = self._idle(values, environments)
         return "".join(
@@ -118,15 +121,21 @@ class Plan:
         is_clear = [name.lower() for name in names].count(names[index].lower()) == 1
         return names[index] if is_clear else f"{names[index]}-{index + 1}"
 
-    def _idle(self, values: Values, environments: Sequence[str]) -> frozenset[str]:
+    def _kinds(self, values: Values, environments: Sequence[str]) -> list[Kind]:
         """A name that `values` leaves out has no effect, so any value of it matches."""
-        found = [
-            each.names
-            for each in self.idle
+        return [
+            each
+            for each in self.kinds
             if each.environment in environments
             and all(values.get(name, text) == text for name, text in each.values.items())
         ]
-        return frozenset.intersection(*found) if found else frozenset()
+
+    def _idle(self, values: Values, environments: Sequence[str]) -> frozenset[str]:
+        return idle_in_all(self._kinds(values, environments))
+
+
+def idle_in_all(kinds: Sequence[Kind]) -> frozenset[str]:
+    return frozenset.intersection(*(each.idle for each in kinds)) if kinds else frozenset()
 
 
 def algorithm_of(values: Values) -> str:

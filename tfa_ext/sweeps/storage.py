@@ -62,7 +62,7 @@ def naming_failures() -> Iterator[None]:
     except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
         raise TrainingError(
             f"The study's database failed: {_first_line(error)} The runs have saved. Fix that, "
-            "then repeat the command."
+            "then repeat the command. `tfa-ext doctor` checks Optuna's version."
         ) from error
     except OSError as error:
         raise TrainingError(

@@ -1,17 +1,20 @@
 """A sweep's Optuna study: which trial comes next, and how each one ended."""
 
+import dataclasses
 import json
 import time
 import uuid
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from tfa_ext import console
 from tfa_ext.errors import ConfigError
 from tfa_ext.sweeps import migrations, objective, storage
-from tfa_ext.sweeps.plan import FOLDER_ID, Plan, Values
+from tfa_ext.sweeps.plan import FOLDER_ID, Kind, Plan, Values
 
 DATABASE = "study.db"
 _SECS_TO_BEGIN = 10.0
@@ -50,11 +53,12 @@ class Study:
         self, plan: Plan, root: Path, url: str | None, name: str, num_trials: int | None
     ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._plan, self._num_trials = plan, num_trials
+        self.plan, self._num_trials = plan, num_trials
         self._storage = storage.open_url(url) if url else storage.open_file(root / DATABASE)
         self._study = self._begin_or_join(name)
         self._check_identity(root, name)
         self._home = self._folder_id(root, name)
+        self.plan = dataclasses.replace(plan, kinds=list(map(self._as_it_began, plan.kinds)))
         self._left_over = [
             each
             for each in self._last_attempts()
@@ -88,6 +92,13 @@ class Study:
     def fail(self, trial: optuna.Trial, cause: str) -> None:
         trial.set_user_attr("cause", cause)
         self._study.tell(trial, state=TrialState.FAIL)
+
+    def first_seen(self, what: object, value: Any) -> Any:
+        """Returns the value that was first given for `what`, by any machine."""
+        key = f"first seen {zlib.crc32(json.dumps(what).encode()):08x}"
+        if key not in self._study.user_attrs:
+            self._study.set_user_attr(key, value)
+        return self._study.user_attrs[key]
 
     def outcomes(self) -> list[Outcome]:
         """Of every machine's trials. The finished come first, from the best down."""
@@ -132,7 +143,7 @@ class Study:
             self._study.tell(trial, state=TrialState.FAIL)
             return None
         trial.set_user_attr("home", self._home)
-        trial.set_user_attr("values", self._plan.suggest(trial))
+        trial.set_user_attr("values", self.plan.suggest(trial))
         return trial
 
     def _draws(self) -> list[int]:
@@ -141,12 +152,12 @@ class Study:
 
     def _claim(self) -> optuna.Trial | None:
         """The next trial of a grid."""
-        taken = [self._plan.in_effect(each.user_attrs["values"]) for each in self._last_attempts()]
-        values = next((each for each in self._plan.grid() if each not in taken), None)
+        taken = [self.plan.in_effect(each.user_attrs["values"]) for each in self._last_attempts()]
+        values = next((each for each in self.plan.grid() if each not in taken), None)
         if values is None:
             return None
         choices = optuna.distributions.CategoricalDistribution
-        distributions = {name: choices(self._plan.choices(name)) for name in values}
+        distributions = {name: choices(self.plan.choices(name)) for name in values}
         return self._add(values, distributions, {"values": values})
 
     def _add(
@@ -178,15 +189,15 @@ class Study:
                 time.sleep(0.1)
         if "plan" not in study.user_attrs:
             study.set_user_attr("format_version", migrations.FORMAT_VERSION)
-            study.set_user_attr("plan", self._plan.identity())
+            study.set_user_attr("plan", self.plan.identity())
         return study
 
     def _check_identity(self, root: Path, name: str) -> None:
         known = self._study.user_attrs
         if known["format_version"] > migrations.FORMAT_VERSION:
             raise ConfigError(f"The study {name!r} was begun by a later release. Upgrade tfa-ext.")
-        before = migrations.identity(known["plan"], known["format_version"], self._plan, root)
-        now = json.loads(json.dumps(self._plan.identity()))
+        before = migrations.identity(known["plan"], known["format_version"], self.plan, root)
+        now = json.loads(json.dumps(self.plan.identity()))
         changes = [
             f"  {key}: {_only_in(before[key], value)} there, and "
             f"{_only_in(value, before[key])} here.\n"
@@ -198,6 +209,14 @@ class Study:
                 f"The study {name!r} was begun with other settings:\n{''.join(changes)}Go back to "
                 "those, or choose a new --root_dir and, with --storage, a new --study."
             )
+
+    def _as_it_began(self, kind: Kind) -> Kind:
+        """So that neither an edited preset nor an upgrade reaches the trials that are left."""
+        before = self.first_seen([kind.values, kind.environment], kind.defaults)
+        kept = {x: text for x, text in before.items() if kind.defaults.get(x, text) != text}
+        for name, text in kept.items():
+            console.say(f"On {kind.environment} the sweep keeps {name} = {text}, as it began.")
+        return kind._replace(kept=kept)
 
     def _folder_id(self, root: Path, name: str) -> str:
         """Ties the folder to the study, so that no trial resumes the runs of another study's."""

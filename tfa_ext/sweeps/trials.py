@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tfa_ext import console
+from tfa_ext.errors import TrainingError
 from tfa_ext.reporting import run_files, tables
 from tfa_ext.sweeps import objective
 from tfa_ext.sweeps import plan as plans
@@ -60,8 +61,8 @@ class _Trial:
 
 
 class Sweep:
-    def __init__(self, plan: Plan, root: Path, study: Study, pool: Pool, prunes: bool) -> None:
-        self._plan, self._root, self._study, self._pool = plan, root, study, pool
+    def __init__(self, root: Path, study: Study, pool: Pool, prunes: bool) -> None:
+        self._plan, self._root, self._study, self._pool = study.plan, root, study, pool
         self._prunes = prunes
         self._trials: list[_Trial] = []
         self._has_more = True
@@ -91,7 +92,7 @@ class Sweep:
         self._trials.append(trial)
         self._say(f"{trial.name}: {plans.describe(found[1])}")
         for job in trial.jobs:
-            if _is_finished(job.folder):
+            if _summary(job.folder).get("status") == "finished":
                 self._take(trial, job)
             else:
                 self._pool.add(job)
@@ -101,6 +102,7 @@ class Sweep:
     def _take(self, trial: _Trial, job: Job) -> None:
         """Takes in a run that has ended."""
         name, seed = trial.jobs[job]
+        self._check_code(name, job.folder)
         score = None if job.failure else objective.run_score(job.folder)
         if score is None:
             cause = job.failure or "No episode ended. Raise the budget, or turn evaluation on."
@@ -117,6 +119,17 @@ class Sweep:
             self._trials.remove(trial)
         elif self._prunes:
             self._prune_if_behind(trial)
+
+    def _check_code(self, environment: str, folder: Path) -> None:
+        """Each run imports the environment anew. Its digest also depends on Python's version."""
+        summary = _summary(folder)
+        if code := (summary.get("task") or {}).get("code"):
+            python = summary["versions"]["python"].split(".")[:2]
+            if self._study.first_seen(["code", environment, python], code) != code:
+                raise TrainingError(
+                    f"The code of {environment} has changed since the sweep's first run on it. "
+                    f"Restore that code and delete {folder}, or choose a new --root_dir."
+                )
 
     def _prune_if_behind(self, trial: _Trial) -> None:
         if trial.should_prune():
@@ -143,6 +156,6 @@ def _write_settings(folder: Path, text: str) -> None:
     (folder / SETTINGS).write_text(text, encoding="utf-8")
 
 
-def _is_finished(folder: Path) -> bool:
+def _summary(folder: Path) -> dict[str, Any]:
     path = folder / run_files.SUMMARY
-    return path.exists() and run_files.read_json(path).get("status") == "finished"
+    return run_files.read_json(path) if path.exists() else {}

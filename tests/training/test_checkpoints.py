@@ -14,12 +14,14 @@ from tfa_ext.run_folder import atomic, migrations, npy, restoring
 from tfa_ext.run_folder.checkpoints import Checkpoints, Counters, Snapshot
 from tfa_ext.run_folder.history import History, Setup
 from tfa_ext.state import ArrayState
+from tfa_ext.supervision.memory import usage
+from tfa_ext.training import build, train_eval
 from tfa_ext.training.chief import Workers
 
 
 def saved(folder, arrays, steps=0):
     store = Checkpoints(folder)
-    store.save(Snapshot(Counters(steps), History(Setup({})), arrays), keep=2)
+    store.save(Snapshot(Counters(steps), History(Setup({}, {})), arrays), keep=2)
     return store
 
 
@@ -89,7 +91,6 @@ def test_resuming_holds_no_copy_of_a_large_array(tmp_path):
     tracemalloc.start()
     try:
         snapshot, best = store.latest(), store.best()
-        restoring.check_resumable(snapshot, state, {})
         restoring.restore(snapshot, state)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -109,7 +110,7 @@ def test_a_users_state_that_the_checkpoint_cannot_fill_is_refused(tmp_path, ours
     snapshot = saved(tmp_path, {"own/a": np.full(2, 0.5)}).latest()
     state = {name: ArrayState(array.view) for name, array in ours.items()}
     with pytest.raises(tfa_ext.ConfigError, match=f"(?s){cause}"):
-        restoring.check_resumable(snapshot, state, {})
+        restoring.restore(snapshot, state)
 
 
 def test_format_1_gains_the_state_of_a_users_subclass():
@@ -121,7 +122,7 @@ def test_format_1_gains_the_state_of_a_users_subclass():
 def test_clips_of_another_task_are_not_restored(tmp_path):
     state = {"clips/gaps": tf.Variable(0.0), "network/0": tf.Variable(0.0)}
     snapshot = saved(tmp_path, dict.fromkeys(state, np.float32(3))).latest()
-    restoring.restore(snapshot, state, is_same_task=False)
+    restoring.restore(snapshot, state, Setup({}, {"env_kwargs.size": "9"}))
     assert values_of(state) == {"clips/gaps": 0, "network/0": 3}
 
 
@@ -155,3 +156,24 @@ def test_a_full_disk_says_so_and_keeps_the_old_file(tmp_path):
         file.write(b"ne")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"kept": "old"}
+
+
+class Counting(tfa_ext.Bonus):
+    def __init__(self, size):
+        super().__init__()
+        self.counts = np.zeros(size, bool)
+
+    def visit(self, observation, memory):
+        return observation[:, 0]
+
+
+def test_the_plan_counts_an_array_whose_zeros_take_no_memory_yet(monkeypatch):
+    monkeypatch.setattr(usage, "tree_rss", lambda: 2**30)
+
+    def plan(size):
+        sources = build.Sources(
+            [], {"RndPpoAgent.bonus": Counting(size)}, {"env_name": "CartPole-v1"}
+        )
+        return train_eval.rehearse(sources).planned_peak_bytes
+
+    assert plan(2**28 + 5) - plan(5) == 2**28

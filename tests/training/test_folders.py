@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import shutil
 import stat
@@ -12,10 +13,10 @@ from commands import TINY_NETWORK
 from test_runs import contents
 
 import tfa_ext
-from tfa_ext.cli import main
 from tfa_ext.configuration import files
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import Checkpoints
+from tfa_ext.run_folder.policy_export import PolicyExporter
 from tfa_ext.training import play
 
 pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
@@ -103,12 +104,11 @@ def test_evaluate_needs_neither_to_write_nor_a_whole_summary(copy, monkeypatch, 
     assert contents(copy) == before
 
 
-def test_one_bad_folder_does_not_abort_a_report(original, copy, tmp_path, capsys):
+def test_a_damaged_summary_is_written_anew_by_repeating_the_command(copy):
     (copy / "summary.json").write_text('{"status": "runn')
-    with pytest.raises(SystemExit, match="0"):
-        main(["report", str(copy), "nowhere", str(original), f"--output={tmp_path / 'a.html'}"])
-    assert capsys.readouterr().err.count("a folder is left out") == 2
-    assert "<td>original</td>" in (tmp_path / "a.html").read_text()
+    tfa_ext.train_eval(copy, env_name="CartPole-v1")
+    summary = json.loads((copy / "summary.json").read_text())
+    assert (summary["status"], summary["env_steps"]) == ("finished", 32)
 
 
 def test_a_dry_run_checks_init_from(original, tmp_path):
@@ -141,6 +141,11 @@ def test_a_file_held_open_ends_no_run_but_a_stale_policy_fails_it(copy, monkeypa
             raise PermissionError(errno.EACCES, "The file is in use")
         return replace(source, target)
 
+    def export(_, path):
+        with atomic.atomic_folder(path):
+            pass
+
+    monkeypatch.setattr(PolicyExporter, "export", export)
     monkeypatch.setattr(Path, "replace", as_on_windows)
     monkeypatch.setattr(atomic, "_PATIENCE_SECS", 0.0)
     stale = pytest.raises(tfa_ext.TrainingError, match="its policy could not be brought up to date")

@@ -122,10 +122,22 @@ def test_a_damaged_best_is_refused_on_loading_and_its_policy_is_kept(root):
 
 def test_the_record_says_which_settings_trained_which_steps(root):
     train(root, 288, rollout_length=8)
-    train(root, 336, rollout_length=12, num_parallel_environments=2)
-    names = ("train_eval.rollout_length", "train_eval.num_parallel_environments")
-    stages = [(first, *map(each.get, names)) for first, each in run_files.read_stages(root)]
-    assert stages == [(0, "16", "4"), (256, "8", "4"), (288, "12", "2")]
+    summary = train(root, 336, rollout_length=12, num_parallel_environments=2).summary
+    budget, length = "train_eval.num_environment_steps", "train_eval.rollout_length"
+    count = "train_eval.num_parallel_environments"
+    assert summary["changes"] == [
+        {
+            "env_steps": 256,
+            "before": {budget: "256", length: "16"},
+            "after": {budget: "288", length: "8"},
+        },
+        {
+            "env_steps": 288,
+            "before": {budget: "288", length: "8", count: "4"},
+            "after": {budget: "336", length: "12", count: "2"},
+        },
+    ]
+    assert run_files.read_settings(root)[length] == "12"
     assert not (root / "earlier").exists()
 
 
@@ -134,7 +146,6 @@ def test_the_record_says_which_settings_trained_which_steps(root):
     [
         (256, {"rollout_length": 8}, "rollout_length was 16 and is now 8"),
         (100, {"gin_param": {"load_environment.env_kwargs": {"pay": 1}}}, "would train none"),
-        (999, {"init_from": "elsewhere"}, "past its start"),
     ],
 )
 def test_a_change_that_no_step_would_use_is_refused(root, steps, change, cause):
@@ -149,6 +160,23 @@ def test_a_longer_warm_up_is_refused_only_once_it_is_over():
     difference.refuse_unused(0, 1000)
     with pytest.raises(tfa_ext.ConfigError, match="past its start"):
         difference.refuse_unused(32, 1000)
+
+
+def test_another_first_value_of_the_weights_is_refused():
+    difference = Difference(*(Setup({"Network.value_gain": text}) for text in ("1", "0.1")))
+    with pytest.raises(tfa_ext.ConfigError, match="past its start"):
+        difference.refuse_unused(0, 1000)
+
+
+def test_another_python_object_is_recorded(tmp_path):
+    for steps, coefficient in ((64, 1.0), (128, 1.0), (192, 0.5)):
+        bonus = toy_algorithm.CellBonus()
+        bonus.coefficient = coefficient
+        summary = train(tmp_path, steps, gin_param={"TableAgent.bonus": bonus}).summary
+    assert ["object.TableAgent.bonus" in each["after"] for each in summary["changes"]] == [
+        False,
+        True,
+    ]
 
 
 def record_of(root):
@@ -173,6 +201,22 @@ def test_settings_that_fail_before_their_first_step_are_not_recorded(root, monke
     summary = json.loads((root / "summary.json").read_text())
     assert (summary["status"], summary["changes"], summary["best_eval_return"]) == ("failed", [], 7)
     assert record_of(root) | {root / "summary.json": 0} == before | {root / "summary.json": 0}
+
+
+def test_a_first_attempt_that_took_no_step_leaves_no_trace(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(toy_algorithm.Replaying, "warm_up", lambda *_: 1 / 0)
+        train(tmp_path, 64, rollout_length=8)
+    assert train(tmp_path, 64).summary["changes"] == []
+    assert run_files.read_settings(tmp_path)["train_eval.rollout_length"] == "16"
+
+
+@pytest.mark.parametrize("ending", [b"", b"\r\n\r\n", b'\r\n{"env_steps": 9'])
+def test_metrics_read_alike_after_an_editor_or_a_crash(tmp_path, ending, capsys):
+    lines = b'\xef\xbb\xbf{"env_steps": 3}\r\n{"env_steps": 5}'
+    (tmp_path / "metrics.jsonl").write_bytes(lines + ending)
+    assert list(run_files.read_metrics(tmp_path)) == [{"env_steps": 3}, {"env_steps": 5}]
+    assert not capsys.readouterr().err
 
 
 def test_a_callbacks_stop_evaluates_the_last_policy(tmp_path):

@@ -192,12 +192,15 @@ class Bindings:
         """The run's saved configuration."""
         for scope, selector, argument in self.table.aliases:
             gin_internals.USED.get((scope, selector), {}).pop(argument, None)
-        objects = {
+        return saved.write(self._presets, self.objects())
+
+    def objects(self) -> dict[str, str]:
+        """What `describe_objects` said of each Python object in force, by the setting's name."""
+        return {
             name_of(key): value.description
             for key, value in _used()
             if isinstance(value, values.Verbatim)
         }
-        return saved.write(self._presets, objects)
 
     # Reading.
 

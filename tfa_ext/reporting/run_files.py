@@ -25,13 +25,12 @@ def read_metrics(root: Path) -> Iterator[dict[str, Any]]:
         return
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                return
             try:
                 record = json.loads(line)
                 int(record["env_steps"])
             except (ValueError, KeyError, TypeError):
-                console.warn(f"Warning: line {number} of {path} is damaged and is left out.")
+                if line.strip() and line.endswith(b"\n"):
+                    console.warn(f"Warning: line {number} of {path} is damaged and is left out.")
             else:
                 yield record
 
@@ -61,16 +60,6 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_settings(root: Path) -> dict[str, str]:
     """The text of each binding in the saved configuration, and of those that its format implies."""
     return saved.settings(files.read_text(root / CONFIG), str(root / CONFIG))
-
-
-def read_stages(root: Path) -> list[tuple[int, dict[str, str]]]:
-    """The settings that trained the run, oldest first, each with the step from which they did."""
-    settings, stages = read_settings(root), []
-    for change in reversed(read_json(root / SUMMARY).get("changes", [])):
-        stages.append((change["env_steps"], settings))
-        earlier = (settings | change["before"]).items()
-        settings = {x: text for x, text in earlier if text and not x.startswith("task.")}
-    return [(0, settings), *reversed(stages)]
 
 
 def check_is_run(root: Path) -> None:

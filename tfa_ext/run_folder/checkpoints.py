@@ -100,9 +100,10 @@ def serialize(snapshot: Snapshot, file: BinaryIO) -> None:
 
 
 def _is_finite(array: np.ndarray) -> bool:
-    return (
-        array.dtype.kind != "f" or np.isfinite([array.min(initial=0), array.max(initial=0)]).all()
-    )
+    """Looks only at the extremes, which takes no memory. A NaN is both."""
+    if array.dtype.kind != "f":
+        return True
+    return bool(np.isfinite([array.min(initial=0), array.max(initial=0)]).all())
 
 
 def _open(path: Path) -> Snapshot:

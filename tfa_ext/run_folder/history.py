@@ -28,6 +28,8 @@ _OF_THE_NETWORK = (
     *("DqnNetwork.*", "DqnAgent.head", "DqnAgent.value_range", "WorldModel.*"),
 )
 _OF_THE_RUN = ("train_eval.algorithm", "train_eval.env_name", "train_eval.random_seed")
+# Two objects that were made alike can differ in their digests, so these refuse nothing.
+_OBJECTS = ("object.*",)
 _CHECKS = ("Preprocessing.strict",)
 
 
@@ -35,7 +37,8 @@ class Setup(NamedTuple):
     """What a run trains with.
 
     Attributes:
-        settings: The text of each setting's value, by its gin name.
+        settings: The text of each setting's value, by its gin name. A Python object is described
+            under `object.<name>`.
         task: `EnvironmentInfo.task`, if it is known.
     """
 
@@ -90,7 +93,7 @@ class Difference:
         early = self._among(_OF_THE_FIRST_WEIGHTS + (_OF_THE_WARM_UP if env_steps else ()))
         if early:
             raise self._refusal("is past its start, where these would act", early, "Leave them out")
-        training = self._among(("*",), (*_OPERATIONAL, *_EVALUATING, *_CHECKS))
+        training = self._among(("*",), (*_OPERATIONAL, *_EVALUATING, *_CHECKS, *_OBJECTS))
         if training and env_steps >= budget:
             cause = f"has spent its budget at {env_steps:,} steps, so these would train none"
             raise self._refusal(cause, training, "Raise --num_environment_steps to go on with them")
@@ -127,9 +130,10 @@ class History:
     setup: Setup
     changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
-    def adopt(self, setup: Setup, env_steps: int) -> None:
+    def adopt(self, setup: Setup, env_steps: int, has_begun: bool) -> None:
+        """A setup that took no step, not even of a warm-up, leaves no trace."""
         difference = Difference(self.setup, setup)
-        if difference.names:
+        if difference.names and has_begun:
             self.changes.append(difference.record(env_steps))
         self.setup = setup
 

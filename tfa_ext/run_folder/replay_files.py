@@ -28,10 +28,15 @@ _COPIES = 2.5  # the checkpoint's buffer and the present one, each with a file t
 _INDEX_BYTES = 2 * 12  # for a step, in the old index and the new
 
 
-def check_disk(buffer: ReplayBuffer, root: Path, total_steps: int) -> None:
-    """Refuses a capacity whose files could fill the disk before the run has taken its steps."""
+def check_disk(buffer: ReplayBuffer, root: Path, total_steps: int, replaces: bool = True) -> None:
+    """Refuses a capacity whose files could fill the disk before the run has taken its steps.
+
+    `replaces` says whether they take the place of the files that are there.
+    """
     place = next(path for path in (root, *root.parents) if path.exists())
-    room = shutil.disk_usage(place).free + sum(p.stat().st_size for p in root.glob(f"{FOLDER}/*"))
+    room = shutil.disk_usage(place).free
+    if replaces:
+        room += sum(path.stat().st_size for path in root.glob(f"{FOLDER}/*"))
     step_bytes = buffer.ring.step_bytes + _INDEX_BYTES
     needed = step_bytes * min(_COPIES * buffer.capacity, 1.5 * total_steps)
     if needed > room:

@@ -17,12 +17,16 @@ _OF_THE_TASK = ("clips/",)  # steps with the rewards that they once earned
 _WEIGHTS = ("network/", "normalizer/")
 
 
-def check_resumable(
-    snapshot: Snapshot, variables: Mapping[str, Any], settings: dict[str, str]
-) -> None:
-    """Refuses a checkpoint of another run."""
+def restore(snapshot: Snapshot, variables: Mapping[str, Any], setup: Setup | None = None) -> None:
+    """Refuses a checkpoint that does not fit `variables`, or is of another run than `setup`."""
     snapshot.upgrade(variables)
-    difference = Difference(Setup(snapshot.history.setup.settings), Setup(settings))
+    difference = Difference(snapshot.history.setup, setup or snapshot.history.setup)
+    _check_fit(snapshot, variables, difference)
+    left_out = _OF_THE_TASK if difference.of_the_task else ()
+    _assign(snapshot, {name: x for name, x in variables.items() if not name.startswith(left_out)})
+
+
+def _check_fit(snapshot: Snapshot, variables: Mapping[str, Any], difference: Difference) -> None:
     misfits = _misfits(snapshot.arrays, variables)
     if misfits or difference.makes_another_run:
         is_of_users_code = any(map(is_own, snapshot.arrays.keys() ^ variables.keys()))
@@ -34,17 +38,6 @@ def check_resumable(
             "run, choose a new --root_dir, where train_eval.init_from can take this one's network.",
             *difference.names,
         )
-
-
-def restore(snapshot: Snapshot, variables: Mapping[str, Any], is_same_task: bool = True) -> None:
-    """Takes a checkpoint that fits. It reads one variable at a time."""
-    for name, variable in variables.items():
-        if not is_same_task and name.startswith(_OF_THE_TASK):
-            continue
-        if isinstance(stored := snapshot.arrays.get(name), npy.Entry):
-            stored.assign_to(variable)
-        elif stored is not None:
-            variable.assign(stored)
 
 
 def copy_weights(
@@ -64,7 +57,16 @@ def copy_weights(
             + "Give both the same network, spaces and use of a bonus.",
             "train_eval.init_from",
         )
-    restore(snapshot, ours)
+    _assign(snapshot, ours)
+
+
+def _assign(snapshot: Snapshot, variables: Mapping[str, Any]) -> None:
+    """Reads one variable at a time."""
+    for name, variable in variables.items():
+        if isinstance(stored := snapshot.arrays.get(name), npy.Entry):
+            stored.assign_to(variable)
+        elif stored is not None:
+            variable.assign(stored)
 
 
 def _misfits(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> list[str]:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import math
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from tfa_ext.run_folder import atomic, migrations, replay_files
 from tfa_ext.run_folder.checkpoints import BEST, Checkpoints, Counters, DamagedCheckpoint, Snapshot
 from tfa_ext.run_folder.history import Difference, History
 from tfa_ext.run_folder.lock import HeldFolder
+from tfa_ext.run_folder.logs import Logs
 from tfa_ext.run_folder.policy_export import PolicyExporter
 from tfa_ext.run_folder.replay_files import ReplayFiles
 from tfa_ext.state import State
@@ -66,8 +66,7 @@ class RunWriter(contextlib.ExitStack):
         self._replay = replay
         self._folder, self._checkpoints, self._exporter = folder, checkpoints, exporter
         self._variables, self._history, self._keep = variables, history, keep
-        self._logged_steps = 0
-        self._files = self.enter_context(contextlib.ExitStack())
+        self._logs = self.enter_context(Logs())
         self._out_of_date: dict[str, str] = {}  # what is held open, with the error's message
         self._is_best_damaged = False
         try:
@@ -93,7 +92,7 @@ class RunWriter(contextlib.ExitStack):
             for leftover in self._checkpoints.folder.glob(".*.partial"):
                 leftover.unlink()
             atomic.recover_folder(self.root / "best_policy")
-        self._open_logs()
+        self._logs.open(self.root, counters.env_steps)
         if not (self.root / run_files.CONFIG).exists():
             self._write_settings()
         # The first export traces. Doing it now keeps the save after Ctrl+C quick.
@@ -104,7 +103,7 @@ class RunWriter(contextlib.ExitStack):
         names = [replay_files.FOLDER] if self._replay and difference.of_the_task else []
         since_best = Difference(self._best_setup, self._history.setup)
         if difference.of_the_scores or since_best.of_the_scores or self._is_best_damaged:
-            names += ["best_policy", f"checkpoints/{BEST}"]
+            names += ["best_policy", f"checkpoints/{BEST}", run_files.EVALUATION, run_files.ROUTES]
             self.best_return = None
         self._write(EARLIER, lambda: self._set_aside(names))
         self._write(run_files.CONFIG, self._write_settings)
@@ -112,19 +111,12 @@ class RunWriter(contextlib.ExitStack):
             self._write(replay_files.FOLDER, lambda: replay.begin(self.root))
 
     def log(self, record: Mapping[str, Any]) -> None:
-        """Its files are open, so they go wherever the folder does.
-
-        If the last line is of the same step, it takes the evaluation of `record`.
-        """
-        with atomic.writing(self.root / run_files.METRICS):
-            if record["env_steps"] == self._logged_steps:
-                record = {name: record[name] for name in ("env_steps", *events.EVAL_TAGS)}
-                self._write(run_files.METRICS, lambda: self._open_logs(record))
-            else:
-                line = _line(record)
-                while line:
-                    line = line[self._metrics.write(line) :]
-            self._events.write(record)
+        """If the run was resumed at this step's line, that line takes the record's evaluation."""
+        if (steps := record["env_steps"]) != self._logs.opened_at:
+            self._logs.write(self.root, record)
+            return
+        evaluation = {name: record[name] for name in ("env_steps", *events.EVAL_TAGS)}
+        self._write(run_files.METRICS, lambda: self._logs.open(self.root, steps, evaluation))
 
     def save(self) -> None:
         with phases.phase("save"):
@@ -184,21 +176,6 @@ class RunWriter(contextlib.ExitStack):
     def _export(self, name: str) -> None:
         self._write(name, lambda: self._exporter.export(self.root / name))
 
-    def _open_logs(self, amendment: Mapping[str, Any] | None = None) -> None:
-        """Keeps the lines up to the present step, and adds any `amendment` to that step's."""
-        metrics, steps = self.root / run_files.METRICS, self._counters.env_steps
-        self._files.close()
-        with atomic.writing(self.root):
-            with atomic.atomic_file(metrics) as kept:
-                for record in run_files.read_metrics(self.root):
-                    if record["env_steps"] == steps:
-                        record |= amendment or {}
-                    if record["env_steps"] <= steps:
-                        kept.write(_line(record))
-                        self._logged_steps = record["env_steps"]
-            self._metrics = self._files.enter_context(metrics.open("a+b", buffering=0))
-            self._events = self._files.enter_context(events.EventWriter(self.root, steps))
-
     def _write_settings(self) -> None:
         with atomic.atomic_file(self.root / events.SETTINGS_FILE) as file:
             file.write(events.settings_events(self._history.setup.settings))
@@ -217,7 +194,7 @@ class RunWriter(contextlib.ExitStack):
             shutil.copyfile(self.root / run_files.CONFIG, place / run_files.CONFIG)
             for name in names:
                 (self.root / name).rename(place / name)
-        console.say(f"{', '.join(names)} start anew. The old ones are in {place}.")
+        console.say(f"The run goes on without its {', '.join(names)}, which it moved to {place}.")
 
     def _write(self, name: str, write: Callable[[], None]) -> None:
         self._follow()
@@ -241,9 +218,7 @@ class RunWriter(contextlib.ExitStack):
         self._checkpoints.folder = self.root / "checkpoints"
         if not is_whole:
             self._checkpoints, self.best_return = Checkpoints(self._checkpoints.folder), None
-            with atomic.atomic_file(self.root / run_files.METRICS) as copy:
-                self._metrics.seek(0)
-                shutil.copyfileobj(self._metrics, copy)
+            self._logs.copy_to(self.root)
             self.begin(self._counters, self._config_text)
         return self.root != before
 
@@ -252,12 +227,3 @@ class RunWriter(contextlib.ExitStack):
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._counters, self._history, self._variables)
-
-
-def _line(record: Mapping[str, Any]) -> bytes:
-    """Strict JSON has no NaN or infinity, so those become null."""
-    strict = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in record.items()
-    }
-    return json.dumps(strict, allow_nan=False).encode() + b"\n"

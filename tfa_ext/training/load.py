@@ -62,7 +62,6 @@ def restored(root: Path, policy: str, gin_param: GinParam = ()) -> Iterator[Rest
         refusals = build.find_unused(bindings, settings).refusals
         had = saved.settings(files.read_text(config))
         unused.refuse(why for name, why in refusals.items() if name not in had)
-        restoring.check_resumable(snapshot, algorithm.state_variables(), {})
         restoring.restore(snapshot, algorithm.state_variables())
         changed = _changed(bindings, had)
         yield Restored(algorithm, settings, info, policy, snapshot.counters.env_steps, changed)

@@ -35,9 +35,8 @@ def read(
         start_from_other_run(variables, settings, setup)
         return Counters(), History(setup)
     steps, difference = snapshot.counters.env_steps, Difference(snapshot.history.setup, setup)
-    restoring.check_resumable(snapshot, variables, setup.settings)
+    restoring.restore(snapshot, variables, setup)
     difference.refuse_unused(steps, settings.num_environment_steps)
-    restoring.restore(snapshot, variables, is_same_task=not difference.of_the_task)
     console.say(f"Resuming from {steps:,} steps.")
     for line in difference.lines(difference.names):
         console.warn(f"Notice: {line}")

@@ -70,9 +70,7 @@ class Run:
         self._plan = MemoryPlan(algorithm, info, settings, self._hardware)
         shape = RolloutShape(self._num_envs, settings.rollout_length)
         algorithm.allocate(shape, self._plan.chunking)
-        if algorithm.replay is not None and workers.is_chief and settings.root_dir:
-            steps = settings.num_environment_steps + algorithm.warm_up_steps
-            replay_files.check_disk(algorithm.replay, settings.root_dir, steps)
+        self._check_disk(replaces=True)
         if algorithm.chunk_setting:
             bindings.record(algorithm.chunk_setting, self._plan.chunking.size)
         bindings.record("train_eval.num_threads", self._hardware.num_threads)
@@ -123,6 +121,8 @@ class Run:
         self._difference, self._has_adopted = Difference(self._history.setup, self._setup), False
         watching.configure(planned_peak_bytes=self._plan.total)
         is_same_task = not self._difference.of_the_task  # else the stored rewards are not its own
+        if not is_same_task:
+            self._check_disk(replaces=False)
         replay = self._restore_replay(folder.path if folder and is_same_task else None)
         self._env = self._load(stack, self._num_envs, 0, workers.index * self._num_envs)
         self._describe(self._env)
@@ -160,7 +160,8 @@ class Run:
             raise
 
     def _in_force(self) -> Setup:
-        return Setup(self.settings_in_force(), self._info.task)
+        objects = {f"object.{name}": f"<{x}>" for name, x in self._bindings.objects().items()}
+        return Setup(self.settings_in_force() | objects, self._info.task)
 
     @property
     def _is_spent(self) -> bool:
@@ -185,7 +186,7 @@ class Run:
         if self._has_adopted:
             return
         self._has_adopted, difference = True, self._difference
-        self._history.adopt(self._setup, self.counters.env_steps)
+        self._history.adopt(self._setup, self.counters.env_steps, self._steps_taken > 0)
         if difference.of_the_scores:
             self.counters.forget_evaluation()
         if difference.of_the_task:
@@ -218,6 +219,12 @@ class Run:
             f"chunks of {self._plan.chunking.size}"
         )
         console.say(self._plan.describe())
+
+    def _check_disk(self, replaces: bool) -> None:
+        settings, algorithm = self.settings, self.algorithm
+        if algorithm.replay is not None and self._workers.is_chief and settings.root_dir:
+            steps = settings.num_environment_steps + algorithm.warm_up_steps
+            replay_files.check_disk(algorithm.replay, settings.root_dir, steps, replaces)
 
     def _restore_replay(self, root: Path | None) -> replay_files.ReplayFiles | None:
         if self.algorithm.replay is None:

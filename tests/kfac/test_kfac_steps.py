@@ -1,20 +1,18 @@
 """The trust region, the schedule of decompositions, failures and resuming."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from commands import Python
 
 from tfa_ext.errors import TrainingError
 from tfa_ext.kfac.likelihoods import sampled_gaussian_log_likelihood
 from tfa_ext.kfac.optimizer import Kfac
 
 layers = tf_keras.layers
-ROOT = Path(__file__).parents[2]
 X = np.random.default_rng(0).normal(size=(32, 5)).astype("float32")
 Y = X[:, :2] * X[:, 2:4]
 
@@ -215,8 +213,5 @@ def test_resumed_run_is_identical_and_repeats_no_cold_start(tmp_path, by_checkpo
     np.testing.assert_array_equal(weights(twin), weights(model))
 
 
-def test_two_devices_match_one():
-    script = Path(__file__).with_name("kfac_two_devices.py")
-    command = [sys.executable, "-c", script.read_text()]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr[-4000:]
+def test_two_devices_match_one(tmp_path):
+    Python(tmp_path, str(Path(__file__).with_name("kfac_two_devices.py"))).finish(0)

@@ -10,7 +10,6 @@ It resumes; delete benchmarks/results/kfac_fit.json to measure again.
 
 import gzip
 import sys
-import time
 import zipfile
 
 import harness
@@ -48,22 +47,18 @@ def digits(wheel: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Checks(tf_keras.callbacks.Callback):
-    """Notes the validation loss with the seconds of training so far, tracing included."""
+    """Notes the validation loss."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
         super().__init__()
-        self._x, self._y, self._secs, self.points = x, y, 0.0, []
-
-    def on_epoch_begin(self, *_: object) -> None:
-        self._began = time.process_time()
+        self._x, self._y, self.points = x, y, []
 
     def on_epoch_end(self, *_: object) -> None:
-        self._secs += time.process_time() - self._began
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(self._y, self.model(self._x))
-        self.points.append([round(float(np.mean(losses)), 4), round(self._secs, 2)])
+        self.points.append(round(float(np.mean(losses)), 4))
 
 
-def train(name: str, settings: dict, seed: int, x: np.ndarray, y: np.ndarray) -> list[list[float]]:
+def train(name: str, settings: dict, seed: int, x: np.ndarray, y: np.ndarray) -> list[float]:
     tf_keras.utils.set_random_seed(seed)
     layers = tf_keras.layers
     convolutions = [layers.Conv2D(filters, 5, 2, activation="relu") for filters in (8, 16)]
@@ -98,30 +93,17 @@ def main() -> None:
 
     curves, winners = {}, {}
     for name, grid in GRIDS.items():
-        winners[name] = min(grid, key=lambda each: curve(name, each, TUNING_SEED)[:, 0].min())
+        winners[name] = min(grid, key=lambda each: curve(name, each, TUNING_SEED).min())
         curves[name] = [curve(name, winners[name], seed) for seed in SEEDS]
-    goal = max(each[:, 0].min() for each in curves["Adam"])
+    goal = max(each.min() for each in curves["Adam"])
     rows = []
     for name, own in curves.items():
-        firsts = [next(iter(np.flatnonzero(each[:, 0] <= goal)), None) for each in own]
-        cells = [
-            ("never", "never")
-            if i is None
-            else ((i + 1) * STEPS_BETWEEN_CHECKS, f"{each[i, 1]:.1f}")
-            for i, each in zip(firsts, own, strict=True)
-        ]
-        lowest = ", ".join(f"{each[:, 0].min():.3f}" for each in own)
+        firsts = [next(iter(np.flatnonzero(each <= goal)), None) for each in own]
+        steps = ["never" if i is None else str((i + 1) * STEPS_BETWEEN_CHECKS) for i in firsts]
+        lowest = ", ".join(f"{each.min():.3f}" for each in own)
         settings = ", ".join(f"`{key}={value}`" for key, value in winners[name].items())
-        rows.append(
-            [name, settings, lowest, *(", ".join(map(str, x)) for x in zip(*cells, strict=True))]
-        )
-    header = [
-        "Optimiser",
-        "Best settings",
-        "Lowest loss",
-        f"Steps to {goal:.3f}",
-        "CPU seconds to it",
-    ]
+        rows.append([name, settings, lowest, ", ".join(steps)])
+    header = ["Optimiser", "Best settings", "Lowest loss", f"Steps to {goal:.3f}"]
     harness.publish("kfac.md", "fit", harness.table(header, rows))
 
 

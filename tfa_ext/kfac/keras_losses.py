@@ -29,18 +29,6 @@ class Likelihood(NamedTuple):
             terms = likelihoods.sampled_gaussian_log_likelihood(self.rows(output), self.deviation)
         return tf.reduce_sum(tf.sqrt(self.weights) * tf.reshape(terms, tf.shape(self.weights)), 1)
 
-    def kl(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        """The mean KL between two outputs."""
-        old, new = self.rows(old), self.rows(new)
-        if self.deviation is None:
-            old, new = tf.nn.log_softmax(old), tf.nn.log_softmax(new)
-            terms = tf.reduce_sum(tf.math.multiply_no_nan(old - new, tf.exp(old)), 1)
-        else:
-            terms = 0.5 * tf.square((new - old)[:, 0] / self.deviation)
-        return tf.reduce_mean(
-            tf.reduce_sum(self.weights * tf.reshape(terms, tf.shape(self.weights)), 1)
-        )
-
 
 def likelihood_of(
     loss: tf_keras.losses.Loss,

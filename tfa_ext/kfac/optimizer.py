@@ -8,6 +8,7 @@ from typing import Any
 
 import gin
 import tensorflow as tf
+import tf_keras
 
 from tfa_ext import console
 from tfa_ext.compute.executor import Executor
@@ -116,6 +117,16 @@ class Kfac(tf.Module):
             **vars(limits),
             input_spec=input_spec,
         )
+        from tfa_ext.kfac.keras_fit import hook_model  # that module imports this one
+
+        for member in tf.nest.flatten(model):
+            if isinstance(member, tf_keras.Model):
+                hook_model(member)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords that make a Kfac like this one."""
+        return dict(vars(self._settings))
 
     @property
     def target_kl(self) -> float:
@@ -356,6 +367,20 @@ class Kfac(tf.Module):
             "target_kl": tf.constant(target),
             "skipped_steps": tf.cast(skipped, tf.float32),
         }
+
+    @_plain_python
+    def shorten_momentum(self, factor: tf.Tensor) -> None:
+        """Multiplies the momentum by `factor`, if that is below 1.
+
+        The momentum holds steps that were clipped to the trust region of their time. A region that
+        has since shrunk would not contain it.
+        """
+
+        def shorten() -> None:
+            for _, momentum in self._momenta():
+                momentum.assign(factor * momentum)
+
+        tf.cond(factor < 1, shorten, lambda: None)
 
     @_plain_python
     def raise_if_failing(self) -> None:

@@ -210,7 +210,7 @@ def test_a_damaged_file_costs_only_its_own_steps(lost, tmp_path, capsys, monkeyp
     games, whole = stored_games(tmp_path)
     paths, missing = sorted(tmp_path.glob("replay/steps-*")), set()
     for path in (paths[index] for index in lost):
-        path.write_bytes(path.read_bytes()[:500])
+        path.write_bytes(path.read_bytes()[: 500 * (len(lost) - 1)])
         missing |= set(range(*map(int, path.stem.split("-")[1:])))
     buffer, files = restored(tmp_path, whole.head, whole)
     held = 3 * len(set(range(whole.oldest, whole.head)) - missing)

@@ -201,7 +201,7 @@ def _write(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
 
 def _parse(data: bytes) -> dict[str, np.ndarray]:
-    return dict(np.load(io.BytesIO(data))) if data else {}
+    return dict(np.lib.npyio.NpzFile(io.BytesIO(data))) if data else {}
 
 
 def _whole(paths: list[Path]) -> Iterator[bytes]:
@@ -209,7 +209,7 @@ def _whole(paths: list[Path]) -> Iterator[bytes]:
     for path in paths:
         try:
             data = path.read_bytes()
-            dict(np.load(io.BytesIO(data)))
+            dict(np.lib.npyio.NpzFile(io.BytesIO(data)))
         except DAMAGE as error:
             console.warn(f"Warning: {path} is damaged ({error}) and is passed over.")
         except OSError as error:

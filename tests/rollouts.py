@@ -7,6 +7,8 @@ from tf_agents.specs import BoundedArraySpec, tensor_spec
 from tf_agents.trajectories import time_step as ts
 from tf_agents.trajectories import trajectory
 
+from tfa_ext.agents.on_policy import OnPolicy
+
 FIRST, MID, LAST = 0, 1, 2
 VECTOR = BoundedArraySpec((3,), np.float32, -2, 5)
 IMAGE = BoundedArraySpec((36, 38, 4), np.uint8, 0, 255, name="observation_stack4")
@@ -61,6 +63,11 @@ def random_rollout(agent, batch_size, length, seed=0):
 def make_agent(agent_class, observation=VECTOR, action=DISCRETE, seed=0, **options):
     tf_keras.utils.set_random_seed(seed)
     return agent_class(ts.time_step_spec(observation), action, **options)
+
+
+def update(agent, rollout, progress=0.0):
+    """One on-policy update, as a run makes it."""
+    return OnPolicy(agent).learn(rollout, progress, 1 - progress)
 
 
 def state_of(agent):

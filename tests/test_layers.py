@@ -15,6 +15,8 @@ LAYERS = [
     "run_folder",
     "reporting",
     "agents",
+    "learning",
+    "policies",
     "bonuses",
     "replay",
     "search",
@@ -30,6 +32,7 @@ LAYERS = [
     "configuration",
     "run_folder.migrations",
     "supervision",
+    "keywords",
     "compat",
     "xla_cache",
     "state",
@@ -69,8 +72,18 @@ def test_supervision_and_migrations_import_no_tensorflow():
 
 def test_the_run_knows_no_concrete_agent_bonus_or_optimiser():
     """It sees the three interfaces. Only `algorithms.TABLE` names what is behind them."""
-    interfaces = ("agents.algorithm.", "agents.policy.", "bonuses.runner.", "compute.replicas.")
-    concrete = ("agents", "bonuses", "compute", "kfac", "networks", "normalization")
+    interfaces = ("agents.algorithm.", "policies.policy.", "bonuses.runner.", "compute.replicas.")
+    concrete = (
+        "agents",
+        "learning",
+        "policies",
+        "optimizers",
+        "bonuses",
+        "compute",
+        "kfac",
+        "networks",
+        "normalization",
+    )
     classes = re.compile(
         r"\b((RndPpo|Acktr|Dqn|EfficientZero)Agent|ActorCritic\w*|\w+Bonus|Kfac|FirstOrder)\b"
     )

@@ -11,10 +11,10 @@ from tf_agents.trajectories.policy_step import PolicyStep
 import tfa_ext
 from tfa_ext import algorithms, state
 from tfa_ext.agents.algorithm import MemoryItem
-from tfa_ext.agents.policy import Policy
-from tfa_ext.bonuses.runner import BonusRunner
+from tfa_ext.bonuses.base import attach
 from tfa_ext.compute.executor import Executor
 from tfa_ext.compute.replicas import Replicas
+from tfa_ext.policies.policy import Policy
 
 CELLS, CAPACITY = 6, 512
 
@@ -103,7 +103,7 @@ class Replaying:
     def __init__(self, agent):
         self.agent, self.executor = agent, Executor(64, Replicas())
         seen = agent.time_step_spec.observation
-        self.bonus = BonusRunner("TableAgent.bonus", agent.bonus, seen, self.executor)
+        self.bonus = attach("TableAgent.bonus", agent.bonus, seen, self.executor)
         self._sampling = EpsilonGreedy(agent.time_step_spec, agent.action_spec, agent.table, 0.1)
         self._replay, self._count = np.zeros((CAPACITY, 5), np.float32), tf.Variable(0)
 
@@ -125,7 +125,7 @@ class Replaying:
         for step in steps[~rollout.is_boundary().numpy()[:, :-1]]:
             self._replay[int(self._count.assign_add(1) - 1) % CAPACITY] = step
 
-    def learn(self, rollout, progress):
+    def learn(self, rollout, progress, annealing):
         self.warm_up(rollout)
         table = self.agent.table.numpy()
         for cell, action, reward, discount, following in self._replay[: int(self._count)]:

@@ -5,7 +5,6 @@ import tfa_ext.kfac.keras_fit  # noqa: F401  (lets load_model rebuild a Kfac)
 from tfa_ext.agents.acktr import AcktrAgent
 from tfa_ext.agents.dqn import DqnAgent
 from tfa_ext.agents.efficientzero import EfficientZeroAgent
-from tfa_ext.agents.imitation import SelfImitation
 from tfa_ext.agents.rnd_ppo import RndPpoAgent
 from tfa_ext.bonuses.base import Bonus
 from tfa_ext.bonuses.factored_count import FactoredCountBonus
@@ -17,6 +16,7 @@ from tfa_ext.environments.atari.protocol import AtariProtocol
 from tfa_ext.environments.loading import load_environment
 from tfa_ext.environments.spaces.preprocessing import Preprocessing
 from tfa_ext.kfac.optimizer import Kfac
+from tfa_ext.learning.imitation import SelfImitation
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.pair import NetworkPair
 from tfa_ext.normalization.pixels import StandardizedPixels

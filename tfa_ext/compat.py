@@ -2,12 +2,13 @@
 
 import contextlib
 import gc
+import operator
 import os
 import random
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,22 @@ common.safe_has_state = tf.autograph.experimental.do_not_convert(common.safe_has
 # For our methods that a user's `tf.function` traces, where rewriting them would double the wait.
 # Unlike `do_not_convert`, it leaves AutoGraph on for the user's own Keras layers.
 not_rewritten = autograph.call_with_unspecified_conversion_status
+
+
+class KnowsFormerNames(tf.Module):
+    """Lets `tf.train.Checkpoint` restore files whose keys are attributes that have since gone."""
+
+    former_names: Mapping[str, str | None] = {}  # to where each is now, or None if nothing needs it
+
+    def _lookup_dependency(self, name: str, *cached: Any, **keywords: Any) -> Any:
+        if name not in self.former_names:
+            return super()._lookup_dependency(name, *cached, **keywords)
+        if place := self.former_names[name]:
+            return operator.attrgetter(place)(self)
+        # It takes the value, so that TensorFlow does not report that as lost.
+        return self.__dict__.setdefault(f"_self_former{name}", [tf.Variable(0.0, trainable=False)])[
+            0
+        ]
 
 
 def direct_call(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]:

@@ -1,18 +1,28 @@
 """Stable names for the variables that a checkpoint stores."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import io
+import json
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    Set,
+)
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from tfa_ext.errors import ConfigError
+
 OWN = "own"
 """The part of a name under which the state that a user's subclass adds is stored."""
-
-REPLANNED = "replanned/"
-"""Marks K-FAC's factors where older checkpoints hold other blocks, so that the two never mix."""
 
 
 class ArrayState:
@@ -35,7 +45,86 @@ class ArrayState:
             np.copyto(array, value)
 
 
-State = dict[str, tf.Variable | ArrayState]
+class Computed:
+    """State that is worked out to be saved, and put to use when it is restored."""
+
+    def __init__(self, read: Callable[[], np.ndarray], write: Callable[[np.ndarray], None]) -> None:
+        self.numpy, self.assign = read, write
+        self.shape, self.dtype = tf.TensorShape([None]), tf.as_dtype(read().dtype)
+
+
+State = dict[str, tf.Variable | ArrayState | Computed]
+
+
+class PlainValues:
+    """Watches the attributes of a user's object that are neither variables nor arrays."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        self._first, self._lengths = self._numbers(), self._containers()
+
+    def resized_containers(self) -> list[str]:
+        now = self._containers()
+        return [name for name in now if now[name] != self._lengths.get(name, 0)]
+
+    def state_variables(self) -> Computed:
+        """Only the numbers that have changed, so that no old setting replaces a new one."""
+
+        def read() -> np.ndarray:
+            changed = {k: x for k, x in self._numbers().items() if self._first.get(k) != x}
+            return np.frombuffer(json.dumps(changed).encode(), np.uint8)
+
+        def write(stored: np.ndarray) -> None:
+            changed = json.loads(stored.tobytes())
+            if any(callable(getattr(self._owner, name, None)) for name in changed):
+                raise ConfigError("The checkpoint has a number under the name of a method.")
+            for name, value in (self._first | changed).items():
+                setattr(self._owner, name, value)
+
+        return Computed(read, write)
+
+    def _numbers(self) -> dict[str, Any]:
+        values = _attributes(self._owner).items()
+        return {
+            k: np.asarray(x).item() for k, x in values if isinstance(x, int | float | np.number)
+        }
+
+    def _containers(self) -> dict[str, int]:
+        values = _attributes(self._owner).items()
+        return {
+            k: len(x) for k, x in values if isinstance(x, MutableMapping | MutableSequence | Set)
+        }
+
+
+class TrackedArrays(tf.train.experimental.PythonState):
+    """Lets a stock `Checkpointer` store the NumPy arrays of some state, which it cannot see."""
+
+    def __init__(self, state: State) -> None:
+        self._arrays = {k: x for k, x in state.items() if isinstance(x, ArrayState)}
+
+    def __bool__(self) -> bool:
+        return bool(self._arrays)
+
+    def serialize(self) -> bytes:
+        file = io.BytesIO()
+        np.savez(file, *(array.numpy() for array in self._arrays.values()))
+        return file.getvalue()
+
+    def deserialize(self, string_value: bytes) -> None:
+        stored = np.load(io.BytesIO(string_value)).values()
+        for array, value in zip(self._arrays.values(), stored, strict=True):
+            array.assign(value)
+
+
+@contextlib.contextmanager
+def unchanged(state: State) -> Iterator[None]:
+    """Whatever the block does to `state` is gone afterwards."""
+    before = {name: np.array(value.numpy()) for name, value in state.items()}
+    try:
+        yield
+    finally:
+        for name, value in state.items():
+            value.assign(before[name])
 
 
 def nest_state(**parts: Any) -> State:
@@ -44,7 +133,7 @@ def nest_state(**parts: Any) -> State:
     for name, part in parts.items():
         if hasattr(part, "state_variables"):
             part = part.state_variables()
-        if isinstance(part, dict):
+        if isinstance(part, Mapping):
             state.update({f"{name}/{key}": value for key, value in part.items()})
         elif part is not None:
             state[name] = part
@@ -63,10 +152,9 @@ def own_state(owner: object, known: Iterable[Any] = ()) -> State:
     """
     state: State = {}
     seen = {id(variable) for variable in known}
-    for attribute in sorted(vars(owner)):
-        if not attribute.startswith(("_self_", "_tf_")):  # TensorFlow's own bookkeeping
-            find = functools.partial(getattr, owner, attribute)
-            state.update(_search(f"{OWN}/{attribute}", find, seen))
+    for attribute in sorted(_attributes(owner)):
+        find = functools.partial(getattr, owner, attribute)
+        state.update(_search(f"{OWN}/{attribute}", find, seen))
     return state
 
 
@@ -80,6 +168,11 @@ def size_in_bytes(variables: Iterable[Any]) -> int:
     return sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables)
 
 
+def _attributes(owner: object) -> dict[str, Any]:
+    """Without TensorFlow's own bookkeeping."""
+    return {k: x for k, x in vars(owner).items() if not k.startswith(("_self_", "_tf_"))}
+
+
 def _search(name: str, find: Callable[[], Any], seen: set[int]) -> Iterator[tuple[str, Any]]:
     value = find()
     if id(value) in seen:
@@ -91,6 +184,11 @@ def _search(name: str, find: Callable[[], Any], seen: set[int]) -> Iterator[tupl
         yield name, ArrayState(find)
     elif isinstance(value, tf_keras.layers.Layer | tf_keras.optimizers.Optimizer):
         parts = dict(enumerate(value.variables))
+    elif any(cls.__module__.startswith("keras.") for cls in type(value).__mro__):
+        raise ConfigError(
+            f"{name.removeprefix(f'{OWN}/')} comes from Keras 3, so its weights would not be "
+            "saved. Make it with `import tf_keras`."
+        )
     elif isinstance(value, tf.Module):
         parts = dict(enumerate(tf.Module.variables.fget(value)))  # a policy has a method there
     elif isinstance(value, Mapping | list | tuple):

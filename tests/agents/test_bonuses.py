@@ -2,15 +2,25 @@
 
 import collections
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from rollouts import FIRST, LAST, VECTOR, make_agent, random_outcomes, random_rollout
+from rollouts import (
+    FIRST,
+    LAST,
+    VECTOR,
+    make_agent,
+    random_outcomes,
+    random_rollout,
+    state_of,
+    update,
+)
 from tf_agents.specs import BoundedArraySpec
 
 import tfa_ext
 from tfa_ext import Bonus, RndBonus, state
-from tfa_ext.bonuses.runner import BonusRunner
+from tfa_ext.bonuses.base import attach
 from tfa_ext.compute.executor import Executor
 from tfa_ext.compute.replicas import Replicas
 
@@ -20,7 +30,7 @@ GRID = BoundedArraySpec((2, 3, 2), np.int64, [1, 0], [3, 1], "observation_onehot
 
 
 def runner(bonus, spec=VECTOR):
-    return BonusRunner("bonus", bonus, spec, Executor(7, Replicas()))
+    return attach("bonus", bonus, spec, Executor(7, Replicas()))
 
 
 def stream(seed, draw, batch_size=3, columns=24):
@@ -75,11 +85,11 @@ def test_first_visits_are_those_of_a_set_for_each_episode(seed):
 
 
 def test_a_full_episodic_memory_errs_as_seldom_as_it_says():
-    bonus = tfa_ext.FirstVisitBonus(resolution=1.0, capacity=256)
+    bonus = tfa_ext.FirstVisitBonus(resolution=1.0, capacity=288)
     bonus.build(VECTOR)
     memory = np.array([bonus.reset()] * 200)
     points = np.arange(200 * 288 * 3, dtype=np.float32).reshape(288, 200, 3)
-    assert 1 / 600 < 1 - np.mean([bonus.visit(x, memory) for x in points][224:]) < 1 / 150
+    assert 1 / 700 < 1 - np.mean([bonus.visit(x, memory) for x in points][224:]) < 1 / 150
 
 
 @pytest.mark.parametrize(("seed", "stages"), [(0, 1), (1, 2), (2, 5)])
@@ -177,7 +187,7 @@ class OwnNovelty(RndBonus):
         return 0 * super().novelty_of(observation) + 2
 
 
-class OwnVisit(RndBonus):
+class OwnVisit(Bonus):
     def visit(self, observation, memory):
         return np.full(len(observation), 2.0)
 
@@ -191,7 +201,7 @@ class InTensorFlow(Bonus):
 def test_an_override_takes_effect_in_the_agent(make):
     agent = make_agent(tfa_ext.RndPpoAgent, bonus=make(gamma=0.0), num_epochs=1, num_minibatches=1)
     agent.executor.suits_xla = make is Doubled
-    metrics = agent.update(random_rollout(agent, 3, 5))
+    metrics = update(agent, random_rollout(agent, 3, 5))
     assert metrics["bonus_raw"] == pytest.approx(2)
     assert metrics["bonus_scaled"] == pytest.approx(100)  # by the floor, since it never varies
     assert ("bonus/own/factor" in agent.state_variables()) == (make is Doubled)
@@ -221,15 +231,82 @@ def test_a_bonus_that_cannot_work_says_why(make, words):
         runner(make()).score(stream(0, few_points))
 
 
-def test_state_that_no_checkpoint_would_hold_gets_a_warning(capsys):
+def test_an_episode_longer_than_its_memory_stops_the_run():
+    bonus = tfa_ext.FirstVisitBonus(resolution=1.0, capacity=20)
+    bonus.build(VECTOR)
+    memory = np.array([bonus.reset()])
+    for place in [*range(20), *range(20)]:  # only new ones count
+        bonus.visit(np.full((1, 3), place, np.float32), memory)
+    with pytest.raises(tfa_ext.TrainingError, match="FirstVisitBonus.capacity = 20"):
+        bonus.visit(np.full((1, 3), 20, np.float32), memory)
+    with pytest.raises(tfa_ext.ConfigError, match="Lower FirstVisitBonus.capacity"):
+        tfa_ext.FirstVisitBonus(capacity=10**13).build(VECTOR)
+
+
+def test_a_bonus_hears_the_action_and_the_reward_that_led_to_each_visit():
+    class Echo(Bonus):
+        def reset(self):
+            return np.zeros(1)
+
+        def hear(self, action, reward, memory):
+            memory[:, 0] = 10 * action + reward
+
+        def visit(self, observation, memory):
+            return memory[:, 0] + observation[:, 0]
+
+    whole = stream(3, few_points)
+    whole = whole._replace(action=tf.constant(np.random.default_rng(0).integers(5, size=(3, 24))))
+    steps = tf.nest.map_structure(np.asarray, whole)
+    expected = (10 * steps.action + steps.reward)[:, :-1] + steps.observation[:, 1:, 0]
+    expected *= steps.step_type[:, :-1] != LAST
+    np.testing.assert_allclose(in_two_rollouts(Echo(), whole), expected, rtol=1e-5)
+
+
+class Counting(Bonus):
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.visits = size, 0
+
+    def visit(self, observation, memory):
+        self.visits += len(observation)
+        return np.full(len(observation), self.size)
+
+
+def test_a_number_that_changes_is_saved_and_a_setting_is_not():
+    first, resumed, whole = runner(Counting(1.5)), runner(Counting(2.5)), stream(0, few_points)
+    first.score(whole, learn=False)
+    assert first.bonus.visits == 0
+    first.score(whole)
+    for name, variable in resumed.state_variables().items():
+        variable.assign(first.state_variables()[name].numpy())
+    assert resumed.bonus.visits == first.bonus.visits > 50 and resumed.bonus.size == 2.5
+
+
+def test_state_that_no_checkpoint_would_hold_stops_the_run():
     def visit(self, observation, memory):
         self.table.update(map(bytes, observation))
         return np.ones(len(observation))
 
     held = runner(faulty(build=lambda self, _: setattr(self, "table", set()), visit=visit))
     held.score(stream(0, few_points))
-    held.conclude()
-    assert "Mine.table changes, but no checkpoint holds it" in capsys.readouterr().err
+    with pytest.raises(tfa_ext.TrainingError, match="Mine.table changes, but no checkpoint"):
+        held.conclude()
+    with pytest.raises(tfa_ext.ConfigError, match="layer comes from Keras 3"):
+        runner(faulty(build=lambda self, _: setattr(self, "layer", keras.layers.Dense(2))))
+
+
+def test_a_stock_checkpoint_holds_the_counts_and_the_clips(tmp_path):
+    def make():
+        imitation = tfa_ext.SelfImitation(clips=2, clip_length=3, batch_size=2)
+        options = {"bonus": tfa_ext.FactoredCountBonus(), "num_epochs": 1, "num_minibatches": 1}
+        return make_agent(tfa_ext.RndPpoAgent, GRID, imitation=imitation, **options)
+
+    trained, fresh = make(), make()
+    update(trained, random_rollout(trained, 3, 9))
+    path = tf.train.Checkpoint(agent=trained).save(tmp_path / "ckpt")
+    tf.train.Checkpoint(agent=fresh).restore(path).assert_consumed()
+    np.testing.assert_equal(state_of(fresh), state_of(trained))
+    assert fresh.bonus.counts.any() and state_of(fresh)["clips/gaps"].any()
 
 
 @pytest.mark.parametrize("focus", [None, [], [(1, 2), (0, 1)]])

@@ -18,14 +18,16 @@ DENSE = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_la
 
 def slow_clips(outcomes, length, gamma):
     """Each clip as {(environment, time): (return, gap)}, by walking back from its reward."""
-    for end, env in np.argwhere(outcomes.reward.T > 0):
+    is_cut = (outcomes.reward > 0) | outcomes.ends_return
+    for end, env in np.argwhere(is_cut.T):
         clip, total = {}, min(outcomes.value_after[env, end], 0)
         for t in range(end, max(end - length, -1), -1):
-            if t < end and (outcomes.reward[env, t] > 0 or outcomes.is_first[env, t + 1]):
+            if t < end and (is_cut[env, t] or outcomes.is_first[env, t + 1]):
                 break
             total = outcomes.reward[env, t] + gamma * total
             clip[env, t] = (total, max(total - outcomes.value[env, t], 0))
-        yield clip
+        if any(outcomes.reward[step] for step in clip):
+            yield clip
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -34,7 +36,10 @@ def test_the_clips_with_the_largest_gaps_are_kept_and_drawn_by_their_gaps(seed):
     steps = random_outcomes(rng, 3, 40)
     reward = steps.reward.numpy() * (rng.random((3, 40)) < 0.4)
     real = ~steps.is_boundary().numpy()
-    outcomes = Outcomes(steps.is_first().numpy(), real, reward, *rng.normal(size=(2, 3, 40)) - 0.5)
+    ends = steps.is_last().numpy() | (real & (rng.random((3, 40)) < 0.2))  # with lost lives
+    outcomes = Outcomes(
+        steps.is_first().numpy(), ends, real, reward, *rng.normal(size=(2, 3, 40)) - 0.5
+    )
     clips = Clips(4, 3, 0.9, [np.zeros(2, np.int64)])
     for start, stop in ((0, 7), (7, 8), (8, 40)):  # a clip may span rollouts
         part = Outcomes(*(x[:, start:stop] for x in outcomes))
@@ -68,14 +73,17 @@ def test_the_step_follows_the_gradient_of_the_imitation_loss(in_a_graph):
         reward_transform="sign",
         chunk_size=3,
     )
-    learn = functools.partial(agent.imitator.learn, weights=None)
+
+    def learn(rollout):
+        return agent.imitator.learn(rollout, None, tf.sign(rollout.reward[:, :-1]))
+
     learn = tf.function(learn, autograph=False) if in_a_graph else learn
     rng, rollout = np.random.default_rng(0), random_rollout(agent, 2, 3)
     frames = rng.integers(256, size=(9, 18, 19, 1), dtype=np.uint8).repeat(2, 1).repeat(2, 2)
     index = rng.integers(9, size=(2, 4, 4), dtype=np.int32)
     stacks = np.moveaxis(frames[index][..., 0], 2, -1)
     rollout = rollout._replace(observation=stacks if in_a_graph else StackedFrames(frames, index))
-    agent.warm_up(rollout)
+    agent.model.observe(rollout)
     ones, rewards = tf.ones([2, 4], tf.int32), np.zeros((2, 4), np.float32)
     rollout = rollout._replace(step_type=ones, next_step_type=ones, discount=tf.zeros([2, 4]))
     before = state_of(agent)
@@ -95,6 +103,25 @@ def test_the_step_follows_the_gradient_of_the_imitation_loss(in_a_graph):
     for weight, wanted in zip(weights, expected, strict=True):
         np.testing.assert_allclose(weight, wanted, atol=1e-6)
     np.testing.assert_array_equal(state_of(agent)["clips/fields/0"][0], seen[:, ::2, ::2, 1:])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "discounts", "returns"),
+    [([0, 0, 0, 1], [1, 0, 1, 1], [0.5, 1]), ([-1, -1, -1, 0], [1, 1, 1, 0], [-1.75, -1.5, -1, 0])],
+    ids=["a lost life cuts the way to a reward", "with costs, the end is the reward"],
+)
+def test_what_an_agent_keeps(rewards, discounts, returns):
+    imitation = tfa_ext.SelfImitation(clips=1, batch_size=2)
+    agent = make_agent(tfa_ext.RndPpoAgent, use_rnd=False, gamma=0.5, imitation=imitation)
+    rollout, ones = random_rollout(agent, 1, 4), tf.ones([1, 5], tf.int32)
+    info = rollout.policy_info | {"values": tf.fill([1, 5, 1], min(0.0, 5.0 * rewards[0]))}
+    discount = tf.constant([[*discounts, 1.0]])
+    rollout = rollout._replace(
+        step_type=ones, next_step_type=ones, discount=discount, policy_info=info
+    )
+    agent.imitator.learn(rollout, None, tf.constant([rewards], tf.float32))
+    state = state_of(agent)
+    assert state["clips/returns"][state["clips/weights"] > 0].tolist() == returns
 
 
 @pytest.mark.parametrize("pool", [1, 2, 3])

@@ -50,7 +50,7 @@ def test_numpy_follows_the_variables(observation, action, options):
     assert greedy.numpy_graph and sampling.numpy_graph
     for seed in range(3):
         rollout = random_rollout(agent, 5, 3, seed)
-        agent.warm_up(rollout)  # moves the observation moments
+        agent.model.observe(rollout)  # moves the observation moments
         shake(agent, np.random.default_rng(seed))
         step = first_step(rollout)
         for actor, policy, start in (greedy, agent.policy, 0), (sampling, agent.collect_policy, 1):

@@ -25,7 +25,7 @@ def test_the_network_sees_pooled_pixels_standardised_with_a_floor(agent_class):
     rollout = random_rollout(agent, 3, 6)
     frames = rollout.observation.numpy()
     frames[:, :, :2] = 100 + frames[:, :, :2] % 2  # noise of one grey level
-    agent.warm_up(rollout._replace(observation=tf.constant(frames)))
+    agent.model.observe(rollout._replace(observation=tf.constant(frames)))
     frames[0, 0, :2, :2] = 255
 
     pooled = frames[..., 1:].reshape(3, 7, 18, 2, 19, 2, 3).mean((3, 5))
@@ -50,11 +50,11 @@ def test_frames_stored_once_give_the_loss_and_the_moments_of_whole_stacks():
     whole = random_rollout(agent, 3, 6)._replace(observation=tf.constant(stacks))
     stored = whole._replace(observation=StackedFrames(frames, index))
 
-    agent.warm_up(stored)
+    agent.model.observe(stored)
     pooled = stacks[:, :-1, ..., 1:].reshape(18, 18, 2, 19, 2, 3).mean((0, 2, 4))
     np.testing.assert_allclose(agent.state_variables()["normalizer/0/mean"], pooled)
     loss = float(agent.loss(whole).loss)
-    assert agent.update(stored)["loss"] == pytest.approx(loss, rel=1e-5)
+    assert float(agent.update(stored)["loss"]) == pytest.approx(loss, rel=1e-5)
 
 
 def test_each_scene_loses_its_own_background():
@@ -66,7 +66,7 @@ def test_each_scene_loses_its_own_background():
     rooms = rng.integers(3, size=(3, 7))
     frames = (walls[rooms] + rng.integers(9, size=(3, 7, *IMAGE.shape))).astype(np.uint8)
     for _ in range(40):  # each of the first three finds a scene
-        agent.warm_up(rollout._replace(observation=tf.constant(frames)))
+        agent.model.observe(rollout._replace(observation=tf.constant(frames)))
 
     state, trained_on = state_of(agent), frames[:, :-1, ..., -1]
     means = np.stack([trained_on[rooms[:, :-1] == room].mean(0) for room in range(3)])
@@ -80,7 +80,7 @@ def test_each_scene_loses_its_own_background():
     assert deviation.max() < 5, "the walls, which differ by up to 240, are not in the moments"
 
     frames[0, 0] = 255  # with no room for a fourth scene, it joins the nearest
-    agent.warm_up(rollout._replace(observation=tf.constant(frames)))
+    agent.model.observe(rollout._replace(observation=tf.constant(frames)))
     counts = state_of(agent)["normalizer/scenes_0/counts"] - state["normalizer/scenes_0/counts"]
     rooms[0, 0] = 0
     assert counts[order].tolist() == np.bincount(rooms[:, :-1].ravel()).tolist()

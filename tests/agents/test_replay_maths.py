@@ -1,5 +1,6 @@
 """The losses and targets of DQN and EfficientZero against plain loops."""
 
+import gin
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,9 +8,9 @@ from rollouts import IMAGE, LAST, make_agent, random_rollout
 from tf_agents.specs import BoundedArraySpec, tensor_spec
 
 import tfa_ext
-from tfa_ext.agents import q_heads
-from tfa_ext.agents.replay_agent import Batches
 from tfa_ext.compute.augmentation import augment
+from tfa_ext.learning import q_heads
+from tfa_ext.learning.replay_steps import Batches, Turn
 from tfa_ext.networks import support
 
 RNG = np.random.default_rng(0)
@@ -31,7 +32,7 @@ def test_the_quantile_loss_and_its_gradient():
     outputs, targets = tf.constant(OUTPUTS), REWARD + WEIGHT * FOLLOWING
     with tf.GradientTape() as tape:
         tape.watch(outputs)
-        loss = q_heads.Quantiles(5).loss(outputs, REWARD, WEIGHT, FOLLOWING)[0]
+        loss = q_heads.Quantiles(5, huber=True).loss(outputs, REWARD, WEIGHT, FOLLOWING)[0]
     terms, slopes = np.zeros(6), np.zeros((6, 5))
     for n, i, j in np.ndindex(6, 5, 5):
         error = targets[n, j] - OUTPUTS[n, i]
@@ -40,6 +41,41 @@ def test_the_quantile_loss_and_its_gradient():
         slopes[n, i] -= share * np.clip(error, -1, 1)
     np.testing.assert_allclose(loss, terms, rtol=1e-5)
     np.testing.assert_allclose(tape.gradient(loss, outputs), slopes, atol=1e-6)
+
+
+@pytest.mark.parametrize("head", [q_heads.Scalar(1), q_heads.Quantiles(8)])
+@pytest.mark.parametrize("size", [1.0, 100.0])
+def test_a_head_learns_the_mean_of_a_skewed_return(head, size):
+    """One return in 25 is `size`, and the others are 0. Huber's loss is off by a half or more."""
+    reward, none = np.float32([size] + [0] * 24)[:, None], np.zeros((25, head.atoms), "f4")
+    outputs = tf.Variable(np.linspace(-1, 2, head.atoms, dtype="f4"))
+
+    @tf.function(autograph=False)
+    def descend():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(head.loss(outputs + none, reward, none[:, :1], none)[0])
+        outputs.assign_sub(0.5 * tape.gradient(loss, outputs))
+
+    for _ in range(200):
+        descend()
+    assert float(head.mean(outputs)) == pytest.approx(size / 25, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("reward", "weight", "following", "is_beyond"),
+    [
+        (20, 0, 0, True),
+        (-20, 0, 0, True),
+        (0.2, 0.99, 10, True),  # on its way to 20
+        (0.1, 0.99, 10, False),  # just 10
+        (10, 0.99, 0.4, False),  # the value that follows may be noise
+        (-3, 0.9, 10, False),
+    ],
+)
+def test_which_targets_the_categorical_head_cannot_hold(reward, weight, following, is_beyond):
+    logits = np.where(np.isclose(np.linspace(-10, 10, 51), following), 50, 0).astype("f4")[None]
+    given = (np.float32([[reward]]), np.float32([[weight]]), logits)
+    assert q_heads.Categorical(51, -10, 10).is_beyond_range(*given) == is_beyond
 
 
 def test_the_categorical_loss():
@@ -81,7 +117,7 @@ def test_dqns_loss_on_windows_with_masks_ends_and_weights(double):
             weight, t = weight * 0.8 * steps.discount[n, t], t + 1
         best = np.where(mask[n, t], (ours if double else theirs)[n, t], -np.inf).argmax()
         error = total + weight * theirs[n, t, best] - ours[n, 0, steps.action[n, 0] - 4]
-        terms.append(weights[n] * huber(error))
+        terms.append(weights[n] * 0.5 * error**2)
     loss = agent.loss(tf.nest.map_structure(tf.constant, steps), tf.constant(weights)).loss
     assert float(loss) == pytest.approx(np.mean(terms), rel=1e-4)
 
@@ -92,8 +128,8 @@ def test_efficientzeros_targets_at_ends_and_with_age():
     shake(agent._target)
     agent._collect_policy = agent.warm_up_policy  # which makes a rollout without searching
     steps, ages = random_rollout(agent, 60, 5), RNG.uniform(0, 400, 60).astype("f4")
-    batches = Batches(None, ages, None)
-    targets = agent._targets(tf.range(60), steps, batches, tf.constant([1, 2], tf.int64))
+    turn = Turn(steps, Batches(None, ages, None), tf.range(60), tf.constant([1, 2], tf.int64))
+    targets = agent._targets(turn.rows, turn)
     latent = agent._target.represent(tf.reshape(steps.observation, [-1, 3]))
     values = support.decode(agent._target.predict(latent)[1]).numpy().reshape(60, 6)
     targets, steps = tf.nest.map_structure(np.asarray, (targets, steps))
@@ -127,6 +163,52 @@ def test_efficientzeros_targets_at_ends_and_with_age():
         np.testing.assert_allclose(total, support.decode(logits), atol=1e-4)
 
 
+def test_efficientzeros_loss_and_reanalysis_one_window_at_a_time():
+    gin.parse_config([f"WorldModel.{x}_size = 6" for x in ("latent", "hidden", "projection")])
+    options = {"unroll_steps": 2, "n_steps": 1, "num_simulations": 3, "reanalysis": 0.5}
+    options |= {"value_coefficient": 0.3, "consistency_coefficient": 1.7, "chunk_size": 4}
+    agent = make_agent(tfa_ext.EfficientZeroAgent, normalize_observations=False, **options)
+    model, target = agent.network, agent._target
+    shake(model, target)
+    agent._collect_policy = agent.warm_up_policy
+    steps, weights = random_rollout(agent, 9, 3, seed=1), RNG.uniform(0.5, 2, 9).astype("f4")
+    stored = RNG.dirichlet(np.ones(3), (9, 4)).astype("f4")
+    steps, seed = steps._replace(policy_info={"policy": stored}), agent._random.state.value()
+    turn = Turn(steps, Batches(None, np.zeros(9, "f4"), None), tf.range(9), seed)
+    targets = tf.nest.map_structure(np.asarray, agent._targets(turn.rows, turn))  # tested above
+    plan = tf.function(lambda x, at: agent._planner.plan(target, x, None, (seed, at)).policy)
+
+    def surprise(wanted, logits):
+        return -np.sum(np.asarray(wanted) * tf.nn.log_softmax(logits).numpy())
+
+    def unit(x):
+        return np.ravel(x) / np.linalg.norm(x)
+
+    rows = []
+    for n in np.flatnonzero(steps.step_type[:, 0] != LAST):
+        seen, terms = steps.observation[n, :, None], np.zeros(4)
+        latent = model.represent(seen[0])
+        memory = model.blank_memory(latent)
+        for k in range(3):
+            if k:
+                latent = model.advance(latent, targets.actions[n, k - 1 : k])
+                logits, memory = model.prefix(latent, memory)
+                code = support.encode(targets.prefixes[n, k - 1], 30)
+                terms[2] += targets.is_known[n, k] * surprise(code, logits)
+                real = unit(model.project(model.represent(seen[k])))
+                terms[3] += targets.is_real[n, k] * (1 - unit(model.guess(latent)) @ real)
+            policy, value = model.predict(latent)
+            searched = plan(target.represent(seen[k]), tf.constant([4 * n + k], tf.int32))
+            wanted = searched if n < 5 else stored[n, k]
+            terms[0] += targets.is_decision[n, k] * surprise(wanted, policy)
+            code = support.encode(targets.values[n, k], 30)
+            terms[1] += targets.is_known[n, k] * surprise(code, value)
+        rows.append([*terms / 2, weights[n] * terms @ [1, 0.3, 1, 1.7] / 2])
+    result = agent.loss(steps, tf.constant(weights)).extra
+    names = ("policy_loss", "value_loss", "prefix_loss", "consistency_loss", "loss")
+    np.testing.assert_allclose([result[name] for name in names], np.mean(rows, 0), rtol=2e-4)
+
+
 def test_a_scalar_survives_its_code():
     x = np.float32([-900, -3.3, -1e-3, 0, 0.5, 1, 77.7, 5000])
     code = support.encode(x, 80).numpy()
@@ -137,13 +219,13 @@ def test_a_scalar_survives_its_code():
 def test_standardised_images_are_shifted_after_pooling_so_a_still_background_stays_zero():
     pixels = tfa_ext.StandardizedPixels(pool=2)
     agent = make_agent(tfa_ext.DqnAgent, IMAGE, augment=True, pixels=pixels)
-    experience = random_rollout(agent, 200, agent.horizon)
+    experience = random_rollout(agent, 200, 3)
     background = RNG.integers(0, 150, IMAGE.shape, np.uint8)
     frames = np.broadcast_to(background, experience.observation.shape).copy()
     agent.normalizer.merge(agent.normalizer.sums(tf.constant(frames[:, 0]), tf.ones([200], bool)))
     frames[:, :, 16:18, 20:22] += 100
     seed, experience = tf.constant([3, 4], tf.int64), experience._replace(observation=frames)
-    given = agent._training_inputs(experience, tf.range(200), [0], seed).numpy()
+    given = agent.model.training_inputs(experience, tf.range(200), [0], seed).numpy()
     sample, y, x = np.nonzero(abs(given).max(-1) > 1e-3)
     assert list(sample) == list(range(200))
     assert set(zip(y - 8, x - 10, strict=True)) == {(i - 2, j - 2) for i, j in np.ndindex(5, 5)}

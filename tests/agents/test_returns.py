@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rollouts import FIRST, LAST, MID, random_outcomes
 
-from tfa_ext.agents import advantages
+from tfa_ext.learning import returns as advantages
 from tfa_ext.normalization.moments import Moments
 from tfa_ext.normalization.returns import ReturnScaler
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from rollouts import LAST, make_agent, random_rollout, state_of
+from rollouts import LAST, make_agent, random_rollout, state_of, update
 from test_returns import slow_episodic
 
 import tfa_ext
@@ -46,7 +46,7 @@ def test_annealing_shrinks_a_step_by_the_budget_spent(anneal, share):
     for progress in (0.0, 0.75):
         agent = make(optimizer=tf_keras.optimizers.SGD(0.1), anneal_learning_rate=anneal)
         before = state_of(agent)["network/0"]
-        agent.update(random_rollout(agent, 3, 7), progress)
+        update(agent, random_rollout(agent, 3, 7), progress)
         steps.append(state_of(agent)["network/0"] - before)
     assert steps[0].any()
     np.testing.assert_allclose(steps[1], share * steps[0], atol=1e-6)
@@ -55,7 +55,7 @@ def test_annealing_shrinks_a_step_by_the_budget_spent(anneal, share):
 def test_target_kl_sizes_the_step_in_place_of_kl_clip():
     kfac = functools.partial(tfa_ext.Kfac, inverse_period=1, momentum=0.0, kl_clip=1e3)
     agent = make(optimizer=kfac, target_kl=1e-4)
-    updates = [agent.update(random_rollout(agent, 16, 16, seed)) for seed in range(9)]
+    updates = [update(agent, random_rollout(agent, 16, 16, seed)) for seed in range(9)]
     assert [each["target_kl"] for each in updates] == pytest.approx([1e-4] * 9)
     assert 5e-5 < np.median([each["kl"] + each["value_kl"] for each in updates]) < 2e-4
 
@@ -70,7 +70,7 @@ def test_advantages_that_are_only_noise_are_not_scaled_up(noise, deviation):
     errors *= noise / errors[:, :-1][real].std()
     info = experience.policy_info | {"values": tf.constant(1 + errors[..., None], tf.float32)}
     experience = experience._replace(reward=tf.ones([4, 10]), policy_info=info)
-    targets, _ = agent._make_targets(experience, None, None)
+    targets, _ = agent._targets(experience, None, None)
     assert targets.advantages.numpy()[:, :-1][real].std() == pytest.approx(deviation, rel=1e-3)
 
 
@@ -100,7 +100,7 @@ def test_ppo_stops_before_the_first_step_past_its_target_kl(driver):
     slow, kls, states = ppo(num_epochs=1), [], []
     experience = random_rollout(slow, 4, 9)
     for _ in range(4):
-        slow.update(experience)
+        update(slow, experience)
         kls.append(float(slow.loss(experience).extra["kl"]))
         states.append(state_of(slow))
     assert kls == sorted(kls)
@@ -109,7 +109,7 @@ def test_ppo_stops_before_the_first_step_past_its_target_kl(driver):
     if driver == "graph":
         metrics = tf.function(agent.train)(experience).extra
     else:
-        metrics = agent.update(experience)
+        metrics = update(agent, experience)
     assert metrics["gradient_steps"] == 3
     np.testing.assert_allclose(state_of(agent)["network/0"], states[2]["network/0"], atol=1e-6)
 
@@ -122,9 +122,11 @@ def test_a_schedule_trains_as_its_value_of_the_moment_does():
     schedules = {"entropy_schedule": [(0.2, 1), (0.6, 3)], "bonus_schedule": [(0, 1), (0.4, 0.25)]}
     scheduled = a2c(2.0, entropy_coefficient=0.2, **schedules)
     constant = a2c(0.5, entropy_coefficient=0.5)
-    metrics, _ = (each.update(random_rollout(each, 3, 7), 0.5) for each in (scheduled, constant))
+    metrics, _ = (update(each, random_rollout(each, 3, 7), 0.5) for each in (scheduled, constant))
     assert metrics["entropy_coefficient"] == pytest.approx(0.5)
     assert metrics["bonus_coefficient"] == pytest.approx(0.5)
+    with pytest.raises(tfa_ext.ConfigError, match="knows no budget"):
+        scheduled.train(random_rollout(a2c(1.0), 3, 7))
     assert state_of(scheduled).keys() == state_of(constant).keys()
     for name, value in state_of(constant).items():
         np.testing.assert_allclose(state_of(scheduled)[name], value, atol=1e-6, err_msg=name)
@@ -136,3 +138,36 @@ def test_a_schedule_trains_as_its_value_of_the_moment_does():
 def test_a_schedule_that_is_none_is_refused_with_an_example(points):
     with pytest.raises(tfa_ext.ConfigError, match=r"entropy_schedule = .* such as \[\(0, 1\)"):
         make(entropy_schedule=points)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "bindings"),
+    [
+        ("acktr", ["AcktrAgent.bonus_schedule = [(0, 1), (1, 0)]"]),
+        ("dqn", ["DqnAgent.value_range = (0, 100)"]),
+        (
+            "dqn",
+            ["DqnAgent.bonus = @FirstVisitBonus()", "FirstVisitBonus.extrinsic_coefficient = 3"],
+        ),
+    ],
+)
+def test_a_keyword_that_can_have_no_effect_is_refused(algorithm, bindings):
+    with pytest.raises(tfa_ext.ConfigError, match=f"never uses {bindings[-1].split()[0]}"):
+        tfa_ext.train_eval(
+            algorithm=algorithm, env_name="CartPole-v1", gin_param=bindings, dry_run=True
+        )
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "wanted"),
+    [
+        ("num_epochs", 1.5, "a whole number of at least 1"),
+        ("gamma", None, "a number of at least 0 and at most 1"),
+        ("target_kl", 0, "a number above 0"),
+        ("use_rnd", "False", "True or False"),
+        ("reward_transform", "clip", "one of 'none', 'sign', 'scale'"),
+    ],
+)
+def test_a_keyword_is_checked_under_its_gin_name(keyword, value, wanted):
+    with pytest.raises(tfa_ext.ConfigError, match=f"RndPpoAgent.{keyword} = .* {wanted}"):
+        make(RndPpoAgent, **{keyword: value})

@@ -16,6 +16,7 @@ from rollouts import (
     make_agent,
     random_rollout,
     state_of,
+    update,
 )
 from test_returns import slow_continuing, slow_episodic
 
@@ -30,7 +31,8 @@ def ppo(**options):
     # Plain gradient descent, because Adam would hide an error in the gradient's size.
     options = {"num_epochs": 2, "num_minibatches": 3, "reward_transform": "scale"} | options
     sgd = tf_keras.optimizers.SGD(0.05)
-    return make_agent(RndPpoAgent, optimizer=sgd, bonus=RndBonus(feature_size=8), **options)
+    bonus = RndBonus(feature_size=8) if options.get("use_rnd", True) else None
+    return make_agent(RndPpoAgent, optimizer=sgd, bonus=bonus, **options)
 
 
 def acktr(network=SMALL, **options):
@@ -53,7 +55,7 @@ def test_neither_chunk_size_nor_who_drives_changes_an_update(make):
     whole, chunked = make(chunk_size=1000), make(chunk_size=4)
     before = state_of(whole)
     experience = random_rollout(whole, 6, 7)
-    whole.update(experience)
+    update(whole, experience)
     tf.function(chunked.train)(experience)
     assert_same_update(before, state_of(whole), state_of(chunked), tolerance=0.01)
     assert whole.train_step_counter == chunked.train_step_counter == 1
@@ -134,6 +136,8 @@ def test_plain_ppo_builds_nothing_of_rnd():
     assert agent.bonus is None
     assert agent.collect_policy.info_spec["values"].shape == [1]
     assert not [name for name in agent.state_variables() if "bonus" in name]
+    with pytest.raises(tfa_ext.ConfigError, match="leave the bonus out"):
+        make_agent(RndPpoAgent, use_rnd=False, bonus=RndBonus())
 
 
 def test_a_checkpoint_misses_no_variable():
@@ -168,7 +172,7 @@ def test_acktr_steps_stay_near_the_trust_region_whatever_the_rewards():
     agent = make_agent(AcktrAgent, network=SMALL, optimizer=kfac)
     for seed, scale in enumerate([1e3, 1e6, 1e12, 1e3]):
         experience = random_rollout(agent, 16, 16, seed)
-        metrics = agent.update(experience._replace(reward=experience.reward * scale))
+        metrics = update(agent, experience._replace(reward=experience.reward * scale))
         assert metrics["predicted_kl"] == pytest.approx(0.001, rel=1e-3)
         assert metrics["target_kl"] == pytest.approx(0.001)
         assert 0.0005 < metrics["kl"] + metrics["value_kl"] < 0.002
@@ -185,7 +189,7 @@ def test_gradients_that_overflow_are_skipped_and_then_stop_the_run(agent_class):
     experience = experience._replace(reward=tf.fill([4, 9], 3e38))
     with pytest.raises(tfa_ext.TrainingError, match="finite"):
         for _ in range(10):
-            agent.update(experience)
+            update(agent, experience)
     for name, value in state_of(agent).items():
         if name.startswith("network"):
             np.testing.assert_array_equal(value, before[name])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import ConfigError, ReplayBuffer
-from tfa_ext.agents import n_step
+from tfa_ext.learning.returns import n_step_returns
 from tfa_ext.replay.sum_tree import SumTree
 from tfa_ext.rollout.frames import gather_rows
 from tfa_ext.run_folder import replay_files
@@ -164,7 +164,7 @@ def filled(root=None):
 def test_packed_frames_and_the_returns_of_whole_windows_agree_with_it():
     buffer, keys = filled()
     pairs, windows = buffer.transitions(keys, GAMMA), buffer.sequences(keys)
-    returns = n_step.n_step_returns(windows.step_type, windows.reward, windows.discount, GAMMA)
+    returns = n_step_returns(windows.step_type, windows.reward, windows.discount, GAMMA)
     np.testing.assert_allclose(returns.rewards[:, 0], pairs.reward[:, 0], atol=1e-5)
     np.testing.assert_allclose(returns.weight[:, 0], GAMMA * pairs.discount[:, 0], atol=1e-6)
     packed, rows = buffer.sequences(keys, packed=True), 6 * np.arange(200) + returns.column[:, 0]

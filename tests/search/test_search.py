@@ -111,6 +111,17 @@ def slow_puct(root, b):
         root.simulate(pick)
 
 
+def test_greedy_puct_tries_the_likeliest_action_first():
+    def node(state):
+        return tree.Node(state, *(tf.gather(x, state) for x in (LOGITS, VALUES, REWARDS)))
+
+    root = node(tf.constant(ROOTS))._replace(logits=tf.constant(ROOT_LOGITS))
+    rule = puct.Puct(None, GAMMA)
+    grown = tree.grow(root, lambda *pair: node(following(*pair)), rule, 1, GAMMA)
+    tried = np.argmax(tree.root_edges(grown, GAMMA).visits, 1)
+    assert tried.tolist() == np.argmax(ROOT_LOGITS, 1).tolist() and len(set(tried)) > 1
+
+
 def compiled_search(name):
     def node(state):
         return tree.Node(state, *(tf.gather(x, state) for x in (LOGITS, VALUES, REWARDS)))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 import tf_keras
-from rollouts import make_agent, state_of
+from rollouts import make_agent, random_rollout, state_of
 
 import tfa_ext
 from tfa_ext.rollout.actor import Actor
@@ -61,7 +61,17 @@ def two_pixel_updates(device, before=None):
         return before, state_of(agent)
 
 
+def a_stock_dqn_step():
+    """With the int32 counter of TF-Agents' tutorial, which a GPU keeps on the host."""
+    with tf.device(HOST):
+        windows, counter = random_rollout(make_agent(tfa_ext.DqnAgent), 4, 3), tf.Variable(0)
+    with tf.device(DEVICE):
+        make_agent(tfa_ext.DqnAgent, train_step_counter=counter).train(windows)
+    assert counter == 1
+
+
 def main(folder):
+    a_stock_dqn_step()
     results = {}
     for name, (preset, steps) in RUNS.items():
         options = {"num_environment_steps": steps, "num_eval_episodes": 16, "gin_param": ONE_TOWER}

@@ -59,7 +59,7 @@ def update(agent, experience):
     algorithm, (count, columns) = OffPolicy(agent), experience.step_type.shape
     algorithm.allocate(RolloutShape(count, columns - 1), Chunking(agent.executor.chunk_size, False))
     starts = tf.concat([tf.zeros([count, 1], tf.int32), experience.step_type[:, 1:]], 1)
-    algorithm.learn(experience._replace(step_type=starts), 0.0)
+    algorithm.learn(experience._replace(step_type=starts), 0.0, 1.0)
 
 
 AGENTS = (rnd_ppo, acktr, dqn)

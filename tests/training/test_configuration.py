@@ -298,4 +298,7 @@ def test_use_rnns_goes_to_the_agent_that_runs(capsys):
 def test_dqn_agent_is_ours_in_a_run_and_tf_agents_own_outside():
     options = {"env_name": "CartPole-v1", "algorithm": "dqn", "dry_run": True}
     gin.parse_config("DqnAgent.n_step_update = 2")
-    assert tfa_ext.train_eval(gin_param="DqnAgent.n_steps = 7", **options).agent.horizon == 7
+    assert (
+        tfa_ext.train_eval(gin_param="DqnAgent.n_steps = 7", **options).agent.train_sequence_length
+        == 8
+    )

@@ -69,9 +69,9 @@ class Contrary(tfa_ext.RndPpoAgent):
     def policy_loss(self, log_prob, old_log_prob, advantage):
         return super().policy_loss(log_prob, old_log_prob, -advantage)
 
-    def update(self, experience, progress=0.0):
+    def update(self, experience, weights=None):
         self.calls.assign_add(1)
-        return super().update(experience, progress)
+        return super().update(experience, weights)
 
 
 @pytest.mark.usefixtures("_once_without_exports")

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import gin
+import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -60,19 +61,44 @@ def test_a_default_presets_protocol_is_recorded_from_the_first_checkpoint(tmp_pa
     assert recorded["AtariProtocol.life_loss_ends_return"] == "True"
 
 
-def test_efficientzero_learns_and_its_saved_policy_searches(tmp_path):
-    given = [*TINY_MODEL, "Adam.learning_rate = 0.01", "EfficientZeroAgent.warm_up_steps = 1024"]
-    given += ["EfficientZeroAgent.unroll_steps = 2", "EfficientZeroAgent.n_steps = 5"]
-    options = {"algorithm": "efficientzero", "env_name": "Corridor-v0", "gin_param": given}
-    result = tfa_ext.train_eval(tmp_path, num_environment_steps=512, **options)
-    first, last = result.metrics[0], result.metrics[-1]
-    assert all(
-        last[f"{x}_loss"] < 0.7 * first[f"{x}_loss"] for x in ("value", "prefix", "consistency")
-    )
-    assert result.summary["eval_return"] == 7
-    saved = tf.saved_model.load(tmp_path / "policy")
-    assert saved.greedy(np.arange(5)).numpy().all()
-    assert b"While" in (tmp_path / "policy/saved_model.pb").read_bytes()
+class Walk(gymnasium.Env):
+    """Each episode is the same, and ends with its rollout, so resuming cuts none."""
+
+    observation_space = gymnasium.spaces.Box(-9, 9, (2,), np.float32)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self._seen = np.zeros(2, np.float32)
+        return self._seen, {}
+
+    def step(self, action):
+        self._seen = self._seen + np.float32([2 * action - 1, 1])
+        return self._seen, float(self._seen[0] == 2), self._seen[1] == 7, False, {}
+
+
+@pytest.mark.usefixtures("_once_without_exports")
+def test_a_stop_changes_nothing_in_dqn_with_a_bonus(tmp_path):
+    given = ["DqnAgent.bonus = @RndBonus()", "RndBonus.warm_up_steps = 64"]
+    given += ["DqnAgent.warm_up_steps = 64", "DqnAgent.updates_per_step = 0.07"]
+    given += ["DqnAgent.bonus_refresh = 2", "DqnNetwork.hidden_sizes = (8,)"]
+    options = {"algorithm": "dqn", "env_name": Walk, "gin_param": given, "num_eval_episodes": 0}
+    options |= {"num_environment_steps": 256, "num_parallel_environments": 2, "rollout_length": 8}
+    options |= {"log_interval_steps": 16}
+    tfa_ext.train_eval(tmp_path / "a", callbacks=[lambda x, _: x["env_steps"] == 144], **options)
+    halves, whole = (tfa_ext.train_eval(tmp_path / name, **options).agent for name in "ab")
+    np.testing.assert_equal(state_of(halves), state_of(whole))
+
+
+def test_epsilon_goes_on_from_where_it_was_at_another_pace():
+    def epsilon(agent, updates):
+        agent.train_step_counter.assign(updates)
+        return agent.follow_budget(0.0, 1.0)["epsilon"]
+
+    first = make_agent(tfa_ext.DqnAgent, epsilon=0.2, epsilon_decay_steps=400, updates_per_step=0.5)
+    assert epsilon(first, 50) == pytest.approx(0.8)
+    slower = make_agent(tfa_ext.DqnAgent, epsilon=0.2, epsilon_decay_steps=800, updates_per_step=2)
+    slower.state_variables()["epsilon"].assign(state_of(first)["epsilon"])
+    assert [epsilon(slower, x) for x in (50, 450, 5000)] == pytest.approx([0.8, 0.6, 0.2])
 
 
 def test_puct_keeps_to_the_mask_and_chunks_change_no_update():
@@ -129,10 +155,10 @@ def test_a_stored_bonus_follows_the_counts_and_remembers_its_own_episode():
     for _ in range(60):
         algorithm.warm_up(collector.collect(actor)[0])
     bonus.counts[:] = 10**8  # so that a further visit changes nothing
-    memory, buffer = bonus._episodes.memory.copy(), algorithm.replay
+    memory, buffer = agent.explorer._memories[False].copy(), algorithm.replay
     for _ in range(13):
-        algorithm._replayed.refresh(5, 3)
-    assert (bonus._episodes.memory == memory).all()
+        algorithm._replayed.refresh(5)
+    assert (agent.explorer._memories[False] == memory).all()
     steps, stored = buffer.ring.read(buffer.oldest, buffer.head), buffer.index()["bonus"]
     for b in range(2):
         kinds, cells = steps["step_type_0"][:, b], steps["observation_0"][:, b]

@@ -20,8 +20,8 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.utils import common
 
 import tfa_ext
-from tfa_ext.agents import targets
 from tfa_ext.run_folder import migrations
+from tfa_ext.state import ArrayState
 
 pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -53,13 +53,16 @@ def test_a_run_of_format_2_and_its_stock_checkpoint_open_whole_and_act_as_they_d
     actions = store_runs.greedy_actions(agent, then["observations"])
     np.testing.assert_allclose(actions, then["greedy"], atol=1e-5)
 
-    # A stock checkpoint has the TensorFlow variables, under the names of our attributes.
+    # A stock checkpoint has what were then variables, under the names of our attributes.
     variables = {k: v for k, v in agent.state_variables().items() if isinstance(v, tf.Variable)}
+    variables = {k: v for k, v in variables.items() if "own/_scenes" not in k}
     for variable in variables.values():
         value = variable.numpy()
         variable.assign(~value if value.dtype == bool else value + value.dtype.type(1))
     folder = shutil.copytree(FORMAT_2 / "stock_checkpointer" / name, tmp_path / "checkpoint")
-    common.Checkpointer(str(folder), agent=agent).initialize_or_restore().assert_consumed()
+    status = common.Checkpointer(str(folder), agent=agent).initialize_or_restore()
+    if not any(isinstance(each, ArrayState) for each in agent.state_variables().values()):
+        status.assert_consumed()  # the others' files lack the arrays, which are now stored too
     for key, variable in variables.items():
         np.testing.assert_array_equal(variable, stored[key], err_msg=key)
 
@@ -87,10 +90,7 @@ def test_a_run_of_format_2_resumes_as_its_release_did(name, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["rnd", "acktr", "board", "masks"])
-def test_a_stored_run_acts_and_learns_as_it_did(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(targets, "_LEAST_DEVIATION", 0.0)  # that release had no such floor
-    monkeypatch.setattr(tfa_ext.Kfac, "correct_step", lambda *_: None)  # nor these two
-    monkeypatch.setattr(tfa_ext.Kfac, "resize_step", lambda _, stats, *__: stats)
+def test_a_stored_run_acts_and_learns_as_it_did(name, tmp_path):
     root = Path(shutil.copytree(FORMAT_1 / name, tmp_path / "run"))
     agent = tfa_ext.train_eval(root, gin_file=root / "operative_config.gin").agent
     then, spec = dict(np.load(FORMAT_1 / f"{name}.npz")), agent.collect_data_spec
@@ -132,7 +132,10 @@ def test_a_stock_checkpointers_file_restores_every_variable(name, tmp_path):
         reward_transform="scale",
     )
     common.Checkpointer(str(folder), agent=agent).initialize_or_restore().assert_consumed()
-    np.testing.assert_equal(state_of(agent), dict(np.load(folder / "expected.npz")))
+    expected = migrations.upgrade_state(
+        1, np.load(folder / "expected.npz"), agent.state_variables(), {}
+    )
+    np.testing.assert_equal(state_of(agent), expected)
 
 
 def test_a_run_whose_conv1d_had_diagonal_factors_resumes(tmp_path, capsys):

@@ -1,1 +1,1 @@
-"""RND-PPO, ACKTR, and the policy and return maths they share."""
+"""The four agents, and what a run needs to train them."""

@@ -1,17 +1,15 @@
 """All that a run sees of an agent."""
 
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from tf_agents.agents.tf_agent import TFAgent
 from tf_agents.trajectories.trajectory import Trajectory
 
-from tfa_ext.agents.policy import Policy
 from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute.executor import Executor
+from tfa_ext.policies.policy import Mode, Policy
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.state import State
-
-Mode = Literal["collect", "warm_up", "greedy", "sample"]
 
 
 class RolloutShape(NamedTuple):
@@ -60,8 +58,11 @@ class Algorithm(Protocol):
     def warm_up(self, rollout: Trajectory) -> None:
         """Takes in a `[B, T + 1]` rollout of the warm-up policy, which the next one overwrites."""
 
-    def learn(self, rollout: Trajectory, progress: float) -> dict[str, float]:
-        """Learns from a rollout of the collect policy. `progress` is the budget's spent share."""
+    def learn(self, rollout: Trajectory, progress: float, annealing: float) -> dict[str, float]:
+        """Learns from a rollout of the collect policy.
+
+        `progress` rises from 0 to 1 over the budget. `annealing` is the factor on an annealed rate.
+        """
 
     def state_variables(self) -> State:
         """Everything needed to go on, by the names that checkpoints use."""

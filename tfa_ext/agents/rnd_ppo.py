@@ -1,253 +1,164 @@
 """PPO (Schulman et al. 2017) with the RND bonus (Burda et al. 2018)."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any
 
-import gin
 import tensorflow as tf
-import tf_keras
 from tf_agents.trajectories.time_step import TimeStep
 from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedSpec
 
-from tfa_ext import console, errors
-from tfa_ext.agents import losses
-from tfa_ext.agents.actor_critic import ActorCriticAgent, Samples
-from tfa_ext.agents.imitation import Imitator, SelfImitation
-from tfa_ext.agents.schedule import Points
-from tfa_ext.bonuses.base import Bonus, Novelty
+from tfa_ext import errors
+from tfa_ext.agents.agent import Agent
 from tfa_ext.bonuses.rnd import RndBonus
-from tfa_ext.compute import first_order, minibatches
-from tfa_ext.compute.executor import Metrics, add, repeat
-from tfa_ext.networks.factory import NetworkLike
-from tfa_ext.normalization.pixels import StandardizedPixels
-from tfa_ext.state import State, nest_state
+from tfa_ext.bonuses.runner import Novelty
+from tfa_ext.compute import minibatches
+from tfa_ext.compute.executor import Metrics, means, weighted_sums
+from tfa_ext.keywords import Count, Positive, Switch, configurable
+from tfa_ext.learning import losses
+from tfa_ext.learning.actor_critic import ActorCritic
+from tfa_ext.learning.imitation import Imitator, SelfImitation
+from tfa_ext.learning.schedule import coefficient_schedule, scheduled
+from tfa_ext.learning.settings import ActorCriticSettings
+from tfa_ext.learning.targets import TargetMaker, Targets
+from tfa_ext.optimizers.epochs import Epochs
+from tfa_ext.optimizers.first_order import FirstOrder
+from tfa_ext.optimizers.interface import Objective
+from tfa_ext.state import TrackedArrays
 
-_SUMMED = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "weight")
+_TERMS = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction")
 
 
-class _Tally(NamedTuple):
-    """How an update stands after some of its minibatches."""
+@dataclasses.dataclass(kw_only=True)
+class PpoSettings(ActorCriticSettings):
+    owner = "RndPpoAgent"
+    use_rnd: Switch = True
+    imitation: SelfImitation | None = None
+    num_epochs: Count = 4
+    num_minibatches: Count = 4
+    clip_ratio: Positive = 0.2
+    target_kl: Positive | None = None
+    value_clipping: Positive | None = None
 
-    sums: Metrics
-    last_step: Metrics
-    steps: tf.Tensor
-    has_stopped: tf.Tensor  # at the target KL
 
-
-@gin.configurable(denylist=["time_step_spec", "action_spec", "train_step_counter"])
-class RndPpoAgent(ActorCriticAgent):
+@configurable(PpoSettings)
+class RndPpoAgent(Agent):
     """RND-PPO. `train` takes a `[B, T + 1]` trajectory of `collect_policy` and runs every epoch.
 
-    Row b of successive trajectories must be the same environment.
-
-    Args:
-        time_step_spec: Of the environment.
-        action_spec: One bounded integer spec, or one float spec.
-        use_rnd: False is plain PPO, without any bonus.
-        use_rnns: Whether the default network has a GRU.
-        network: A network with the outputs of `ActorCriticNetwork`, or a callable that makes one
-            from `(observation_spec, action_spec, num_values)`, such as a `NetworkPair`.
-        optimizer: A Keras 2 optimiser. None is Adam, set by the gin name `Adam`.
-        bonus: Any `Bonus`. None makes an `RndBonus`.
-        imitation: A `SelfImitation`, to replay the way to rare rewards. None does not.
-        num_epochs: Passes over each rollout.
-        num_minibatches: Gradient steps per pass.
-        clip_ratio: How far the probability ratio may leave 1.
-        target_kl: Ends an update at the first minibatch whose KL from the collecting policy is
-            above this, without its step. None runs every epoch.
-        value_clipping: How far a value may move from the collected one and still gain by it.
-        gamma: The discount of the extrinsic return.
-        gae_lambda: Of both returns.
-        entropy_coefficient: The weight of the entropy bonus.
-        value_coefficient: The weight of each head's mean squared error.
-        normalize_observations: Whether to standardise the policy's inputs, other than images.
-        pixels: A `StandardizedPixels`. None divides images by 255.
-        normalize_advantages: Whether to standardise advantages over the rollout.
-        reward_transform: 'none', 'sign', or 'scale' to divide by the return's running deviation.
-        anneal_learning_rate: Whether `train_eval` lowers the rate linearly to zero at its budget.
-        entropy_schedule: Pairs of (share of the budget, factor on the entropy's weight), between
-            which `train_eval` interpolates.
-        bonus_schedule: The same for the bonus's `coefficient`.
-        chunk_size: Samples that become floats at once. It changes memory and speed, not results.
-        train_step_counter: Counts calls of `train`. None makes one.
+    Row b of successive trajectories must be the same environment. docs/configuration.md explains
+    the keywords.
     """
 
-    optimizer: first_order.FirstOrder
+    model: ActorCritic
 
-    def __init__(
-        self,
-        time_step_spec: TimeStep,
-        action_spec: NestedSpec,
-        *,
-        use_rnd: bool = True,
-        use_rnns: bool = False,
-        network: NetworkLike = None,
-        optimizer: tf_keras.optimizers.Optimizer | None = None,
-        bonus: Bonus | None = None,
-        imitation: SelfImitation | None = None,
-        num_epochs: int = 4,
-        num_minibatches: int = 4,
-        clip_ratio: float = 0.2,
-        target_kl: float | None = None,
-        value_clipping: float | None = None,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
-        entropy_coefficient: float = 0.001,
-        value_coefficient: float = 0.5,
-        normalize_observations: bool = True,
-        pixels: StandardizedPixels | None = None,
-        normalize_advantages: bool = True,
-        reward_transform: str = "none",
-        anneal_learning_rate: bool = False,
-        entropy_schedule: Points = None,
-        bonus_schedule: Points = None,
-        chunk_size: int | None = None,
-        train_step_counter: tf.Variable | None = None,
-    ) -> None:
-        self._num_epochs = errors.check_int("RndPpoAgent.num_epochs", num_epochs)
-        self._num_minibatches = errors.check_int("RndPpoAgent.num_minibatches", num_minibatches)
-        self._clip_ratio = errors.check_float("RndPpoAgent.clip_ratio", clip_ratio, low_open=True)
-        self._target_kl, self._value_clipping = (
-            None if value is None else errors.check_float(setting, value, low_open=True)
-            for setting, value in (
-                ("RndPpoAgent.target_kl", target_kl),
-                ("RndPpoAgent.value_clipping", value_clipping),
-            )
+    def __init__(self, time_step_spec: TimeStep, action_spec: NestedSpec, **keywords: Any) -> None:
+        self._settings = settings = PpoSettings(**keywords)
+        if settings.bonus is None and settings.use_rnd:
+            settings.bonus = RndBonus()
+        elif settings.bonus is not None and not settings.use_rnd:
+            wanted = "True, or else leave the bonus out"
+            raise errors.refuse("RndPpoAgent.use_rnd", settings.use_rnd, wanted)
+        model = ActorCritic(settings, time_step_spec, action_spec)
+        trained = model.network.trainable_weights
+        optimizer = FirstOrder(settings.optimizer, trained, "RndPpoAgent.optimizer")
+        super().__init__(model, optimizer, model.cost, settings.bonus, settings.num_epochs)
+        self._targets = TargetMaker(settings, self.executor)
+        self._entropy_schedule = coefficient_schedule(
+            self.name, "entropy", settings.entropy_coefficient, settings.entropy_schedule
         )
-        self.passes_per_update = self._num_epochs
-        if not errors.check_bool("RndPpoAgent.use_rnd", use_rnd):
-            if bonus is not None:
-                console.warn(f"Notice: use_rnd is off, so {type(bonus).__name__} is left out.")
-            bonus = None
-        elif bonus is None:
-            bonus = RndBonus()
-        super().__init__(
-            "RndPpoAgent",
-            time_step_spec,
-            action_spec,
-            use_rnns=use_rnns,
-            network=network,
-            bonus=bonus,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            entropy_coefficient=entropy_coefficient,
-            value_coefficient=value_coefficient,
-            normalize_observations=normalize_observations,
-            pixels=pixels,
-            normalize_advantages=normalize_advantages,
-            reward_transform=reward_transform,
-            anneal_learning_rate=anneal_learning_rate,
-            entropy_schedule=entropy_schedule,
-            bonus_schedule=bonus_schedule,
-            chunk_size=chunk_size,
-            train_step_counter=train_step_counter,
-        )
-        self.optimizer = first_order.FirstOrder(
-            first_order.adam() if optimizer is None else optimizer,
-            self.network.trainable_weights,
-            "RndPpoAgent.optimizer",
-        )
-        self.imitator = None if imitation is None else Imitator(imitation, self, gamma, pixels)
+        self.schedules += [self._entropy_schedule, self._targets.schedule]
+        is_wanted = self._is_near if settings.target_kl else None
+        objective = Objective(self._loss_sums, model.penalties, is_wanted)
+        self._epochs = Epochs(self.executor, optimizer, objective, _TERMS, self._shuffle)
+        if settings.imitation is not None:
+            self.imitator = Imitator(settings.imitation, model, optimizer, self._random)
+            self.saved.clips = self.imitator.clips
+            self._tracked_clips = TrackedArrays(self.imitator.clips.state_variables())
+        self.saved.reward_scaler = self._targets.reward_scaler
 
-    def check_rollout_shape(self, num_envs: int, length: int) -> None:
-        if self.network.state_spec:
-            minibatches.check_sequence_minibatches(num_envs, self._num_minibatches)
-        samples = num_envs * length * self.executor.replicas.num_workers
-        if samples < self._num_minibatches:
-            wanted = f"at most the {samples} samples of a rollout"
-            raise errors.refuse("RndPpoAgent.num_minibatches", self._num_minibatches, wanted)
-
-    def policy_loss(
-        self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor
-    ) -> tf.Tensor:
-        """Each sample's policy loss `[N]`, from three tensors `[N]`. A subclass may override it."""
-        ratio = losses.probability_ratio(log_prob, old_log_prob)
-        return losses.clipped_surrogate(ratio, advantage, self._clip_ratio)
-
-    def _listed_state(self) -> State:
-        return super()._listed_state() | nest_state(clips=self.imitator and self.imitator.clips)
-
-    def _update(self, experience: Trajectory, weights: tf.Tensor | None) -> Metrics:
-        bonus = self.bonus_runner
-        novelty = bonus.score(experience) if bonus else None
+    def update(self, experience: Trajectory, weights: tf.Tensor | None = None) -> Metrics:
+        settings, explorer = self._settings, self.explorer
+        self._targets.make_ready(experience)
+        novelty = explorer.score(experience) if explorer else None
         metrics = self.executor.fused(self._optimize, experience, weights, novelty)
         if self.imitator:
-            metrics |= self.imitator.learn(experience, weights)
-        if bonus and novelty:
-            metrics |= bonus.train(experience, novelty, self._num_epochs, self._num_minibatches)
+            metrics |= self.imitator.learn(experience, weights, self._targets.rewards(experience))
+        if explorer and novelty:
+            passes = (settings.num_epochs, settings.num_minibatches)
+            metrics |= explorer.train(experience, novelty, *passes)
+        self.executor.call(self.count_update)
         return metrics
 
     def _optimize(
         self, experience: Trajectory, weights: tf.Tensor | None, novelty: Novelty | None
     ) -> Metrics:
-        executor = self.executor
-        targets, metrics = self._make_targets(experience, weights, novelty)
+        """The part of an update that is one XLA call, if the network is small."""
+        passes = (self._settings.num_epochs, self._settings.num_minibatches)
+        targets, metrics = self._targets(experience, weights, novelty)
+        metrics |= self._epochs.run(*passes, experience, targets)
+        self.model.observe(experience)  # last, since the epochs must see what collection saw
+        return metrics
 
-        until = None if self._target_kl is None else lambda tally: tally.has_stopped
-
-        def epoch(_: tf.Tensor, tally: _Tally) -> _Tally:
-            batches = executor.call(self._shuffle, experience.step_type)
-
-            def minibatch(i: tf.Tensor, tally: _Tally) -> _Tally:
-                gradients, sums = executor.sum(self._gradient_sums, batches[i], experience, targets)
-                tally = executor.call(self._count, tally, sums)
-
-                def step() -> _Tally:
-                    use_xla = self.optimizer.suits_xla
-                    last = executor.call(self._apply, gradients, sums["weight"], use_xla=use_xla)
-                    return tally._replace(last_step=last)
-
-                return tf.cond(tally.has_stopped, lambda: tally, step) if until else step()
-
-            return repeat(self._num_minibatches, minibatch, tally, until=until)
-
-        zero = tf.zeros([])
-        last_step = dict.fromkeys(("gradient_norm", "skipped_steps"), zero)
-        tally = _Tally(dict.fromkeys(_SUMMED, zero), last_step, zero, tf.constant(False))
-        tally = repeat(self._num_epochs, epoch, tally, until=until)
-        self._merge_observations(experience)
-        metrics |= executor.call(losses.means, tally.sums) | tally.last_step
-        return metrics | ({"gradient_steps": tally.steps} if until else {})
-
-    def _count(self, tally: _Tally, sums: Metrics) -> _Tally:
-        """Takes in a minibatch, and decides whether its step is made."""
-        tally = tally._replace(sums=add(tally.sums, sums))
-        if self._target_kl is None:
-            return tally
-        # The first step is always made, or rounding alone could keep a run from learning.
-        is_over = (sums["kl"] > self._target_kl * sums["weight"]) & (tally.steps > 0)
-        return tally._replace(
-            steps=tally.steps + tf.cast(~is_over, tf.float32), has_stopped=is_over
-        )
-
-    def _loss_terms(self, samples: Samples) -> Metrics:
+    def _loss_sums(
+        self,
+        rows: tf.Tensor,
+        experience: Trajectory,
+        targets: Targets,
+        _: Any,
+        training: bool = True,
+    ) -> Metrics:
+        settings, samples = self._settings, self.model.samples(rows, experience, targets, training)
         policy_loss = self.policy_loss(samples.log_prob, samples.old_log_prob, samples.advantage)
         if policy_loss.shape.rank != 1:
             raise errors.ConfigError(
                 f"{type(self).__name__}.policy_loss returned shape {policy_loss.shape}. Return one "
                 "loss for each sample; the agent takes their mean."
             )
-        if self._value_clipping is None:
+        if settings.value_clipping is None:
             value_loss = losses.value_error(samples.values, samples.returns)
         else:
             value_loss = losses.clipped_value_error(
-                samples.values, samples.old_values, samples.returns, self._value_clipping
+                samples.values, samples.old_values, samples.returns, settings.value_clipping
             )
-        loss = (
-            policy_loss + self._value_weight * value_loss - self._entropy_weight() * samples.entropy
-        )
+        entropy = scheduled(settings.entropy_coefficient, self._entropy_schedule) * samples.entropy
         ratio = losses.probability_ratio(samples.log_prob, samples.old_log_prob)
-        return {
-            "loss": loss,
+        terms = {
+            "loss": policy_loss + settings.value_coefficient * value_loss - entropy,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": samples.entropy,
             "kl": samples.kl,
-            "clip_fraction": losses.is_clipped(ratio, self._clip_ratio),
+            "clip_fraction": losses.is_clipped(ratio, settings.clip_ratio),
         }
+        return weighted_sums(terms, samples.weights)
 
-    def _shuffle(self, step_type: tf.Tensor) -> tf.Tensor:
-        recurrent = self.network.state_spec
-        shuffle = minibatches.shuffled_sequences if recurrent else minibatches.shuffled_samples
-        seed = self._random.next_seed()
-        return shuffle(step_type, seed, self.executor.replicas, self._num_minibatches)
+    def policy_loss(
+        self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor
+    ) -> tf.Tensor:
+        """Each sample's policy loss `[N]`, from three tensors `[N]`. A subclass may override it."""
+        ratio = losses.probability_ratio(log_prob, old_log_prob)
+        return losses.clipped_surrogate(ratio, advantage, self._settings.clip_ratio)
+
+    def _is_near(self, sums: Metrics, *data: Any) -> tf.Tensor:
+        """The first step is always made, or rounding alone could keep a run from learning."""
+        return ~(sums["kl"] > self._settings.target_kl * sums["weight"]) | (data[-1] == 0)
+
+    def _shuffle(self, step_type: tf.Tensor, count: int) -> tf.Tensor:
+        whole = self.model.is_recurrent
+        shuffle = minibatches.shuffled_sequences if whole else minibatches.shuffled_samples
+        return shuffle(step_type, self._random.next_seed(), self.executor.replicas, count)
+
+    def measure(self, experience: Trajectory, weights: tf.Tensor | None, training: bool) -> Metrics:
+        novelty = self.explorer.score(experience, learn=False) if self.explorer else None
+        targets, metrics = self._targets(experience, weights, novelty, learn=False)
+        rows, data = self.model.every_row(experience.step_type), (experience, targets, 0, training)
+        return metrics | means(self.executor.sum(self._loss_sums, rows, *data))
+
+    def check_rollout_shape(self, num_envs: int, length: int) -> None:
+        count = self._settings.num_minibatches
+        if self.model.is_recurrent:
+            minibatches.check_sequence_minibatches(num_envs, count)
+        samples = num_envs * length * self.executor.replicas.num_workers
+        if samples < count:
+            wanted = f"at most the {samples} samples of a rollout"
+            raise errors.refuse("RndPpoAgent.num_minibatches", count, wanted)

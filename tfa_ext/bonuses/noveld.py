@@ -1,16 +1,17 @@
 """NovelD (Zhang et al. 2021): RND's novelty, paid where it rises, on first visits alone."""
 
 import gin
+import numpy as np
 import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
-from tf_agents.typing.types import NestedTensorSpec
+from tf_agents.typing.types import NestedArray, NestedTensorSpec
 
 from tfa_ext import errors
-from tfa_ext.bonuses.base import Bonus, Novelty
+from tfa_ext.bonuses.base import BonusSettings
 from tfa_ext.bonuses.first_visits import FirstVisitBonus
 from tfa_ext.bonuses.rnd import RndBonus
+from tfa_ext.bonuses.runner import Novelty
 from tfa_ext.compute import minibatches
-from tfa_ext.compute.executor import Executor
 
 
 @gin.configurable(module="tfa_ext")
@@ -19,48 +20,39 @@ class NovelDBonus(RndBonus):
 
     n is the L2 norm of the predictor's error. The gin settings of `RndBonus` apply, and so do the
     `resolution` and `capacity` of `FirstVisitBonus`.
-
-    Args:
-        ratio: How much of the last observation's novelty is taken off.
     """
 
     title = "NovelD bonus"
 
     def __init__(self, *, ratio: float = 0.5) -> None:
         super().__init__()
-        self.episodic = True
-        self._ratio = errors.check_float("NovelDBonus.ratio", ratio, 0, 1)
-        self._gate = FirstVisitBonus()
+        self.episodic, self._ratio = True, errors.check_float("NovelDBonus.ratio", ratio, 0, 1)
+        self._gate = FirstVisitBonus(**vars(BonusSettings()))  # so that gin gives it no weights
 
-    def build(self, observation_spec: NestedTensorSpec, executor: Executor | None = None) -> None:
+    def build(self, observation_spec: NestedTensorSpec) -> None:
         self._gate.build(observation_spec)
-        super().build(observation_spec, executor)
+        super().build(observation_spec)
+
+    def reset(self) -> np.ndarray:
+        return self._gate.reset()
+
+    def visit(self, observation: NestedArray, memory: np.ndarray | None) -> np.ndarray:
+        return self._gate.visit(observation, memory)
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
-        if type(self).visit is not RndBonus.visit:
-            return super().score(experience, learn)
-        self._prepare(experience, learn)
-        is_new = self._gate._visit_all(experience, learn)
-        return self._note(self._executor.fused(self._score_rises, experience, is_new, learn))
+        self._warm_at_first(experience, learn)
+        rises = self._runner.executor.fused(self._rises, experience)
+        return self._runner.novelty(
+            experience, rises * self._runner.visits(experience, learn), learn
+        )
 
     def metrics(self) -> dict[str, float]:
-        return self._gate.metrics()
+        return {"first_visit_share": self._runner.paid_share}
 
-    def memory(self, num_envs: int, length: int) -> int:
-        return self._gate.memory(num_envs, length)
-
-    def _family(self) -> list[Bonus]:
-        return [self, self._gate]
-
-    def _score_rises(
-        self, experience: Trajectory, is_new: tf.Tensor, learn: bool
-    ) -> tuple[tf.Tensor, ...]:
-        rows = tf.range(tf.size(experience.step_type))
-        norms = tf.reshape(
-            self._executor.map(self._norms, rows, experience), tf.shape(experience.step_type)
-        )
-        rises = tf.maximum(norms[:, 1:] - self._ratio * norms[:, :-1], 0.0)
-        return self._scale_when_fitted(experience, rises * is_new, learn)
+    def _rises(self, experience: Trajectory) -> tf.Tensor:
+        rows, shape = tf.range(tf.size(experience.step_type)), tf.shape(experience.step_type)
+        norms = tf.reshape(self._runner.executor.map(self._norms, rows, experience), shape)
+        return tf.maximum(norms[:, 1:] - self._ratio * norms[:, :-1], 0.0)
 
     def _norms(self, rows: tf.Tensor, experience: Trajectory) -> tf.Tensor:
         errors = self.novelty_of(minibatches.pick(experience.observation, rows))

@@ -1,75 +1,77 @@
-"""An agent's hold on its bonus. It calls the public methods, so any override takes effect."""
+"""Runs a bonus. It owns the scale, and what each environment remembers of its episode."""
 
-import numbers
-from collections.abc import Sized
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
-from tf_agents.typing.types import NestedTensorSpec
 
-from tfa_ext import console, errors, state
-from tfa_ext.bonuses.base import Bonus, Novelty
-from tfa_ext.compute.executor import Executor, Metrics
+from tfa_ext import errors, state
+from tfa_ext.compute.executor import Executor, Metrics, dim, in_python
+from tfa_ext.networks.footprint import Footprint
+from tfa_ext.normalization.returns import ReturnScaler
+from tfa_ext.optimizers.first_order import FirstOrder
+from tfa_ext.rollout.frames import observations_at
+from tfa_ext.supervision import phases
 
-_METHODS = ("build", "reset", "visit", "score", "train", "warm_up", "metrics", "memory")
+
+class Novelty(NamedTuple):
+    """The bonus of each of a rollout's `[B, T]` transitions. Boundary rows get zero."""
+
+    raw: tf.Tensor
+    scaled: tf.Tensor
+    target_features: tf.Tensor | None = None  # RND's [B × T, D], so that its target runs once
 
 
 class BonusRunner:
-    """Builds a bonus for one agent, and checks what it returns and what it keeps."""
+    """A bonus of ours fills these attributes as it is built.
 
-    def __init__(
-        self, setting: str, bonus: Bonus, observation_spec: NestedTensorSpec, executor: Executor
-    ) -> None:
-        if not isinstance(bonus, Bonus):
-            wanted = "None or a tfa_ext.Bonus: an instance in Python, or @RndBonus() in gin"
-            raise errors.refuse(setting, bonus, wanted)
-        self.bonus, self.name = bonus, type(bonus).__name__
-        if not hasattr(bonus, "_episodes"):
-            raise errors.ConfigError(f"{self.name}.__init__ must call super().__init__().", setting)
-        if hasattr(bonus, "_executor"):
-            raise errors.ConfigError(
-                f"This {self.name} is already in use. Give each agent its own.", setting
-            )
-        bonus._attach(executor)
-        bonus.build(observation_spec)
-        for method in _METHODS:
-            if not callable(getattr(bonus, method)):
-                raise errors.ConfigError(
-                    f"{self.name}.{method} hides a method of Bonus. Rename that attribute.", setting
-                )
-        if type(bonus).score is Bonus.score and type(bonus).visit is Bonus.visit:
-            raise errors.ConfigError(f"{self.name} must override `visit` or `score`.", setting)
-        self.footprint, self.learned_variables = bonus._footprint, bonus._learned_variables()
-        self._plain = _plain_values(bonus)
+    Attributes:
+        saved: Its parts that a checkpoint holds, by name, beside those found among its attributes.
+        costs, optimizers: Of its networks, which share the agent's chunks.
+        parts: The runners of bonuses inside it.
+    """
+
+    def __init__(self, bonus: Any, executor: Executor, is_alone: bool = False) -> None:
+        self.bonus, self.executor, self._is_alone = bonus, executor, is_alone
+        self.name, self.gin_name = type(bonus).__name__, bonus._settings.owner
+        self._scaler = bonus.scaler = ReturnScaler(bonus.gamma)  # where a `Checkpointer` finds it
+        self.saved: dict[str, Any] = {"scaler": self._scaler}
+        self.costs: list[Footprint] = []
+        self.optimizers: list[FirstOrder] = []
+        self.parts: list[BonusRunner] = []
+        self.numbers: state.PlainValues | None = None
+        self.paid_share = 0.0  # of the last rollout's transitions
+        self._memories: dict[bool, np.ndarray] = {}  # of the live episodes, and the replayed ones
+        self._is_replaying = False
+
+    # For the agent.
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
-        """The bonus's `score`, with a scale that follows the raw values that it returned."""
-        bonus = self.bonus
-        if type(bonus).score.__module__.startswith("tfa_ext."):
-            return self._finite(bonus.score(experience, learn))
-        scale = bonus.scaler.state_variables()
-        before = {name: tf.identity(variable) for name, variable in scale.items()}
-        result = bonus.score(experience, learn)
-        if isinstance(result, Novelty) and not bonus._scaled_other_values(result):
-            return self._finite(result)
-        for name, variable in scale.items() if learn else ():
-            variable.assign(before[name])  # undoes what a call of super().score did to it
-        if not isinstance(result, Novelty):
-            return self._finite(bonus._scale(experience, result, learn))
-        raw, scaled, _ = bonus._scale(experience, result.raw, learn)
-        return self._finite(Novelty(raw, scaled, result.target_features))
+        """The bonus's raw values, divided by the running deviation of their discounted sum."""
+        result = self.bonus.score(experience, learn)
+        raw, _, features = result if isinstance(result, Novelty) else (result, None, None)
+        novelty = Novelty(*self._scale(experience, raw, learn), features)
+        if tf.executing_eagerly() and not np.isfinite(novelty.scaled).all():
+            raise errors.TrainingError(
+                f"{self.name} gave a bonus that is not finite, and the agent did not learn from "
+                "it. Look for a division by zero, or lower the bonus's learning rate."
+            )
+        return novelty
 
     def rescore(self, experience: Trajectory) -> Novelty:
         """Scores old steps without learning. Their episodes go on from the previous call's."""
-        family = self.bonus._family()
-        for member in family:
-            member._episodes.is_replaying = True
+        self._set_replaying(True)
         try:
             return self.score(experience, learn=False)
         finally:
-            for member in family:
-                member._episodes.is_replaying = False
+            self._set_replaying(False)
+
+    def reward(self, novelty: Novelty) -> tf.Tensor:
+        """What an agent with one value adds to the environment's reward."""
+        return self.bonus.coefficient * novelty.scaled
 
     def train(
         self, experience: Trajectory, novelty: Novelty, num_epochs: int = 1, count: int = 1
@@ -80,44 +82,130 @@ class BonusRunner:
 
     def conclude(self) -> dict[str, float]:
         """Call it from Python after each update. Returns the bonus's own metrics."""
-        self.bonus._raise_if_failing()
-        now = _plain_values(self.bonus)
-        for name in [name for name, value in self._plain.items() if now.get(name) != value]:
-            del self._plain[name]
-            console.warn(
-                f"Warning: {self.name}.{name} changes, but no checkpoint holds it and the memory "
-                "plan does not count it. Keep it in a NumPy array or a variable of a fixed shape."
+        for optimizer in self.optimizers:
+            optimizer.raise_if_failing()
+        if self.numbers and (grown := self.numbers.resized_containers()):
+            raise errors.TrainingError(
+                f"{self.name}.{grown[0]} changes, but no checkpoint holds it and the memory plan "
+                "does not count it. Keep it in a NumPy array or a variable of a fixed shape."
             )
         try:
             return {name: float(value) for name, value in self.bonus.metrics().items()}
         except (AttributeError, TypeError, ValueError) as error:
-            raise errors.TrainingError(
-                f"{self.name}.metrics must return a dict of numbers: {error}"
-            ) from error
+            message = f"{self.name}.metrics must return a dict of numbers: {error}"
+            raise errors.TrainingError(message) from error
+
+    def state_variables(self) -> state.State:
+        listed = state.nest_state(**self.saved, numbers=self.numbers)
+        derived = [variable for each in self.optimizers for variable in each.variables]
+        return listed | state.own_state(self.bonus, known=[*listed.values(), *derived])
+
+    @property
+    def own_bytes(self) -> int:
+        return state.size_in_bytes(x for k, x in self.state_variables().items() if state.is_own(k))
 
     def host_bytes(self, num_envs: int, length: int) -> int:
         """What the memory plan lists under `bonus`."""
-        return self.bonus.memory(num_envs, length) + state.size_in_bytes(self.own_state().values())
+        return self.bonus.memory(num_envs, length) + self.own_bytes
 
-    def own_state(self) -> state.State:
-        variables = self.bonus.state_variables()
-        return {name: value for name, value in variables.items() if state.is_own(name)}
+    # For the bonus.
 
-    def _finite(self, novelty: Novelty) -> Novelty:
-        if tf.executing_eagerly() and not np.isfinite(novelty.scaled).all():
+    def novelty(self, experience: Trajectory, raw: tf.Tensor, learn: bool) -> Novelty:
+        """What `Bonus.score` returns. Under an agent, the scale waits for any override's result."""
+        return Novelty(*self._scale(experience, raw, learn and self._is_alone))
+
+    def visits(self, experience: Trajectory, learn: bool) -> tf.Tensor:
+        """The raw bonus from `visit`, which runs in Python even when a graph is being built."""
+
+        def run(rollout: Trajectory) -> list[np.ndarray]:
+            if learn:
+                return [self._walk(rollout, learn)]
+            with state.unchanged(state.own_state(self.bonus) | state.nest_state(n=self.numbers)):
+                return [self._walk(rollout, learn)]
+
+        given = experience._replace(policy_info=())
+        return in_python(run, [given], [tf.TensorSpec(experience.step_type[:, :-1].shape)])[0]
+
+    def _set_replaying(self, is_replaying: bool) -> None:
+        self._is_replaying = is_replaying
+        for part in self.parts:
+            part._set_replaying(is_replaying)
+
+    def _scale(self, experience: Trajectory, raw: Any, learn: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        raw, wanted = tf.cast(raw, tf.float32), experience.step_type[:, :-1].shape
+        if not raw.shape.is_compatible_with(wanted):
             raise errors.TrainingError(
-                f"{self.name} gave a bonus that is not finite, and the agent did not learn from "
-                "it. Look for a division by zero, or lower the bonus's learning rate."
+                f"{self.name}.score returned shape {raw.shape}. Return one number for each "
+                f"transition: {wanted}, a column fewer than the trajectory has."
             )
-        return novelty
+        if not learn:
+            return self.executor.call(self._scaled, experience.step_type, raw, learn)
+        self._scaler.resize(dim(raw, 0) * self.executor.replicas.num_workers)
+        return self.executor.fused(self._scaled, experience.step_type, raw, learn)
+
+    def _scaled(self, step_type: tf.Tensor, raw: tf.Tensor, learn: bool) -> tuple[tf.Tensor, ...]:
+        is_real_step = step_type[:, :-1] != StepType.LAST
+        raw = tf.where(is_real_step, raw, 0.0)
+        if learn:
+            everyones = map(self.executor.replicas.join_workers, (raw, is_real_step))
+            self.executor.call(self._scaler.update, *everyones, self.bonus.episodic)
+        return raw, self.executor.call(self._scaler.scale, raw)
+
+    def _walk(self, experience: Trajectory, learn: bool) -> np.ndarray:
+        outcomes = (experience.step_type, experience.action, experience.reward)
+        step_type, action, reward = tf.nest.map_structure(np.asarray, outcomes)
+        raw, memory = np.zeros_like(reward[:, :-1]), self._memory(len(step_type), learn)
+        is_first, is_real_step = step_type == StepType.FIRST, step_type != StepType.LAST
+        observation = observations_at(experience, 0)
+        for t in range(raw.shape[1]):
+            phases.poll()
+            if is_first[:, t].any():
+                self._restart(memory, is_first[:, t])
+                _on_rows(self._visit, is_first[:, t], memory, observation)
+            observation, rows = observations_at(experience, t + 1), is_real_step[:, t]
+            if rows.any():
+                heard = tf.nest.map_structure(lambda x, t=t: x[:, t], (action, reward))
+                raw[rows, t] = _on_rows(self._visit, rows, memory, observation, heard)
+        self._restart(memory, is_first[:, -1])  # stock drivers do not repeat that column
+        if learn:
+            self.paid_share = float(np.sum(raw > 0) / max(1, is_real_step[:, :-1].sum()))
+        return raw
+
+    def _memory(self, count: int, learn: bool) -> np.ndarray | None:
+        """A pass that neither learns nor replays gets a copy. A resumed run starts new episodes."""
+        memory = self._memories.get(self._is_replaying)
+        if memory is None or len(memory) != count:
+            if self.bonus.reset() is None:
+                return None
+            memory = np.array([self.bonus.reset() for _ in range(count)])
+        if not (learn or self._is_replaying):
+            return memory.copy()
+        self._memories[self._is_replaying] = memory
+        return memory
+
+    def _restart(self, memory: np.ndarray | None, rows: np.ndarray) -> None:
+        if memory is not None:
+            for row in np.flatnonzero(rows):
+                memory[row] = self.bonus.reset()
+
+    def _visit(self, count: int, memory: Any, observation: Any, heard: Any = None) -> np.ndarray:
+        if heard:
+            self.bonus.hear(*heard, memory)
+        raw = np.asarray(self.bonus.visit(observation, memory))
+        if raw.shape != (count,):
+            raise errors.TrainingError(
+                f"{self.name}.visit returned shape {raw.shape} for {count} observations. Return "
+                "one number for each."
+            )
+        return raw
 
 
-def _plain_values(bonus: Bonus) -> dict[str, object]:
-    """Each number among a bonus's attributes, and the length of each container but an array."""
-    return {
-        name: value if isinstance(value, numbers.Real) else len(value)
-        for name, value in vars(bonus).items()
-        if not name.startswith(("_self_", "_tf_"))
-        and isinstance(value, numbers.Real | Sized)
-        and not isinstance(value, np.ndarray | tf.Tensor)
-    }
+def _on_rows(function: Callable[..., Any], rows: np.ndarray, memory: Any, *nests: Any) -> Any:
+    """Calls `function` on some rows of each nest, and keeps what it does to their memory."""
+    if rows.all():
+        return function(len(rows), memory, *nests)
+    remembered = None if memory is None else memory[rows]
+    result = function(rows.sum(), remembered, *tf.nest.map_structure(lambda x: x[rows], nests))
+    if memory is not None:
+        memory[rows] = remembered
+    return result

@@ -82,6 +82,18 @@ def add(*nests: Any) -> Any:
     return tf.nest.map_structure(lambda *terms: tf.add_n(terms), *nests)
 
 
+def weighted_sums(terms: Metrics, weights: tf.Tensor) -> Metrics:
+    """Sums that add across chunks and workers, and the `weight` to divide them by."""
+    tf.debugging.assert_shapes([(x, ("N",)) for x in (weights, *terms.values())])
+    sums = {name: tf.reduce_sum(weights * term) for name, term in terms.items()}
+    return sums | {"weight": tf.reduce_sum(weights)}
+
+
+def means(sums: Metrics) -> Metrics:
+    """Undoes `weighted_sums`."""
+    return {k: tf.math.divide_no_nan(v, sums["weight"]) for k, v in sums.items() if k != "weight"}
+
+
 class Executor:
     """Compiles pieces, and spreads rows of a rollout over chunks, devices and workers."""
 

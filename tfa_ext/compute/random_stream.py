@@ -24,6 +24,9 @@ class RandomStream(tf.Module):
         self.state.assign(seed)
         return seed
 
+    def state_variables(self) -> tf.Variable:
+        return self.state
+
 
 def substream(seed: tf.Tensor, index: int | tf.Tensor) -> tf.Tensor:
     """An independent seed for each `index`."""

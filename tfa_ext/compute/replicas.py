@@ -45,6 +45,22 @@ class Replicas:
 
         return list(self.strategy.experimental_local_results(self.strategy.run(run)))
 
+    def as_one(self, update: Callable[..., dict[str, tf.Tensor]], *batches: Any) -> Any:
+        """Runs `update(*batches)` once, also where each replica calls this with its own share."""
+        context = tf.distribute.get_replica_context()
+        if context is None or not self.is_distributed:
+            return update(*batches)
+
+        def join(value: Any) -> Any:
+            parts = self.strategy.experimental_local_results(value)
+            return parts[0] if value is None or parts[0].shape.rank == 0 else tf.concat(parts, 0)
+
+        metrics = context.merge_call(
+            lambda _, x: update(*tf.nest.map_structure(join, x)), (batches,)
+        )
+        # Learner adds up what the replicas return.
+        return {name: x / context.num_replicas_in_sync for name, x in metrics.items()}
+
     def sum_over_workers(self, nest: Any) -> Any:
         """All-reduces a nest of tensors. Every worker must call it at the same point."""
         if self.num_workers == 1:

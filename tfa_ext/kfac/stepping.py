@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tfa_ext.compute.executor import Executor, Metrics
+from tfa_ext.compute.executor import Executor, Metrics, means
 from tfa_ext.optimizers.interface import Batch, Objective, Step, gradients_of, mean_gradients
 from tfa_ext.supervision import phases
 
@@ -69,7 +69,7 @@ class Stepper:
         gradients, sums = executor.sum(self._kl_gradient_sums, first.rows, *first.data)
         executor.call(self._correct, stats, gradients, sums["weight"])
         stats = executor.call(self._resize, stats, measure(second))
-        return stats | executor.call(_means, measure(third))
+        return stats | executor.call(means, measure(third))
 
     @contextlib.contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
@@ -138,7 +138,3 @@ class Stepper:
 
 def _total(sums: Metrics) -> tf.Tensor:
     return functools.reduce(operator.add, [sums[name] for name in sorted(sums.keys() - {"weight"})])
-
-
-def _means(sums: Metrics) -> Metrics:
-    return {k: tf.math.divide_no_nan(v, sums["weight"]) for k, v in sums.items() if k != "weight"}

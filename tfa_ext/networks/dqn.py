@@ -83,7 +83,7 @@ class DqnNetwork(network.Network):
                 own = None if noise is None else noise[:, used : used + size]
                 y, used = y + tf.cast(self._noise[index](x, own), y.dtype), used + size
             if layer is not self._dense[-1]:
-                x = tf.nn.relu(layers.normalize(y) if self._layer_norm and not index else y)
+                x = layers.relu(layers.normalize(y) if self._layer_norm and not index else y)
         outputs = tf.reshape(y, [-1, self._num_actions + self._dueling, self._num_atoms])
         if self._dueling:
             value, advantages = outputs[:, :1], outputs[:, 1:]

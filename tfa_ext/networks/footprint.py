@@ -1,6 +1,6 @@
 """Measures, from a traced graph, what one sample costs any network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -13,6 +13,8 @@ class Footprint(NamedTuple):
     """Every intermediate result of the forward pass, as if none were freed or fused."""
     is_dense: bool
     """True without convolutions, the one case in which XLA beats oneDNN on a CPU."""
+    variables: Sequence[tf.Variable] = ()
+    """Those that the pass reads."""
 
 
 def measure_footprint(forward: Callable[[Any], Any], spec: Any) -> Footprint:
@@ -26,4 +28,5 @@ def measure_footprint(forward: Callable[[Any], Any], spec: Any) -> Footprint:
             elements = output.shape.num_elements()
             if elements and elements % batch == 0:
                 total += elements // batch * output.dtype.size
-    return Footprint(total, not any("Conv" in op.type for op in graph.get_operations()))
+    is_dense = not any("Conv" in op.type for op in graph.get_operations())
+    return Footprint(total, is_dense, graph.variables)

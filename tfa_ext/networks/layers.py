@@ -23,6 +23,11 @@ def normalize(x: tf.Tensor) -> tf.Tensor:
     return (x - mean) * tf.math.rsqrt(variance + 1e-5)
 
 
+def relu(x: tf.Tensor) -> tf.Tensor:
+    """Passes the gradient at exactly 0, where an input that never varies leaves every unit."""
+    return tf.maximum(x, tf.zeros([], x.dtype))
+
+
 class Chain(tf_keras.layers.Layer):
     """Layers one after another. Unlike `Sequential`, it takes nests and builds no second graph."""
 
@@ -46,8 +51,9 @@ def dense_stack(
     """With `layer_norm`, the first layer is normalised before its activation."""
     if not layer_norm:
         return [encoder.dense(size, activation) for size in sizes]
-    first = [encoder.dense(sizes[0]), LayerNorm(), tf_keras.layers.Activation(activation)]
-    return first + dense_stack(sizes[1:], activation, False)
+    function = relu if activation == "relu" else activation
+    first = [encoder.dense(sizes[0]), LayerNorm(), tf_keras.layers.Activation(function)]
+    return first + [encoder.dense(size, function) for size in sizes[1:]]
 
 
 def check_sizes(setting: str, sizes: Any) -> list[int]:

@@ -10,6 +10,7 @@ import tf_keras
 from tf_agents.typing.types import NestedSpec, NestedTensor
 
 from tfa_ext import errors
+from tfa_ext.configuration import unused
 from tfa_ext.networks import encoder, layers, residual
 from tfa_ext.networks.layers import Chain, normed_dense
 
@@ -73,6 +74,7 @@ class WorldModel(tf_keras.layers.Layer):
         else:
             channels = errors.check_int("WorldModel.residual_channels", residual_channels, 2)
             _check_one_image(seen, encoder_fn)
+            unused.declare("it is residual", "WorldModel.latent_size", "WorldModel.conv_layers")
             self._encode, self._dynamics = (
                 residual.encoder(seen, channels),
                 residual.Dynamics(channels),
@@ -108,8 +110,8 @@ class WorldModel(tf_keras.layers.Layer):
         prefix = self.prefix(following, self.blank_memory(latent))
         return latent, prefix, self.predict(following), self.guess(following)
 
-    def represent(self, observation: NestedTensor) -> tf.Tensor:
-        return self._encode(encoder.without_mask(observation))
+    def represent(self, observation: NestedTensor, training: bool = False) -> tf.Tensor:
+        return self._encode(encoder.without_mask(observation), training=training)
 
     def advance(self, latent: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         return self._dynamics(latent, tf.one_hot(action, self._num_actions, dtype=latent.dtype))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 _EPSILON = 1e-8
+_ROUNDING = 2.0**-23  # of float32
 
 
 class MomentSums(NamedTuple):
@@ -55,13 +56,23 @@ class Moments(tf.Module):
         self.mean.assign(self.mean + (near + off))
         self.count.assign(count)
 
-    def standardize(self, values: tf.Tensor, limit: float, floor: float = 0.0) -> tf.Tensor:
-        """Returns `(values - mean) / (deviation + floor)` in float32, clipped to ±`limit`."""
+    def standardize(
+        self, values: tf.Tensor, limit: float, floor: float = 0.0, spares_constants: bool = False
+    ) -> tf.Tensor:
+        """Returns `(values - mean) / (deviation + floor)` in float32, clipped to ±`limit`.
+
+        The least change takes an element that has never varied to the limit. `spares_constants`
+        divides such a one by its own size instead, or by 1 if that is more.
+        """
         centred = tf.cast(values, tf.float32) - tf.cast(self.mean, tf.float32)
         if floor:  # in float32, which is much faster for the thousands of pixels that have one
             scale = 1.0 / (tf.sqrt(tf.cast(self.variance, tf.float32)) + floor)
         else:
-            scale = tf.cast(tf.math.rsqrt(self.variance + _EPSILON), tf.float32)
+            scale = tf.math.rsqrt(self.variance + _EPSILON)
+            if spares_constants:
+                size = tf.maximum(tf.abs(self.mean), 1.0)
+                scale = tf.where(self.variance < tf.square(_ROUNDING * size), 1.0 / size, scale)
+            scale = tf.cast(scale, tf.float32)
         return tf.clip_by_value(centred * scale, -limit, limit)
 
     def state_variables(self) -> dict[str, tf.Variable]:

@@ -15,7 +15,8 @@ class ObservationNormalizer(tf.Module):
     """Keeps moments for each leaf that `output_spec` has as float32. Other leaves pass through.
 
     With `pixels`, the images of `observation_spec` are standardised by its rule. A `limit` of None
-    leaves everything else as it is.
+    leaves everything else as it is. `spares_constants` is that of `Moments.standardize`: a policy
+    must not jump at a field that it never saw change, and a bonus must.
     """
 
     def __init__(
@@ -24,9 +25,10 @@ class ObservationNormalizer(tf.Module):
         limit: float | None,
         pixels: StandardizedPixels | None = None,
         observation_spec: NestedTensorSpec = (),
+        spares_constants: bool = False,
     ) -> None:
         super().__init__(name="observation_normalizer")
-        self._limit, self._pixels = limit, pixels
+        self._limit, self._pixels, self._spares_constants = limit, pixels, spares_constants
         leaves = tf.nest.flatten(observation_spec)
         images = {
             i: pixels.reduced_spec(x) for i, x in enumerate(leaves) if pixels and specs.is_image(x)
@@ -52,7 +54,9 @@ class ObservationNormalizer(tf.Module):
                     leaves[index], self._pixels.limit, self._pixels.floor
                 )
             elif self._limit is not None:
-                leaves[index] = moments.standardize(leaves[index], self._limit)
+                leaves[index] = moments.standardize(
+                    leaves[index], self._limit, spares_constants=self._spares_constants
+                )
         return tf.nest.pack_sequence_as(observation, leaves)
 
     def frames_read(self, index: int) -> int | None:

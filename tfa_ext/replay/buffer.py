@@ -10,6 +10,7 @@ from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import errors
+from tfa_ext.replay.discounting import discounted_sum
 from tfa_ext.replay.ring import Columns, Ring
 from tfa_ext.replay.sum_tree import SumTree
 from tfa_ext.state import ArrayState, State
@@ -108,14 +109,14 @@ class ReplayBuffer:
         window = self._window(keys)[:, :-1]
         is_real_step = self.ring.get("step_type", window) != StepType.LAST
         rewards = transform(self.ring.get("reward", window)) + self._bonus[self.ring.slots(window)]
-        discounts = np.where(is_real_step, self.ring.get("discount", window), 1.0)
         steps = is_real_step.sum(1)
-        weights = np.cumprod(np.pad(discounts, [(0, 0), (1, 0)], constant_values=1.0), 1)
-        powers = gamma ** np.arange(self.horizon)
+        gammas = np.where(np.arange(self.horizon) < steps[:, None] - 1, gamma, 1.0)
+        carries = np.where(is_real_step, gammas * self.ring.get("discount", window), 1.0)
         ends = np.stack([window[:, 0], window[:, 0] + steps * self.ring.num_envs], 1)
         pair = self.ring.trajectory(ends, packed)
-        pair.reward[:, 0] = (weights[:, :-1] * rewards * is_real_step) @ powers
-        pair.discount[:, 0] = weights[:, -1] * powers[steps - 1]
+        pair.reward[:, 0], pair.discount[:, 0] = discounted_sum(
+            (rewards * is_real_step).T, carries.T
+        )
         pair.next_step_type[:, 0] = pair.step_type[:, 1]
         return pair
 

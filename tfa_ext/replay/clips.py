@@ -16,6 +16,7 @@ class Outcomes(NamedTuple):
     """What a rollout's transitions gave. Each field is `[B, T]`."""
 
     is_first: np.ndarray
+    ends_return: np.ndarray  # with the episode, or with a lost life
     weight: np.ndarray  # 0 for the row between two episodes
     reward: np.ndarray
     value: np.ndarray
@@ -34,6 +35,7 @@ class Batch(NamedTuple):
 class Clips:
     """A clip is the last `length` steps before a positive reward, back to the one before it.
 
+    Where there are costs, the end of a return makes a clip too, since ending soon is the reward.
     A step's gap is how far its return is above the critic's value. A new clip takes the place of
     the one with the least total gap, if its own is larger. `fields` are examples of the arrays that
     are stored for each step.
@@ -57,7 +59,8 @@ class Clips:
                 recent[self._now] = values
             self._ages[outcomes.is_first[:, t]] = 0
             self._ages = np.minimum(self._ages + 1, self._length)
-            for env in np.flatnonzero((outcomes.reward[:, t] > 0) & (outcomes.weight[:, t] > 0)):
+            is_cut = (outcomes.reward[:, t] > 0) | outcomes.ends_return[:, t]
+            for env in np.flatnonzero(is_cut & (outcomes.weight[:, t] > 0)):
                 self._offer(env, outcomes.value_after[env, t])
                 self._ages[env] = 0
 
@@ -93,6 +96,8 @@ class Clips:
         size = self._ages[env]
         times = np.arange(self._now + 1 - size, self._now + 1) % self._length
         weights, rewards, values = self._recent[-1][times, env].T
+        if not rewards.any():
+            return
         # Costs that are still to come count. Gains do not, since the clip does not show them.
         returns, following = np.zeros(size), min(value_after, 0.0)
         for i in reversed(range(size)):

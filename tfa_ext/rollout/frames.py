@@ -52,6 +52,11 @@ def column_of(leaf: Any, t: int, channels: int | None = None) -> np.ndarray:
     return (column[..., -channels:] if channels else column).copy()
 
 
+def observations_at(experience: Any, t: int) -> Any:
+    """Column t's observations `[B, ...]`. A rollout stores each frame once, not in stacks."""
+    return tf.nest.map_structure(lambda leaf: column_of(leaf, t), experience.observation)
+
+
 def drop_older(leaf: Any, count: int | None) -> Any:
     """Leaves the newest `count` frames of each stack to be gathered, where that saves work."""
     if count and isinstance(leaf, StackedFrames):

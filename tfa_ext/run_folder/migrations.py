@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
 
@@ -19,12 +21,27 @@ FORMAT_LINE = f"# Format: {FORMAT_VERSION}\n"
 # By the last format that lacks them: settings, with the value that does what that format did.
 FORMER_BEHAVIOUR = {
     1: {
+        "AcktrAgent.advantage_floor": "0.0",
+        "AcktrAgent.fit_step": "False",
         "ActorCriticNetwork.balance_fields": "False",
         "Preprocessing.call_action_masks": "False",
         "Preprocessing.one_hot_grids": "False",
+        "RndPpoAgent.advantage_floor": "0.0",
     },
-    2: {"Preprocessing.strict": "False"},
+    2: {
+        "DqnAgent.clip_returns": "True",
+        "DqnAgent.huber": "True",
+        "EfficientZeroAgent.clip_returns": "True",
+        "Preprocessing.strict": "False",
+    },
 }
+FORMER_ATTRIBUTES = {
+    "_annealing": None,
+    "_bonus_schedule": "_targets.schedule",
+    "_kl_brake": None,
+    "_make_targets": "_targets",
+}
+"""Keys of an agent in users' `Checkpointer` files, and where each is now, if anywhere."""
 _RETIRED = ("collect_episodes_per_iteration", "replay_buffer_capacity", "norm_init_episodes")
 _OUR_FILES = (
     "acktr|actor_critic|buffer|dqn2?|efficientzero|factored_count|first_order|first_visits|"
@@ -134,7 +151,29 @@ def _state_to_2(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:
 
 
 def _state_to_3(arrays: _Arrays, fresh: Mapping[str, Any], settings: Mapping[str, str]) -> _Arrays:
-    return _with_kronecker_factors(arrays, fresh)
+    arrays = {name: x for name, x in arrays.items() if name != "kl_brake"}
+    for name in fresh.keys() - arrays.keys():
+        if name == "temperature":  # it was found through the policy, as that one's last variable
+            found = [each for each in arrays if each.startswith("own/_collect_policy/")]
+            arrays[name] = arrays.pop(found[-1])
+        elif name == "epsilon":  # it followed from the updates alone
+            updates = float(np.asarray(arrays["train_step"]))
+            steps = updates / float(settings["DqnAgent.updates_per_step"])
+            decay = float(settings["DqnAgent.epsilon_decay_steps"])
+            arrays[name] = np.array([1 - steps / decay if decay else 0, updates])
+        elif name == "bonus_sweep" or re.fullmatch(r"bonus/(part_\d+/)*numbers", name):
+            arrays[name] = fresh[name].numpy()
+    return _with_kronecker_factors(_with_count_scenes(arrays), fresh)
+
+
+def _with_count_scenes(arrays: _Arrays) -> _Arrays:
+    """The count once kept the first frame of each scene in arrays of its own."""
+    for name in [name for name in arrays if name.endswith("/own/scene_levels")]:
+        owner, levels = name.removesuffix("scene_levels"), np.asarray(arrays.pop(name))
+        is_seen = np.arange(len(levels)) < np.asarray(arrays.pop(f"{owner}scenes_seen"))
+        arrays[f"{owner}_scenes/0"] = levels.astype(np.float32)
+        arrays[f"{owner}_scenes/1"] = is_seen.astype(np.float64)
+    return arrays
 
 
 def _with_kronecker_factors(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:

@@ -10,9 +10,9 @@ from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext import specs
 from tfa_ext.agents.algorithm import Algorithm
-from tfa_ext.agents.policy import Policy
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.environments.spaces.actions import Actions
+from tfa_ext.policies.policy import Policy
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.raw_frames import RawFrames
 

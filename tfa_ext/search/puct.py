@@ -31,9 +31,12 @@ def with_dirichlet_noise(logits: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
 
 
 class Puct:
-    """`tie_breaks` `[B, nodes, A]` decide between equal scores, as at a node's first pick."""
+    """`tie_breaks` `[B, nodes, A]` decide between equal scores, as at a node's first pick.
 
-    def __init__(self, tie_breaks: tf.Tensor, gamma: float) -> None:
+    With None, the prior decides.
+    """
+
+    def __init__(self, tie_breaks: tf.Tensor | None, gamma: float) -> None:
         self._tie_breaks, self._gamma = tie_breaks, gamma
 
     def at_root(self, tree: Tree, edges: Edges, simulation: tf.Tensor) -> tuple[tf.Tensor, _Handed]:
@@ -61,7 +64,9 @@ class Puct:
         scores += weight * tf.nn.softmax(edges.logits) / (1.0 + edges.visits)
         scores = tf.where(edges.logits > _FORBIDDEN, scores, -1.0)
         is_best = scores >= tf.reduce_max(scores, 1, keepdims=True) - 1e-6
-        order = tf.gather(self._tie_breaks, edges.node, batch_dims=1)
+        order = tf.nn.softmax(edges.logits)
+        if self._tie_breaks is not None:
+            order = tf.gather(self._tie_breaks, edges.node, batch_dims=1)
         return tf.argmax(tf.where(is_best, order, -1.0), 1, tf.int32), handed
 
 

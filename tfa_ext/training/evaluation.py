@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import time_step as ts
 
-from tfa_ext.agents.policy import Policy
+from tfa_ext.policies.policy import Policy
 from tfa_ext.rollout.actor import Actor
 from tfa_ext.rollout.collector import Episode
 

@@ -64,7 +64,7 @@ class Loop:
             with phases.phase("collect"):
                 rollout, episodes = self._collector.collect(actor)
             with phases.phase("compile" if is_first else "train"):
-                diagnostics = self._algorithm.learn(rollout, 1.0 - pace.annealing)
+                diagnostics = self._algorithm.learn(rollout, pace.progress, pace.annealing)
             if is_first:
                 self._refuse_late_state()
             adopt()

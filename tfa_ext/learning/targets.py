@@ -3,18 +3,15 @@
 from typing import NamedTuple
 
 import tensorflow as tf
-from tf_agents.trajectories import trajectory
+from tf_agents.trajectories.trajectory import Trajectory
 
-from tfa_ext.agents import advantages
-from tfa_ext.agents.schedule import Schedule
-from tfa_ext.bonuses.base import Bonus, Novelty
+from tfa_ext.bonuses.runner import Novelty
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor, Metrics, dim
+from tfa_ext.learning.returns import continuing_advantages, episodic_advantages
+from tfa_ext.learning.schedule import coefficient_schedule, scheduled
+from tfa_ext.learning.settings import ActorCriticSettings
 from tfa_ext.normalization.returns import ReturnScaler
-
-# Once a task is solved its advantages are noise, which must not be scaled up into a signal. So
-# their deviation counts as at least this multiple of the rewards' root mean square.
-_LEAST_DEVIATION = 2.0
 
 
 class Targets(NamedTuple):
@@ -28,24 +25,16 @@ class Targets(NamedTuple):
 class TargetMaker(tf.Module):
     """Transforms rewards, adds any bonus, and estimates advantages for each value head."""
 
-    def __init__(
-        self,
-        executor: Executor,
-        bonus: Bonus | None,
-        bonus_schedule: Schedule | None,
-        gamma: float,
-        gae_lambda: float,
-        reward_transform: str,
-        standardize: bool,
-    ) -> None:
+    def __init__(self, settings: ActorCriticSettings, executor: Executor) -> None:
         super().__init__(name="target_maker")
-        self._executor, self._bonus, self._schedule = executor, bonus, bonus_schedule
-        self._gamma, self._gae_lambda = gamma, gae_lambda
-        self._take_sign, self._standardize = reward_transform == "sign", standardize
-        self._heads = ("extrinsic",) if bonus is None else ("extrinsic", "intrinsic")
-        self.reward_scaler = ReturnScaler(gamma) if reward_transform == "scale" else None
+        self._settings, self._executor, self._bonus = settings, executor, settings.bonus
+        size = self._bonus.coefficient if self._bonus else 0.0
+        self.schedule = coefficient_schedule(settings.owner, "bonus", size, settings.bonus_schedule)
+        self._heads = ("extrinsic",) if self._bonus is None else ("extrinsic", "intrinsic")
+        is_scaled = settings.reward_transform == "scale"
+        self.reward_scaler = ReturnScaler(settings.gamma) if is_scaled else None
 
-    def make_ready(self, experience: trajectory.Trajectory) -> None:
+    def make_ready(self, experience: Trajectory) -> None:
         """What must come before learning from a rollout, and that XLA cannot compile."""
         if self.reward_scaler is not None:
             count = dim(experience.step_type, 0) * self._executor.replicas.num_workers
@@ -53,7 +42,7 @@ class TargetMaker(tf.Module):
 
     def __call__(
         self,
-        experience: trajectory.Trajectory,
+        experience: Trajectory,
         weights: tf.Tensor | None,
         novelty: Novelty | None,
         learn: bool = True,
@@ -70,37 +59,32 @@ class TargetMaker(tf.Module):
         sums = executor.replicas.sum_over_workers(sums)
         return executor.call(self._conclude, targets, sums)
 
-    def rewards(self, experience: trajectory.Trajectory) -> tf.Tensor:
+    def rewards(self, experience: Trajectory) -> tf.Tensor:
         """`[B, T]`: the extrinsic rewards, as the critic learns them."""
         rewards = experience.reward[:, :-1]
-        if self._take_sign:
+        if self._settings.reward_transform == "sign":
             return tf.sign(rewards)
         return rewards if self.reward_scaler is None else self.reward_scaler.scale(rewards)
 
     def _estimate(
         self,
-        experience: trajectory.Trajectory,
+        experience: Trajectory,
         weights: tf.Tensor | None,
         bonus: tuple[tf.Tensor, tf.Tensor] | None,
     ) -> tuple[Targets, dict[str, tf.Tensor]]:
         """Returns the targets, and `[count, sum, sum of squares]` of some quantities."""
         values, rewards = experience.policy_info["values"], self.rewards(experience)
-        extrinsic = advantages.episodic_advantages(
-            experience, rewards, values[..., 0], self._gamma, self._gae_lambda
-        )
+        gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
+        extrinsic = episodic_advantages(experience, rewards, values[..., 0], gamma, gae_lambda)
         per_head, watched = [extrinsic], {"advantage": extrinsic, "reward": rewards}
         if self._bonus is not None and bonus is not None:
             watched["bonus_raw"], watched["bonus_scaled"] = bonus
-            estimate = (
-                advantages.episodic_advantages
-                if self._bonus.episodic
-                else advantages.continuing_advantages
-            )
+            estimate = episodic_advantages if self._bonus.episodic else continuing_advantages
             intrinsic = estimate(
-                experience, bonus[1], values[..., 1], self._bonus.gamma, self._gae_lambda
+                experience, bonus[1], values[..., 1], self._bonus.gamma, gae_lambda
             )
             per_head.append(intrinsic)
-            weight = self._bonus.coefficient * (self._schedule.factor if self._schedule else 1.0)
+            weight = scheduled(self._bonus.coefficient, self.schedule)
             watched["advantage"] = (
                 self._bonus.extrinsic_coefficient * extrinsic + weight * intrinsic
             )
@@ -128,11 +112,13 @@ class TargetMaker(tf.Module):
             total = variance[f"{name}_return"]
             explained = tf.math.divide_no_nan(total - variance[f"{name}_error"], total)
             metrics[f"explained_variance_{name}"] = explained
-        if self._standardize:
+        if self._settings.normalize_advantages:
             centred = tf.cast(targets.advantages, tf.float64) - mean["advantage"]
             weight = self._bonus.extrinsic_coefficient if self._bonus else 1.0
             rewards = weight * tf.sqrt(variance["reward"] + tf.square(mean["reward"]))
-            deviation = tf.maximum(tf.sqrt(variance["advantage"]), _LEAST_DEVIATION * rewards)
+            # Once a task is solved its advantages are noise, which must not become a signal.
+            floor = self._settings.advantage_floor
+            deviation = tf.maximum(tf.sqrt(variance["advantage"]), floor * rewards)
             scaled = centred / (deviation + 1e-8)
             targets = targets._replace(advantages=tf.cast(scaled, tf.float32))
         return targets, {name: tf.cast(x, tf.float32) for name, x in metrics.items()}

@@ -39,7 +39,11 @@ class Planner(NamedTuple):
         """`randomness` is a seed and each row's position. None is greedy, without any noise."""
         zeros = tf.zeros(tf.shape(latent)[:1])
         root = _node(model, (latent, model.blank_memory(latent), zeros, zeros), zeros)
-        allowed = tf.ones_like(root.logits) if mask is None else tf.cast(mask != 0, tf.float32)
+        allowed = (
+            tf.ones_like(root.logits)
+            if mask is None
+            else tf.sign(tf.abs(tf.cast(mask, tf.float32)))
+        )
         root = root._replace(logits=Categoricals.forbid(root.logits, allowed))
         num_actions, size = root.logits.shape[1], self.num_simulations + 1
 
@@ -60,7 +64,7 @@ class Planner(NamedTuple):
             gumbel = Gumbel(noise, count, self.num_simulations)
             edges = grow(root, gumbel)
             return Plan(gumbel.policy(edges), gumbel.action_scores(edges))
-        tie_breaks = tf.tile(tf.zeros_like(allowed)[:, None], [1, size, 1])
+        tie_breaks = None
         if randomness:
             root = root._replace(
                 logits=puct.with_dirichlet_noise(root.logits, draw(2, num_actions))
@@ -68,6 +72,8 @@ class Planner(NamedTuple):
             tie_breaks = tf.reshape(draw(3, size * num_actions), [-1, size, num_actions])
         rule = puct.Puct(tie_breaks, self.gamma)
         policy = rule.policy(grow(root, rule))
+        if not randomness:  # the prior decides between actions with equal visits
+            noise = 0.5 * tf.nn.softmax(root.logits) / size
         return Plan(policy, tf.math.log(policy) / temperature + noise)
 
     def step(self, model: WorldModel, embedding: Any, action: tf.Tensor) -> tree.Node:

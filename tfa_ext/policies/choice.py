@@ -8,8 +8,8 @@ from tf_agents.trajectories.policy_step import PolicyStep
 from tf_agents.trajectories.time_step import TimeStep
 from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
-from tfa_ext.agents.policy import Policy
 from tfa_ext.networks.distributions import Categoricals
+from tfa_ext.policies.policy import Policy
 
 Choose = Callable[[NestedTensor, tf.Tensor], tuple[tf.Tensor, NestedTensor]]
 

@@ -1,7 +1,7 @@
-"""Keras optimisers behind the interface that the agents share with `Kfac`."""
+"""Keras optimisers, behind the interface that they share with `Kfac`."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gin
@@ -9,6 +9,8 @@ import tensorflow as tf
 import tf_keras
 
 from tfa_ext import errors
+from tfa_ext.compute.executor import Executor, Metrics
+from tfa_ext.optimizers.interface import Batch, Objective, Step, mean_gradients
 from tfa_ext.state import nest_state, numbered, size_in_bytes
 
 _MAX_SKIPS_IN_A_ROW = 10
@@ -63,10 +65,14 @@ def _options(name: str, rate: float, epsilon: float, norm: float | None) -> dict
 
 
 class FirstOrder(tf.Module):
-    """Applies already reduced gradients, and skips and counts those that are not finite."""
+    """A Keras optimiser, or Adam for None. It skips and counts the steps that are not finite."""
+
+    stat_names = ("gradient_norm", "skipped_steps")
 
     def __init__(self, optimizer: Any, variables: Sequence[tf.Variable], setting: str) -> None:
         super().__init__(name="first_order")
+        optimizer = adam() if optimizer is None else optimizer
+        self.trained = list(variables).copy  # hidden from tracking, since they are not its own
         if not isinstance(optimizer, tf_keras.optimizers.Optimizer):
             wanted = "an optimiser from tf_keras.optimizers, such as @tfa_ext.Adam() in gin"
             raise errors.refuse(setting, optimizer, wanted)
@@ -82,9 +88,23 @@ class FirstOrder(tf.Module):
         self._skipped = tf.Variable(0.0, trainable=False, name="skipped")
         self._skipped_in_a_row = tf.Variable(0.0, trainable=False, name="skipped_in_a_row")
 
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> dict[str, tf.Tensor]:
-        pairs = list(grads_and_vars)
-        norm = tf.linalg.global_norm([gradient for gradient, _ in pairs])
+    def step(self, executor: Executor, objective: Objective, batch: Batch) -> Step:
+        gradients, sums = executor.sum(self._gradient_sums, batch.rows, objective, batch.data)
+        is_wanted = objective.is_wanted and executor.call(objective.is_wanted, sums, *batch.data)
+        arguments = (gradients, sums["weight"], is_wanted)
+        return Step(sums, executor.call(self._apply, *arguments, use_xla=self.suits_xla))
+
+    def _gradient_sums(
+        self, rows: tf.Tensor, objective: Objective, data: tuple[Any, ...]
+    ) -> tuple[list[tf.Tensor], Metrics]:
+        return objective.gradient_sums(self.trained(), rows, *data)
+
+    def _apply(
+        self, gradient_sums: list[tf.Tensor], weight: tf.Tensor, is_wanted: tf.Tensor | None
+    ) -> Metrics:
+        gradients = mean_gradients(gradient_sums, weight)
+        pairs = list(zip(gradients, self.trained(), strict=True))
+        norm = tf.linalg.global_norm(gradients)
 
         def step() -> None:
             if self._base_rate is not None:
@@ -102,7 +122,13 @@ class FirstOrder(tf.Module):
             self._skipped.assign_add(1.0)
             self._skipped_in_a_row.assign_add(1.0)
 
-        tf.cond(tf.math.is_finite(norm), step, skip)
+        def attempt() -> None:
+            tf.cond(tf.math.is_finite(norm), step, skip)
+
+        if is_wanted is None:
+            attempt()
+        else:
+            tf.cond(is_wanted, attempt, lambda: None)
         return {"gradient_norm": norm, "skipped_steps": tf.identity(self._skipped)}
 
     def raise_if_failing(self) -> None:
@@ -124,12 +150,3 @@ class FirstOrder(tf.Module):
             skipped=self._skipped,
             skipped_in_a_row=self._skipped_in_a_row,
         )
-
-
-def gradients_of(
-    tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence[tf.Variable]
-) -> list[tf.Tensor]:
-    """Dense, and zero where the loss does not depend on a variable, so that they can be added."""
-    return list(
-        map(tf.convert_to_tensor, tape.gradient(loss, variables, unconnected_gradients="zero"))
-    )

@@ -1,7 +1,7 @@
 """All that actors and the saved policy see of a policy."""
 
 import abc
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 from tf_agents.policies.tf_policy import TFPolicy
@@ -11,6 +11,8 @@ from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext.compute.random_stream import RandomStream, substream
 from tfa_ext.rollout.numpy_graph import SAMPLING_SCOPE
+
+Mode = Literal["collect", "warm_up", "greedy", "sample"]
 
 
 class Policy(TFPolicy):

@@ -1,12 +1,10 @@
 """What the `Algorithm`s of our agents have in common."""
 
-import tensorflow as tf
+from tf_agents.trajectories.trajectory import Trajectory
 
-from tfa_ext import specs
-from tfa_ext.agents.algorithm import Chunking, MemoryItem, Mode, RolloutShape
-from tfa_ext.agents.chunked import ChunkedAgent
-from tfa_ext.agents.policy import Policy
-from tfa_ext.compute.first_order import FirstOrder
+from tfa_ext.agents.agent import Agent
+from tfa_ext.agents.algorithm import Chunking, MemoryItem, RolloutShape
+from tfa_ext.policies.policy import Mode, Policy
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.state import State, size_in_bytes
 
@@ -19,25 +17,28 @@ _GRADIENT_COPIES = 5  # a chunk's gradient, the running sum, and the optimiser's
 _ACTIVATION_FACTOR = 0.85  # fused ops and reused buffers save more than the backward pass adds
 
 
-class AgentAlgorithm:
+class AlgorithmBase:
     replay: ReplayBuffer | None = None
 
-    def __init__(self, agent: ChunkedAgent) -> None:
-        self.agent, self.executor, self.bonus = agent, agent.executor, agent.bonus_runner
-        self.warm_up_steps = agent.warm_up_steps
+    def __init__(self, agent: Agent) -> None:
+        self.agent, self.executor, self.bonus = agent, agent.executor, agent.explorer
+        parts = (agent.bonus, agent.model.settings.pixels)
+        self.warm_up_steps = max(part.warm_up_steps if part else 0 for part in parts)
         self.chunk_setting = f"{agent.name}.chunk_size"
+        self._gradient_bytes = _GRADIENT_COPIES * size_in_bytes(agent.learned_variables)
 
     def policy(self, mode: Mode) -> Policy:
-        return {
-            "collect": self.agent.collect_policy,
-            "warm_up": self.agent.warm_up_policy,
-            "greedy": self.agent.policy,
-            "sample": self.agent.eval_policy,
-        }[mode]
+        return self.agent.model.policies[mode]
 
     def allocate(self, shape: RolloutShape, chunking: Chunking) -> None:
+        self.agent.check_rollout_shape(*shape)
         self.executor.chunk_size = chunking.size
         self.executor.allows_xla = chunking.allows_xla or self.executor.suits_xla
+
+    def warm_up(self, rollout: Trajectory) -> None:
+        self.agent.model.observe(rollout)
+        if self.bonus:
+            self.bonus.bonus.warm_up(rollout)
 
     def state_variables(self) -> State:
         return self.agent.state_variables()
@@ -46,25 +47,20 @@ class AgentAlgorithm:
         bonus = f" with {self.bonus.name}" if self.bonus else ""
         return f"{type(self.agent).__name__}{bonus}: {self.agent.num_weights:,} weights"
 
-    def _activation_bytes(self, samples: int) -> int:
-        return int(samples * self.agent.bytes_per_sample * _ACTIVATION_FACTOR)
+    def _activations(self, samples: int) -> MemoryItem:
+        size = int(samples * self.agent.bytes_per_sample * _ACTIVATION_FACTOR)
+        return MemoryItem("activations", size, self.chunk_setting, True)
 
-    @property
-    def _gradient_bytes(self) -> int:
-        return _GRADIENT_COPIES * size_in_bytes(self.agent.learned_variables)
-
-    def _weights_item(self, listed_elsewhere: int = 0) -> MemoryItem:
-        of_bonus = size_in_bytes(self.bonus.own_state().values()) if self.bonus else 0
-        weights = size_in_bytes(self.state_variables().values()) - listed_elsewhere - of_bonus
+    def _weights(self, listed_elsewhere: int = 0) -> MemoryItem:
+        listed_elsewhere += self.bonus.own_bytes if self.bonus else 0
+        weights = size_in_bytes(self.state_variables().values()) - listed_elsewhere
         size = self.executor.replicas.num_local * (weights + self._gradient_bytes)
         return MemoryItem("weights and optimiser", size, None, True)
 
     def _compiler_bytes(self, allows_xla: bool) -> int:
         agent = self.agent
         if self.executor.suits_xla:
-            leaves = tf.nest.flatten(agent.time_step_spec.observation)
-            size = _XLA_IMAGE_BYTES * any(map(specs.is_image, leaves))
+            size = _XLA_IMAGE_BYTES * agent.model.has_image
             return size + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables)
-        optimizers = (agent.optimizer, getattr(agent.bonus, "optimizer", None))
-        has_steps = any(isinstance(each, FirstOrder) and each.suits_xla for each in optimizers)
-        return _XLA_STEP_BYTES * (has_steps and allows_xla)
+        optimizers = (agent.optimizer, *(self.bonus.optimizers if self.bonus else ()))
+        return _XLA_STEP_BYTES * (allows_xla and any(each.suits_xla for each in optimizers))

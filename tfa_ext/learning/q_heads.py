@@ -7,11 +7,19 @@ import tensorflow as tf
 
 
 class Head(abc.ABC):
-    def __init__(self, atoms: int) -> None:
-        self.atoms = atoms
+    """With `huber`, errors beyond 1 count linearly, as in the papers, which biases the mean."""
+
+    def __init__(self, atoms: int, huber: bool = False) -> None:
+        self.atoms, self._huber = atoms, huber
 
     def mean(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(outputs, -1)
+
+    def is_beyond_range(
+        self, reward: tf.Tensor, weight: tf.Tensor, following: tf.Tensor
+    ) -> tf.Tensor:
+        """`[N]`: whether the head cannot express the target. The arguments are those of `loss`."""
+        return tf.zeros_like(reward[:, 0], tf.bool)
 
     @abc.abstractmethod
     def loss(
@@ -24,13 +32,13 @@ class Head(abc.ABC):
 
 
 class Scalar(Head):
-    """The expected return alone, under Huber's loss (Mnih et al. 2015)."""
+    """The expected return alone (Mnih et al. 2015)."""
 
     def loss(
         self, outputs: tf.Tensor, reward: tf.Tensor, weight: tf.Tensor, following: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         error = (reward + weight * following - outputs)[:, 0]
-        return _huber(error), tf.abs(error)
+        return _huber(error) if self._huber else 0.5 * tf.square(error), tf.abs(error)
 
 
 class Quantiles(Head):
@@ -40,10 +48,17 @@ class Quantiles(Head):
         self, outputs: tf.Tensor, reward: tf.Tensor, weight: tf.Tensor, following: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         targets = reward + weight * following
+        mean_error, mean_loss = self.mean(targets - outputs), 0.0
+        if not self._huber:
+            # A few smoothed quantiles miss the mean of a skewed return, so they give only its
+            # shape, and a squared error of the same slope places it.
+            mean = self.mean(outputs)[:, None]
+            outputs += tf.stop_gradient(mean) - mean
+            mean_loss = 0.25 * self.atoms * tf.square(mean_error)
         errors = targets[:, None, :] - outputs[:, :, None]
         levels = ((np.arange(self.atoms) + 0.5) / self.atoms).astype(np.float32)[:, None]
         terms = tf.where(errors < 0, 1.0 - levels, levels) * _huber(errors)
-        return tf.reduce_sum(terms, [1, 2]) / self.atoms, tf.abs(self.mean(targets - outputs))
+        return tf.reduce_sum(terms, [1, 2]) / self.atoms + mean_loss, tf.abs(mean_error)
 
 
 class Categorical(Head):
@@ -53,16 +68,26 @@ class Categorical(Head):
         super().__init__(atoms)
         self._low, self._high = low, high
         self._values = np.linspace(low, high, atoms, dtype=np.float32)
+        self._gap = (high - low) / (atoms - 1)
 
     def mean(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.nn.softmax(outputs) * self._values, -1)
+
+    def is_beyond_range(
+        self, reward: tf.Tensor, weight: tf.Tensor, following: tf.Tensor
+    ) -> tf.Tensor:
+        """By more than a gap, or at all where the value that follows is itself at an end."""
+        middle, reach = (self._high + self._low) / 2, (self._high - self._low) / 2
+        value = self.mean(following)
+        excess = tf.abs(reward[:, 0] + weight[:, 0] * value - middle) - reach
+        is_at_end = tf.abs(value - middle) > reach - self._gap
+        return excess > tf.where(is_at_end, 0.001, 1.0) * self._gap
 
     def loss(
         self, outputs: tf.Tensor, reward: tf.Tensor, weight: tf.Tensor, following: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         moved = tf.clip_by_value(reward + weight * self._values, self._low, self._high)
-        gap = (self._high - self._low) / (self.atoms - 1)
-        shares = tf.nn.relu(1.0 - tf.abs(moved[:, None, :] - self._values[:, None]) / gap)
+        shares = tf.nn.relu(1.0 - tf.abs(moved[:, None, :] - self._values[:, None]) / self._gap)
         target = tf.reduce_sum(shares * tf.nn.softmax(following)[:, None, :], 2)
         loss = -tf.reduce_sum(target * tf.nn.log_softmax(outputs), 1)
         return loss, loss

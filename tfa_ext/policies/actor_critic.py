@@ -1,7 +1,5 @@
 """The policy of RND-PPO and ACKTR."""
 
-from typing import Literal
-
 import tensorflow as tf
 import tensorflow_probability as tfp
 from tf_agents.networks import network as tfa_network
@@ -9,10 +7,10 @@ from tf_agents.trajectories import policy_step
 from tf_agents.trajectories import time_step as ts
 from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
-from tfa_ext.agents.inputs import apply_mask, check_mask, network_inputs
-from tfa_ext.agents.policy import Policy
 from tfa_ext.networks import distributions
 from tfa_ext.normalization.observations import ObservationNormalizer
+from tfa_ext.policies.inputs import apply_mask, check_mask, network_inputs
+from tfa_ext.policies.policy import Mode, Policy
 from tfa_ext.rollout.numpy_graph import SAMPLING_SCOPE
 
 
@@ -30,7 +28,7 @@ class ActorCriticPolicy(Policy):
         action_spec: NestedTensorSpec,
         network: tfa_network.Network,
         normalizer: ObservationNormalizer | None,
-        mode: Literal["sample", "greedy", "uniform"],
+        mode: Mode,
         worker_index: int = 0,
     ) -> None:
         self.actions = distributions.distribution_for(action_spec)
@@ -90,7 +88,7 @@ class ActorCriticPolicy(Policy):
         self, observation: NestedTensor, step_type: tf.Tensor, state: NestedTensor
     ) -> policy_step.PolicyStep:
         """A step whose action is still the parameters of its distribution."""
-        if self._mode == "uniform":
+        if self._mode == "warm_up":
             blank, values = (
                 tf.zeros(tf.concat([tf.shape(step_type), self.info_spec[key].shape], 0))
                 for key in ("parameters", "values")

@@ -2,8 +2,6 @@
 
 import tensorflow as tf
 
-from tfa_ext.compute.executor import Metrics
-
 
 def policy_gradient(log_prob: tf.Tensor, advantage: tf.Tensor) -> tf.Tensor:
     """A2C's policy loss."""
@@ -54,18 +52,6 @@ def cross_entropy(target: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 def cosine_distance(one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     return 1.0 - tf.reduce_sum(tf.math.l2_normalize(one, 1) * tf.math.l2_normalize(other, 1), 1)
-
-
-def weighted_sums(terms: Metrics, weights: tf.Tensor) -> Metrics:
-    """Sums that add across chunks and workers, and the `weight` to divide them by."""
-    tf.debugging.assert_shapes([(x, ("N",)) for x in (weights, *terms.values())])
-    sums = {name: tf.reduce_sum(weights * term) for name, term in terms.items()}
-    return sums | {"weight": tf.reduce_sum(weights)}
-
-
-def means(sums: Metrics) -> Metrics:
-    """Undoes `weighted_sums`."""
-    return {k: tf.math.divide_no_nan(v, sums["weight"]) for k, v in sums.items() if k != "weight"}
 
 
 def _clip(ratio: tf.Tensor, clip_ratio: float) -> tf.Tensor:

@@ -1,0 +1,159 @@
+"""Makes a `TFAgent` of a model, an optimiser and any bonus."""
+
+import abc
+import types
+from typing import Any
+
+import tensorflow as tf
+from tf_agents.agents import data_converter, tf_agent
+from tf_agents.trajectories.trajectory import Trajectory
+
+from tfa_ext import compat, errors
+from tfa_ext.bonuses.base import Bonus, attach
+from tfa_ext.compute.executor import Metrics
+from tfa_ext.compute.random_stream import RandomStream
+from tfa_ext.configuration import successors
+from tfa_ext.learning.imitation import Imitator
+from tfa_ext.learning.model import Model
+from tfa_ext.learning.schedule import Schedule
+from tfa_ext.networks.footprint import Footprint
+from tfa_ext.run_folder import migrations
+from tfa_ext.state import State, nest_state, numbered, own_state
+
+_CHUNK_BYTES = 192 * 2**20  # gives the Nature CNN its fastest chunk, 256
+
+
+class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
+    """A subclass gives `update` and `measure`, which are the only calls back into it.
+
+    `cost` is that of one sample, and `passes` counts those that an update makes over it. The names
+    of attributes that hold variables are the keys of users' `Checkpointer` files.
+
+    Attributes:
+        saved: The parts that a run's checkpoint holds, by name. A subclass adds its own.
+        schedules: Those that follow the budget. A subclass adds its own.
+    """
+
+    former_names = migrations.FORMER_ATTRIBUTES
+    imitator: Imitator | None = None
+    fisher_samples: int | None = None  # the rows that enter K-FAC's factors, if not all
+
+    def __new__(cls, *_: Any, **keywords: Any) -> Any:
+        successors.refuse_keywords(cls, keywords)
+        return super().__new__(cls)
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Any,
+        cost: Footprint,
+        bonus: Bonus | None = None,
+        passes: int = 1,
+        sequence_length: int | None = None,
+    ) -> None:
+        settings, policies, executor = model.settings, model.policies, model.executor
+        tf.Module.__init__(self, name=settings.owner)
+        super().__init__(
+            model.time_step_spec,
+            policies["greedy"].action_spec,
+            policies["greedy"],
+            policies["collect"],
+            train_sequence_length=sequence_length,
+            train_step_counter=model.counter,
+        )
+        self.model, self.executor, self.optimizer, self.bonus = model, executor, optimizer, bonus
+        self.network, self.normalizer = model.network, model.normalizer
+        self.eval_policy, self.warm_up_policy = policies["sample"], policies["warm_up"]
+        self._as_trajectory = data_converter.AsTrajectory(self.data_context, sequence_length)
+        seen = model.time_step_spec.observation
+        self.explorer = None
+        if bonus is not None:
+            self.explorer = attach(settings.name_of("bonus"), bonus, seen, executor)
+        self._random = RandomStream()
+        self._size_passes(cost, passes)
+        self.schedules: list[Schedule | None] = []
+        self.saved = types.SimpleNamespace(
+            network=numbered(self.network.weights),
+            normalizer=self.normalizer,
+            bonus=bonus,
+            optimizer=optimizer,
+            train_step=model.counter,
+            update_random=self._random,
+            action_random=policies["collect"].random,
+            eval_random=policies["sample"].random,
+            warm_up_random=policies["warm_up"].random,
+        )
+
+    @abc.abstractmethod
+    def update(self, experience: Trajectory, weights: tf.Tensor | None = None) -> Metrics:
+        """What `train` does. Called eagerly, it can be interrupted between its pieces."""
+
+    @abc.abstractmethod
+    def measure(self, experience: Trajectory, weights: tf.Tensor | None, training: bool) -> Metrics:
+        """What `loss` returns. It changes no variable."""
+
+    def check_rollout_shape(self, num_envs: int, length: int) -> None:
+        """Raises `ConfigError` if rollouts of this shape cannot be trained on."""
+
+    def follow_budget(self, progress: float, annealing: float) -> dict[str, float]:
+        """Moves the schedules as `Algorithm.learn` describes. Returns those to log."""
+        is_annealed = self.model.settings.anneal_learning_rate
+        self.optimizer.learning_rate_scale.assign(annealing if is_annealed else 1.0)
+        moved = [schedule.move_to(progress) for schedule in self.schedules if schedule]
+        return {name: value for logged in moved for name, value in logged.items()}
+
+    def conclude(self, metrics: dict[str, Any]) -> dict[str, float]:
+        """Call it from Python after updates. Stops a failing run, and adds the bonus's metrics."""
+        self.optimizer.raise_if_failing()
+        own = self.explorer.conclude() if self.explorer else {}
+        if taken := sorted(own.keys() & metrics.keys()):
+            raise errors.TrainingError(f"The agent logs {taken} itself. Rename the bonus's.")
+        return {name: float(value) for name, value in metrics.items()} | own
+
+    def state_variables(self) -> State:
+        """Everything needed to go on. The names are part of the checkpoint format."""
+        listed = nest_state(**vars(self.saved))
+        parts = (self.optimizer, self.bonus, *self.schedules)
+        derived = [variable for part in parts if part for variable in part.variables]
+        return listed | own_state(self, known=[*listed.values(), *derived])
+
+    def count_update(self) -> None:
+        """Keep it outside XLA, since a GPU leaves a user's int32 counter on the host."""
+        self.train_step_counter.assign_add(1)
+
+    def _size_passes(self, cost: Footprint, passes: int) -> None:
+        """Decides on XLA and on the chunk, from what a sample costs the network and any bonus."""
+        executor, explorer = self.executor, self.explorer
+        costs = [cost, *(explorer.costs if explorer else ())]
+        predictor = [x for each in explorer.optimizers for x in each.trained()] if explorer else ()
+        self.learned_variables = [*self.network.trainable_weights, *predictor]
+        self.num_weights = sum(variable.shape.num_elements() for variable in self.learned_variables)
+        self.bytes_per_sample = max(each.bytes_per_sample for each in costs)
+        is_dense = all(each.is_dense for each in costs)
+        executor.suits_xla = is_dense and not executor.replicas.is_distributed
+        executor.work_per_sample = self.num_weights * passes
+        for policy in self.model.policies.values():
+            policy.suits_xla = executor.suits_xla
+        fitting = max(16, min(_CHUNK_BYTES // self.bytes_per_sample, 4096))
+        executor.chunk_size = self.model.settings.chunk_size or 2 ** (fitting.bit_length() - 1)
+
+    def _checked(self, experience: Trajectory) -> Trajectory:
+        """As tensors that fit the spec. Our replay buffer gives arrays."""
+        return self._as_trajectory(tf.nest.map_structure(tf.convert_to_tensor, experience))
+
+    @compat.not_rewritten
+    def _loss(
+        self, experience: Trajectory, weights: tf.Tensor | None, training: bool
+    ) -> tf_agent.LossInfo:
+        metrics = self.measure(self._checked(experience), weights, training)
+        return tf_agent.LossInfo(metrics["loss"], metrics)
+
+    @compat.not_rewritten
+    def _train(self, experience: Trajectory, weights: tf.Tensor | None) -> tf_agent.LossInfo:
+        if scheduled := [each.logged for each in self.schedules if each and each.logged]:
+            raise errors.ConfigError(
+                f"{self.name} has a schedule for its {scheduled[0]}, and `train` knows no budget "
+                "to follow. Remove the schedule, or train with tfa_ext.train_eval."
+            )
+        metrics = self.executor.replicas.as_one(self.update, self._checked(experience), weights)
+        return tf_agent.LossInfo(metrics["loss"], metrics)

@@ -101,14 +101,8 @@ class AcktrAgent(Agent):
         policy_loss = losses.policy_gradient(samples.log_prob, samples.advantage)
         value_loss = losses.value_error(samples.values, samples.returns)
         entropy = scheduled(settings.entropy_coefficient, self._entropy_schedule) * samples.entropy
-        terms = {
-            "loss": policy_loss + settings.value_coefficient * value_loss - entropy,
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": samples.entropy,
-            "kl": samples.kl,
-        }
-        return weighted_sums(terms, samples.weights)
+        loss = policy_loss + settings.value_coefficient * value_loss - entropy
+        return samples.sums(loss=loss, policy_loss=policy_loss, value_loss=value_loss)
 
     def _subsample(self, experience: Trajectory, targets: Targets) -> tuple[Batch, list[Batch]]:
         """Rows for the factors, and three separate sets for the KL."""

@@ -13,7 +13,7 @@ from tfa_ext.agents.agent import Agent
 from tfa_ext.bonuses.rnd import RndBonus
 from tfa_ext.bonuses.runner import Novelty
 from tfa_ext.compute import minibatches
-from tfa_ext.compute.executor import Metrics, means, weighted_sums
+from tfa_ext.compute.executor import Metrics, means
 from tfa_ext.keywords import Count, Positive, Switch, configurable
 from tfa_ext.learning import losses
 from tfa_ext.learning.actor_critic import ActorCritic
@@ -122,15 +122,12 @@ class RndPpoAgent(Agent):
             )
         entropy = scheduled(settings.entropy_coefficient, self._entropy_schedule) * samples.entropy
         ratio = losses.probability_ratio(samples.log_prob, samples.old_log_prob)
-        terms = {
-            "loss": policy_loss + settings.value_coefficient * value_loss - entropy,
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": samples.entropy,
-            "kl": samples.kl,
-            "clip_fraction": losses.is_clipped(ratio, settings.clip_ratio),
-        }
-        return weighted_sums(terms, samples.weights)
+        return samples.sums(
+            loss=policy_loss + settings.value_coefficient * value_loss - entropy,
+            policy_loss=policy_loss,
+            value_loss=value_loss,
+            clip_fraction=losses.is_clipped(ratio, settings.clip_ratio),
+        )
 
     def policy_loss(
         self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor

@@ -11,6 +11,7 @@ from tf_agents.typing.types import NestedSpec
 
 from tfa_ext import errors
 from tfa_ext.compute import minibatches
+from tfa_ext.compute.executor import Metrics, weighted_sums
 from tfa_ext.learning.model import Model
 from tfa_ext.learning.settings import ActorCriticSettings
 from tfa_ext.learning.targets import Targets
@@ -32,6 +33,10 @@ class Samples(NamedTuple):
     values: tf.Tensor
     old_values: tf.Tensor
     returns: tf.Tensor
+
+    def sums(self, **terms: tf.Tensor) -> Metrics:
+        """Of a loss's terms, and of the entropy and the KL."""
+        return weighted_sums(terms | {"entropy": self.entropy, "kl": self.kl}, self.weights)
 
 
 class ActorCritic(Model):

@@ -30,7 +30,12 @@ CARTPOLE = harness.ours(
 # DQN as Stable-Baselines3 has it, with none of our additions.
 PLAIN_DQN = (
     *("--num_eval_episodes=0", "DqnAgent.head='scalar'", "DqnAgent.double=False"),
-    *("DqnAgent.n_steps=1", "DqnNetwork.dueling=False", "DqnNetwork.layer_norm=False"),
+    *(
+        "DqnAgent.huber=True",
+        "DqnAgent.n_steps=1",
+        "DqnNetwork.dueling=False",
+        "DqnNetwork.layer_norm=False",
+    ),
     *("ReplayBuffer.priority_exponent=0", "Adam.max_gradient_norm=10"),
 )
 DQN = harness.ours(

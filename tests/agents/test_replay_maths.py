@@ -32,7 +32,7 @@ def test_the_quantile_loss_and_its_gradient():
     outputs, targets = tf.constant(OUTPUTS), REWARD + WEIGHT * FOLLOWING
     with tf.GradientTape() as tape:
         tape.watch(outputs)
-        loss = q_heads.Quantiles(5, huber=True).loss(outputs, REWARD, WEIGHT, FOLLOWING)[0]
+        loss = q_heads.Quantiles(5).loss(outputs, REWARD, WEIGHT, FOLLOWING)[0]
     terms, slopes = np.zeros(6), np.zeros((6, 5))
     for n, i, j in np.ndindex(6, 5, 5):
         error = targets[n, j] - OUTPUTS[n, i]
@@ -43,22 +43,16 @@ def test_the_quantile_loss_and_its_gradient():
     np.testing.assert_allclose(tape.gradient(loss, outputs), slopes, atol=1e-6)
 
 
-@pytest.mark.parametrize("head", [q_heads.Scalar(1), q_heads.Quantiles(8)])
-@pytest.mark.parametrize("size", [1.0, 100.0])
-def test_a_head_learns_the_mean_of_a_skewed_return(head, size):
-    """One return in 25 is `size`, and the others are 0. Huber's loss is off by a half or more."""
-    reward, none = np.float32([size] + [0] * 24)[:, None], np.zeros((25, head.atoms), "f4")
-    outputs = tf.Variable(np.linspace(-1, 2, head.atoms, dtype="f4"))
-
-    @tf.function(autograph=False)
-    def descend():
+@pytest.mark.parametrize(("is_huber", "learnt"), [(False, 4.0), (True, 1 / 24)])
+def test_the_scalar_head_learns_the_mean_of_a_skewed_return(is_huber, learnt):
+    """One return in 25 is 100, and the others are 0. The slope of the loss is zero at `learnt`."""
+    reward, none = np.float32([100] + [0] * 24)[:, None], np.zeros((25, 1), "f4")
+    value = tf.Variable([learnt + 0.5])
+    for _ in range(9):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(head.loss(outputs + none, reward, none[:, :1], none)[0])
-        outputs.assign_sub(0.5 * tape.gradient(loss, outputs))
-
-    for _ in range(200):
-        descend()
-    assert float(head.mean(outputs)) == pytest.approx(size / 25, rel=1e-3)
+            loss = q_heads.Scalar(is_huber).loss(value + none, reward, none, none)[0]
+        value.assign_sub(tape.gradient(loss, value) / 25)
+    assert float(value[0]) == pytest.approx(learnt, rel=1e-3)
 
 
 @pytest.mark.parametrize(

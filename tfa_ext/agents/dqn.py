@@ -175,6 +175,7 @@ def _make_head(settings: DqnSettings) -> q_heads.Head:
         return q_heads.Categorical(settings.num_atoms, *ends)
     unused.declare(why, setting, "DqnAgent.clip_returns")
     if settings.head == "quantile":
-        return q_heads.Quantiles(settings.num_atoms, settings.huber)
+        unused.declare(why, "DqnAgent.huber")
+        return q_heads.Quantiles(settings.num_atoms)
     unused.declare(why, "DqnAgent.num_atoms")
-    return q_heads.Scalar(1, settings.huber)
+    return q_heads.Scalar(settings.huber)

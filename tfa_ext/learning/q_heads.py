@@ -7,10 +7,8 @@ import tensorflow as tf
 
 
 class Head(abc.ABC):
-    """With `huber`, errors beyond 1 count linearly, as in the papers, which biases the mean."""
-
-    def __init__(self, atoms: int, huber: bool = False) -> None:
-        self.atoms, self._huber = atoms, huber
+    def __init__(self, atoms: int) -> None:
+        self.atoms = atoms
 
     def mean(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(outputs, -1)
@@ -32,7 +30,11 @@ class Head(abc.ABC):
 
 
 class Scalar(Head):
-    """The expected return alone (Mnih et al. 2015)."""
+    """The expected return alone. With `huber`, as in Mnih et al. 2015, large errors count less."""
+
+    def __init__(self, huber: bool) -> None:
+        super().__init__(1)
+        self._huber = huber
 
     def loss(
         self, outputs: tf.Tensor, reward: tf.Tensor, weight: tf.Tensor, following: tf.Tensor
@@ -48,17 +50,10 @@ class Quantiles(Head):
         self, outputs: tf.Tensor, reward: tf.Tensor, weight: tf.Tensor, following: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         targets = reward + weight * following
-        mean_error, mean_loss = self.mean(targets - outputs), 0.0
-        if not self._huber:
-            # A few smoothed quantiles miss the mean of a skewed return, so they give only its
-            # shape, and a squared error of the same slope places it.
-            mean = self.mean(outputs)[:, None]
-            outputs += tf.stop_gradient(mean) - mean
-            mean_loss = 0.25 * self.atoms * tf.square(mean_error)
         errors = targets[:, None, :] - outputs[:, :, None]
         levels = ((np.arange(self.atoms) + 0.5) / self.atoms).astype(np.float32)[:, None]
         terms = tf.where(errors < 0, 1.0 - levels, levels) * _huber(errors)
-        return tf.reduce_sum(terms, [1, 2]) / self.atoms + mean_loss, tf.abs(mean_error)
+        return tf.reduce_sum(terms, [1, 2]) / self.atoms, tf.abs(self.mean(targets - outputs))
 
 
 class Categorical(Head):

@@ -92,7 +92,10 @@ TABLE = {
             "AcktrAgent.network": ("ActorCriticNetwork.",),
             "AcktrAgent.optimizer": (
                 "Kfac.",
-                *(f"AcktrAgent.{n}" for n in ("fisher_samples", "target_kl", "value_fisher_scale")),
+                *(
+                    f"AcktrAgent.{n}"
+                    for n in ("fisher_samples", "target_kl", "value_fisher_scale", "fit_step")
+                ),
             ),
         },
     ),
@@ -105,7 +108,9 @@ TABLE = {
         is_discrete_only=True,
         parts={
             "DqnAgent.bonus": (*_BONUS, "DqnAgent.bonus_refresh"),
-            "DqnAgent.head": ("DqnAgent.num_atoms", "DqnAgent.value_range"),
+            "DqnAgent.head": tuple(
+                f"DqnAgent.{n}" for n in ("num_atoms", "value_range", "clip_returns", "huber")
+            ),
             "DqnAgent.optimizer": ("Adam.",),
         },
     ),

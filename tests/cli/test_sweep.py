@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import shutil
 import signal
 import sys
@@ -341,15 +340,13 @@ def test_no_environment_wins_by_its_units():
     assert objective.combine({"a": -86.5}) == pytest.approx(-86.5)
 
 
-def test_the_learning_benchmark_compares_gin_files_through_the_pool(tmp_path, monkeypatch, capsys):
+def test_the_learning_benchmark_compares_gin_files_through_the_pool(tmp_path):
     (tmp_path / "mine.gin").write_text(
         "train_eval.algorithm = 'acktr'\ntrain_eval.env_name = 'CartPole-v1'\n"
         "train_eval.num_environment_steps = 1\nActorCriticNetwork.hidden_sizes = (4,)\n"
         "AcktrAgent.optimizer = @RMSprop()\n"
     )
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
-    monkeypatch.setattr(sys, "argv", ["learning.py", "--gin_file=mine.gin", "--seeds=4"])
-    runpy.run_module("learning", run_name="__main__")
-    assert "| Yours | mine.gin |" in capsys.readouterr().out
+    command = (TESTS.parent / "benchmarks/learning.py", "--gin_file=mine.gin", "--seeds=4")
+    output = Python(tmp_path, *command, cwd=tmp_path, env={forks.SKIPS_EXPORTS: "1"}).finish(0)
+    assert "| Yours | mine.gin |" in output
     assert (tmp_path / "runs/learning/own.png").exists()

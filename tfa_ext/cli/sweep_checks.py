@@ -57,8 +57,8 @@ def _findings(plan: Plan) -> Findings:
         with run_bindings(algorithms.ALIASES) as bindings:
             given = build.read_sources(bindings, _sources(plan, {ALGORITHM: repr(algorithm)}))
             bound = bindings.given()
-            for name, values in plan.space.items():
-                for text in values.examples:
+            for name, varied in plan.space.items():
+                for text in varied.examples:
                     bindings.read_text(f"{name} = {text}", "--vary")
                     bindings.check_macros()
             known_as[algorithm] = {
@@ -69,7 +69,8 @@ def _findings(plan: Plan) -> Findings:
         raise ConfigError("A sweep takes environments by id. Give --env_name=module:Id.")
     plan = dataclasses.replace(plan, environments=plan.environments or [given.env_name])
 
-    kinds, refusals, peak = [], {}, 0
+    kinds, peak = [], 0
+    refusals: dict[str, str] = {}
     for algorithm, names in known_as.items():
         for environment in plan.environments:
             built = _build_each_kind(plan, algorithm, environment)

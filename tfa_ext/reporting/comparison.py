@@ -102,7 +102,8 @@ def _shorten(text: str) -> str:
 
 def _distinct(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """Of a run and its copies or repeats, keeps the one that got furthest."""
-    kept, twins = set(), collections.defaultdict(list)
+    kept = set()
+    twins: dict[object, list[StoredRun]] = collections.defaultdict(list)
     for run in sorted(runs, key=lambda run: (-run.summary["env_steps"], not run.is_finished)):
         settings = frozenset(item for item in compared_settings(run).items() if item[0] != BUDGET)
         alike = twins[run.environment, run.seed, settings]

@@ -72,6 +72,7 @@ def _plain(bindings: Mapping[str, str]) -> dict[str, str]:
     for name, text in list(settings.items()):
         if "{" in text and not text.startswith("<"):
             (assignment,) = statements.parse(f"value = {text}", name)
+            assert isinstance(assignment, statements.Assignment)
             settings[name] = _without_values(assignment.value, name, settings)
     return settings
 

@@ -64,7 +64,7 @@ class StoredRun:
 
 def read_runs(roots: Sequence[Path], pool_objects: bool = False) -> list[StoredRun]:
     """Each folder once, however often it is named or linked. `run_settings` explains the switch."""
-    found = {}
+    found: dict[tuple[int, int], Path] = {}
     for root in roots:
         if not (below := dict(_runs_below(root))):
             raise ConfigError(f"There is no run in {root}. Give the root_dir of a run.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from pathlib import Path
 
@@ -23,6 +24,13 @@ QUICK = (
 
 def faulty(**options):
     return "--env=fault_envs:Faulty-v0", f"--gin_param=load_environment.env_kwargs={options!r}"
+
+
+def imports_tfa_ext_first(code):
+    """Before TensorFlow, as a cold start needs and a fork cannot show."""
+    return (
+        re.findall(r"^(?:import|from) (tfa_ext|tensorflow|tf_|keras)", code, re.M)[0] == "tfa_ext"
+    )
 
 
 def wait_until(condition, what):

@@ -47,6 +47,8 @@ def start(arguments, log, env, cwd=None, cold=False):
 class Fork:
     """As much of `subprocess.Popen` as the tests use."""
 
+    stdin = stdout = stderr = None
+
     def __init__(self, pid):
         self.pid, self.returncode = pid, None
 
@@ -66,6 +68,9 @@ class Fork:
     def send_signal(self, number):
         if self.poll() is None:
             os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
 
     def kill(self):
         self.send_signal(signal.SIGKILL)

@@ -5,20 +5,16 @@ import re
 import shlex
 from pathlib import Path
 
+import forks
 import gin
 import pytest
-import stand_in_run
-from commands import TINY_NETWORK
+from commands import TINY_NETWORK, Python, imports_tfa_ext_first
 
 import tfa_ext
-from tfa_ext import _api, _startup, algorithms, console
-from tfa_ext.cli import evaluate, main, process, sweep_checks, train
+from tfa_ext import _api, _startup, algorithms
 from tfa_ext.configuration.successors import SUCCESSORS
-from tfa_ext.reporting import run_files
-from tfa_ext.sweeps import pool
 from tfa_ext.training.cluster import find_cluster
 
-pytestmark = pytest.mark.usefixtures("_without_xla")
 ROOT = Path(__file__).parents[1]
 PAGES = {
     p.name: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -35,6 +31,16 @@ SHORT = [
     "train_eval.num_eval_episodes = 1",
     *TINY_NETWORK,
 ]
+TRACKED_AS_LOGGED = """
+tracked = mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, "loss")
+logged = [(record["env_steps"], record["loss"]) for record in result.metrics]
+assert len(logged) > 1 and sorted((each.step, each.value) for each in tracked) == logged
+"""
+WITH_STAND_IN_RUNS = (
+    "import sys, stand_in_run, tfa_ext.cli, tfa_ext.sweeps.pool as pool\n"
+    "pool._BOOT, pool._TICK_SECS = stand_in_run.BOOT, 0.02\n"
+    "tfa_ext.cli.main(sys.argv[1:])"
+)
 
 
 def blocks(language):
@@ -72,29 +78,25 @@ def test_every_gin_setting_is_documented(name):
     assert listed == {key: repr(value) for key, value in defaults.items()}
 
 
-def test_the_python_snippets_run(tmp_path, monkeypatch):
+def test_the_python_snippets_run_each_in_a_new_process(tmp_path):
     """In the order of their pages, since one loads the policy that another trains."""
-    monkeypatch.chdir(tmp_path)
     assert len(blocks("python")) >= 8
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    options = {"cwd": tmp_path, "env": {"MLFLOW_DISABLE_TELEMETRY": "true"}}
     for block in blocks("python"):
-        exec(block, {"__name__": "snippet"})
-
-    import mlflow
-
-    tracked = mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, "loss")
-    logged = run_files.points(run_files.read_metrics(tmp_path / "runs/tracked"), "loss")
-    assert len(logged) > 1 and sorted((each.step, each.value) for each in tracked) == logged
+        is_plain_tensorflow = "tfa_ext" not in block
+        assert is_plain_tensorflow or imports_tfa_ext_first(block), block
+        checks = TRACKED_AS_LOGGED * ("mlflow" in block)
+        Python(tmp_path, "-c", block + checks, cold=is_plain_tensorflow, **options).finish(0)
 
 
 @pytest.mark.parametrize("block", blocks("gin"))
-def test_the_gin_snippets_run(block, capsys):
-    tfa_ext.train_eval(gin_param=block, dry_run=True)
-    assert "never uses" not in capsys.readouterr().err
+def test_the_gin_snippets_run_each_in_a_new_process(tmp_path, block):
+    code = f"import tfa_ext; tfa_ext.train_eval(gin_param={block!r}, dry_run=True)"
+    Python(tmp_path, "-c", code, cwd=tmp_path).finish(0)
 
 
-def test_the_commands_run(tmp_path, monkeypatch):
-    """In the order of their pages. `run.py` has run the installers.
+def test_the_commands_run_each_in_a_new_process(tmp_path, monkeypatch):
+    """In the order of their pages. `installs` runs the installers.
 
     Training is cut short, and is a dry run where no other command reads its folder.
     """
@@ -104,23 +106,18 @@ def test_the_commands_run(tmp_path, monkeypatch):
         "python examples/train_eval_rnd.py": ["rnd"],
         "python examples/train_eval_acktr.py": ["acktr"],
     }
-    # In this process, so that each need not load TensorFlow. tests/cli runs them under supervision.
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(process, "load_package", lambda: None)
-    monkeypatch.setattr(console, "send_all_to_stderr", lambda: None)
-    for module in (train, evaluate, sweep_checks):
-        monkeypatch.setattr(module, "run_supervised", lambda target, *args: target(*args))
-    monkeypatch.setattr(pool, "_BOOT", stand_in_run.BOOT)
-    monkeypatch.setattr(pool, "_TICK_SECS", 0.02)
     lines = [line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
     lines = [line for line in lines if not re.match("(uv )?pip |python run.py test", line)]
     assert len(lines) >= 10
     for line in lines:
-        if found := re.match("TF_CONFIG='(.*)' +(.*)", line):  # its machines do not exist
+        variables = {forks.SKIPS_EXPORTS: "1"}
+        while found := re.match(r"(\w+)=('.*?'|\S+) +(.*)", line):
+            variables[found[1]], line = found[2].strip("'"), found[3]
+        if "TF_CONFIG" in variables:  # its machines do not exist
             with monkeypatch.context() as patch:
-                patch.setenv("TF_CONFIG", found[1])
+                patch.setenv("TF_CONFIG", variables.pop("TF_CONFIG"))
                 assert find_cluster().size == 2
-            line = f"{found[2]} --dry_run"
+            line += " --dry_run"
         (start,) = [start for start in starts if line.startswith(start)]
         arguments = shlex.split(line.removeprefix(start), comments=True)
         arguments = [*starts[start], *arguments]
@@ -129,9 +126,8 @@ def test_the_commands_run(tmp_path, monkeypatch):
             folder = re.search(r"--root_dir=(\S+)", line)[1]
             is_read = sum(folder in each for each in lines) > 1
             arguments += [f"--gin_param={each}" for each in SHORT] if is_read else ["--dry_run"]
-        with pytest.raises(SystemExit, match="^0$"):
-            main(arguments)
-        gin.clear_config()
+        program = ("-c", WITH_STAND_IN_RUNS) if arguments[0] == "sweep" else ("-m", "tfa_ext")
+        Python(tmp_path, *program, *arguments, env=variables, cwd=tmp_path).finish(0)
     made = {path.name for path in tmp_path.rglob("*")}
     assert {"pong.mp4", "cartpole.mp4", "report.html", "scores.csv", "figure.pdf"} <= made
 

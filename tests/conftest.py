@@ -48,12 +48,8 @@ def _clean_gin():
 
 @pytest.fixture(autouse=True, scope="session")
 def _trace_no_stacks():
-    """TensorFlow records where each op was made, which is slow under pytest's deep stacks."""
-    from tensorflow.python.util import tf_stack
-
-    stack = tf_stack.extract_stack()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tf_stack, "extract_stack", lambda stacklevel=1: stack)
+        forks.trace_no_stacks(patch.setattr)
         yield
 
 

@@ -9,6 +9,7 @@ or the effect of a variable that a library reads on import. Those need a cold st
 
 import atexit
 import contextlib
+import faulthandler
 import functools
 import gc
 import importlib
@@ -23,7 +24,8 @@ import traceback
 import types
 from pathlib import Path
 
-SKIPS_EXPORTS = "TESTS_SKIP_EXPORTS"
+SKIPS_EXPORTS, SKIPS_COMPILING = "TESTS_SKIP_EXPORTS", "TESTS_SKIP_COMPILING"
+BRIEF = {SKIPS_EXPORTS: "1", SKIPS_COMPILING: "1"}  # for tiny runs that are about something else
 _LIBRARIES = ("tensorflow", "tf_keras", "tensorflow_probability", "tf_agents", "gymnasium", "cv2")
 _TRAINER, _RUN_OF_A_SWEEP = "process.trainer import main", "tfa_ext.cli import main"
 _OUR_FILES = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("tfa_ext", "tests"))
@@ -33,7 +35,7 @@ _PYTHONS_HANDLERS = {
     "SIGXFSZ": signal.SIG_IGN,
 }
 _set_on_import = {}  # the variables that the libraries set
-_replaced_modules = []  # kept, or their files would be closed again under their old numbers
+_replaced = []  # modules and functions that must not be freed
 
 
 def start(arguments, log, env, cwd=None, cold=False):
@@ -81,6 +83,15 @@ def export_nothing(_, path):
     path.mkdir(exist_ok=True)
 
 
+def trace_no_stacks(set_attribute=setattr):
+    """TensorFlow records where each op was made, which is slow under deep stacks."""
+    from tensorflow.python.util import tf_stack
+
+    stack = tf_stack.extract_stack()
+    _replaced.append(tf_stack.extract_stack)  # the stack points into its code, and does not own it
+    set_attribute(tf_stack, "extract_stack", lambda stacklevel=1: stack)
+
+
 def _start(popen, command, log, env, cwd):
     with open(log, "w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
@@ -113,7 +124,9 @@ def _serve():
     for name in _LIBRARIES:
         importlib.import_module(name)
     _set_on_import.update(os.environ.items() - before.items())
+    trace_no_stacks()
     gc.freeze()
+    gc.set_threshold(50_000)
     del sys.path[0]
     subprocess.Popen = _ForksTrainers
     started = {}
@@ -143,6 +156,8 @@ def _become(arguments, env, kept_files):
     status = 1
     try:
         _forget_the_parent(env, kept_files)
+        if env.get(SKIPS_COMPILING):
+            _skip_compiling()
         _run(arguments)
         status = 0
     except SystemExit as request:
@@ -174,12 +189,27 @@ def _forget_the_parent(env, kept_files):
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
         if name == "__main__" or str(file).startswith(_OUR_FILES):
-            _replaced_modules.append(sys.modules.pop(name))
+            _replaced.append(sys.modules.pop(name))  # or its files would be closed a second time
     sys.modules["__main__"] = types.ModuleType("__main__")
     sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     sys.modules["numpy"].random.seed()
     atexit._clear()
+    faulthandler.enable()
     gc.enable()
+
+
+@functools.cache
+def _skip_compiling():
+    """Neither XLA nor Grappler pays for a graph that runs a few times."""
+    import tensorflow as tf
+
+    function = tf.function
+
+    def without_xla(*args, jit_compile=None, **options):
+        return function(*args, **options)
+
+    tf.function = without_xla
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 
 def _run(arguments):

@@ -48,7 +48,7 @@ def blocks(language):
 
 
 def test_every_block_is_output_or_of_a_kind_that_is_run():
-    assert {language for language, _ in BLOCKS} == {"text", "gin", "python", "sh"}
+    assert {language for language, _ in BLOCKS} == {"text", "json", "gin", "python", "sh"}
 
 
 def test_the_lists_of_public_names_agree():
@@ -81,7 +81,8 @@ def test_every_gin_setting_is_documented(name):
 def test_the_python_snippets_run_each_in_a_new_process(tmp_path):
     """In the order of their pages, since one loads the policy that another trains."""
     assert len(blocks("python")) >= 8
-    options = {"cwd": tmp_path, "env": {"MLFLOW_DISABLE_TELEMETRY": "true"}}
+    variables = {"MLFLOW_DISABLE_TELEMETRY": "true", forks.SKIPS_COMPILING: "1"}
+    options = {"cwd": tmp_path, "env": variables}
     for block in blocks("python"):
         is_plain_tensorflow = "tfa_ext" not in block
         assert is_plain_tensorflow or imports_tfa_ext_first(block), block
@@ -110,7 +111,7 @@ def test_the_commands_run_each_in_a_new_process(tmp_path, monkeypatch):
     lines = [line for line in lines if not re.match("(uv )?pip |python run.py test", line)]
     assert len(lines) >= 10
     for line in lines:
-        variables = {forks.SKIPS_EXPORTS: "1"}
+        variables = dict(forks.BRIEF)
         while found := re.match(r"(\w+)=('.*?'|\S+) +(.*)", line):
             variables[found[1]], line = found[2].strip("'"), found[3]
         if "TF_CONFIG" in variables:  # its machines do not exist

@@ -15,8 +15,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def _forked_kernel(tmp_path, monkeypatch):
+    variables = {forks.SKIPS_COMPILING: "1"}
+
     def launch(command, env, **_):
-        return forks.start(command[1:], tmp_path / "kernel.log", dict(env), tmp_path)
+        return forks.start(command[1:], tmp_path / "kernel.log", env | variables, tmp_path)
 
     monkeypatch.setattr("jupyter_client.provisioning.local_provisioner.launch_kernel", launch)
 

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from commands import QUICK, TESTS, Command, Python, faulty, wait_until
+from forks import BRIEF
 
 import tfa_ext
 from tfa_ext.reporting import run_files
@@ -45,7 +46,7 @@ def test_a_failing_environment_is_named(tmp_path, fault, workers, words):
 
 def test_a_failing_environment_ends_the_run_and_nothing_of_it_is_learnt(tmp_path):
     flags = faulty(fault="hold_gil", step=9, only_index=2)
-    run = Command(tmp_path / "run", *QUICK, *flags, IMPATIENT)
+    run = Command(tmp_path / "run", *QUICK, *flags, IMPATIENT, env=BRIEF)
     output = run.finish(1)
     assert all(word in output for word in ("collect", "environment 2", "_hold_the_gil")), output
     assert run.summary["status"] == "failed"
@@ -84,7 +85,7 @@ def test_a_worker_that_blocks_at_start(tmp_path):
 
 def test_a_worker_that_blocks_at_close_loses_no_work(tmp_path):
     flags = (*faulty(fault="hang", when="close", only_index=3), WORKERS, IMPATIENT)
-    run = Command(tmp_path / "run", *QUICK, *flags, "--num-timesteps=64")
+    run = Command(tmp_path / "run", *QUICK, *flags, "--num-timesteps=64", env=BRIEF)
     assert "nvironment 3" in run.finish(1)
     assert run.summary["env_steps"] == 64
 
@@ -107,16 +108,16 @@ def test_slowness_and_sleep_do_not_trip_the_watchdog_and_sigint_saves(tmp_path):
 def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
     root = tmp_path / "run"
     flags = (*QUICK, *faulty(), WORKERS, "--gin_param=train_eval.checkpoint_interval_secs=0")
-    with Command(root, *flags, ENDLESS) as first:
+    with Command(root, *flags, ENDLESS, env=BRIEF) as first:
         first.wait_for("steps/s")
-        rival = Command(root, *flags, ENDLESS).finish(2)
+        rival = Command(root, *flags, ENDLESS, env=BRIEF).finish(2)
         assert f"in use by another run (pid {first.process.pid})" in rival
         first.process.send_signal(signal.SIGUSR1)  # as Slurm warns a job
         assert first.process.wait(5) == 143
     stopped_at = first.summary["env_steps"]
     assert "Stopped: received SIGUSR1" in first.output
 
-    with Command(root, *flags, ENDLESS) as second:
+    with Command(root, *flags, ENDLESS, env=BRIEF) as second:
         second.wait_for(f"Resuming from {stopped_at:,} steps")
         wait_until(lambda: second.summary["env_steps"] > stopped_at + 256, "progress")
         family = second.family()
@@ -131,7 +132,7 @@ def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
     with open(root / "metrics.jsonl", "a") as metrics:
         metrics.write('{"env_steps": 99999999}\n{"env_st')
     budget = second.summary["env_steps"] + 256
-    third = Command(root, *flags, f"--num-timesteps={budget}")
+    third = Command(root, *flags, f"--num-timesteps={budget}", env=BRIEF)
     assert f"{newest.name} is damaged" in third.finish(0)
     steps = [record["env_steps"] for record in third.metrics]
     assert steps == sorted(set(steps)) and steps[-1] == budget
@@ -140,7 +141,7 @@ def test_one_folder_through_a_signal_a_rival_sigkill_and_damage(tmp_path):
 def test_ctrl_c_ends_a_stuck_run(tmp_path):
     marker = tmp_path / "stuck"
     flags = faulty(fault="hold_gil", step=5, marker=str(marker))
-    with Command(tmp_path / "run", *QUICK, *flags) as run:
+    with Command(tmp_path / "run", *QUICK, *flags, env=BRIEF) as run:
         wait_until(marker.exists, "the fault")
         family = run.family()
         run.process.send_signal(signal.SIGINT)
@@ -189,7 +190,7 @@ def test_a_leak_is_traced_to_its_process_and_the_run_saves_near_the_limit(tmp_pa
 def test_a_failed_write_harms_no_earlier_checkpoint(tmp_path):
     """A limit on file size fails a write just where a full disk would, and needs no privileges."""
     flags = (*QUICK, *faulty(), "--gin_param=train_eval.checkpoint_interval_secs=0")
-    with Command(tmp_path / "run", *flags, ENDLESS) as run:
+    with Command(tmp_path / "run", *flags, ENDLESS, env=BRIEF) as run:
         run.wait_for("steps/s")
         run.family()[1].rlimit(psutil.RLIMIT_FSIZE, (6000, 6000))
         output = run.finish(1)

@@ -62,7 +62,7 @@ def script(tmp_path):
 
 def real_sweep(folder, *flags):
     command = ("-m", "tfa_ext", "sweep", "rnd", *flags)
-    return Python(folder, *command, cwd=folder, env={forks.SKIPS_EXPORTS: "1"})
+    return Python(folder, *command, cwd=folder, env=forks.BRIEF)
 
 
 def ranking(output):
@@ -347,6 +347,6 @@ def test_the_learning_benchmark_compares_gin_files_through_the_pool(tmp_path):
         "AcktrAgent.optimizer = @RMSprop()\n"
     )
     command = (TESTS.parent / "benchmarks/learning.py", "--gin_file=mine.gin", "--seeds=4")
-    output = Python(tmp_path, *command, cwd=tmp_path, env={forks.SKIPS_EXPORTS: "1"}).finish(0)
+    output = Python(tmp_path, *command, cwd=tmp_path, env=forks.BRIEF).finish(0)
     assert "| Yours | mine.gin |" in output
     assert (tmp_path / "runs/learning/own.png").exists()

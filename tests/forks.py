@@ -4,7 +4,8 @@ That one, the server, imports libraries only and runs no op. So a fork imports `
 the order that its program does, and the trainers that it starts are forks in turn.
 
 A fork cannot show what a start costs in memory, whether `tfa_ext` is imported before TensorFlow,
-or the effect of a variable that a library reads on import. Those need a cold start.
+or the effect of a variable that a library reads on import. Those need a cold start, as does a
+program that loads the agents and then starts a trainer.
 """
 
 import atexit

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import signal
 import sys
@@ -60,9 +61,9 @@ def script(tmp_path):
     return tmp_path / "sweep.py"
 
 
-def real_sweep(folder, *flags):
+def real_sweep(folder, *flags, env=forks.BRIEF):
     command = ("-m", "tfa_ext", "sweep", "rnd", *flags)
-    return Python(folder, *command, cwd=folder, env=forks.BRIEF)
+    return Python(folder, *command, cwd=folder, env=env)
 
 
 def ranking(output):
@@ -105,7 +106,7 @@ def stored(tmp_path):
 def test_a_stored_sweep_reports_and_resumes(tmp_path, stored):
     rows = [(row["group"], row["unfinished"], row["steps"]) for row in table(tmp_path / "sweep")]
     assert rows == [("PPO, learning_rate = 0.001", "0", "32768")]
-    output = real_sweep(tmp_path, *stored).finish(0)
+    output = real_sweep(tmp_path, *stored, env={forks.SKIPS_EXPORTS: "1"}).finish(0)
     rows = {row[-1]: row[:-4] for row in ranking(output)}
     assert rows["0.001"][1:] == ["0", "209"] and rows["-1"] == ["1", "failed"]
     logs = {path.parts[-3]: path.read_text() for path in tmp_path.glob("sweep/*/*/*.log")}
@@ -340,13 +341,15 @@ def test_no_environment_wins_by_its_units():
     assert objective.combine({"a": -86.5}) == pytest.approx(-86.5)
 
 
-def test_the_learning_benchmark_compares_gin_files_through_the_pool(tmp_path):
+def test_the_learning_benchmark_compares_gin_files_through_the_pool(tmp_path, monkeypatch, capsys):
     (tmp_path / "mine.gin").write_text(
         "train_eval.algorithm = 'acktr'\ntrain_eval.env_name = 'CartPole-v1'\n"
         "train_eval.num_environment_steps = 1\nActorCriticNetwork.hidden_sizes = (4,)\n"
         "AcktrAgent.optimizer = @RMSprop()\n"
     )
-    command = (TESTS.parent / "benchmarks/learning.py", "--gin_file=mine.gin", "--seeds=4")
-    output = Python(tmp_path, *command, cwd=tmp_path, env=forks.BRIEF).finish(0)
-    assert "| Yours | mine.gin |" in output
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
+    monkeypatch.setattr(sys, "argv", ["learning.py", "--gin_file=mine.gin", "--seeds=4"])
+    runpy.run_module("learning", run_name="__main__")
+    assert "| Yours | mine.gin |" in capsys.readouterr().out
     assert (tmp_path / "runs/learning/own.png").exists()

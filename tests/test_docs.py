@@ -21,7 +21,9 @@ PAGES = {
 }
 BLOCKS = re.findall(r"```(\w*)\n(.*?)```", "".join(PAGES[name] for name in sorted(PAGES)), re.S)
 CONFIGURABLES = {
-    each.name: each for name, each in gin.config._REGISTRY.items() if name.startswith("tfa_ext.")
+    each.name: each
+    for name, each in gin.config._REGISTRY.items()
+    if name.startswith("tfa_ext.") and each.wrapped.__module__.startswith("tfa_ext.")
 }
 SHORT = [
     "train_eval.num_environment_steps = 32",

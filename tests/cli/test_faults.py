@@ -80,7 +80,7 @@ def test_the_other_faults_end_a_run_in_the_same_way(tmp_path, fault, workers, wo
 
 def test_a_worker_that_blocks_at_start(tmp_path):
     output = stub(tmp_path, {"fault": "hang", "when": "init"}, 2, 3).finish(1)
-    assert "nvironment 0" in output and "_misbehave" in output
+    assert re.search("nvironment [02]", output) and "_misbehave" in output  # both workers block
 
 
 def test_a_worker_that_blocks_at_close_loses_no_work(tmp_path):

@@ -7,19 +7,19 @@ import pytest
 
 import tfa_ext
 from tfa_ext.reporting.video import Video
-from tfa_ext.supervision.memory.growth import GrowthDetector, Sample
 
 SCREEN = np.random.default_rng(0).integers(256, size=(21, 16, 3), dtype=np.uint8)
 
 
-def test_the_encoder_does_not_look_like_a_leak_at_eight_frames_a_second(tmp_path):
-    others, growth = set(psutil.Process().children()), GrowthDetector()
+def test_the_encoder_keeps_no_backlog_of_frames(tmp_path):
+    """One that looks ahead grows by a frame's worth at each of its first 40, like a leak."""
+    others, sizes = set(psutil.Process().children()), []
     video = Video(tmp_path / "a.mp4", 15, "bonus")
     for step in range(64):
         video.add(np.roll(SCREEN, step, 0), step % 3)
         (encoder,) = set(psutil.Process().children()) - others
-        growth.add(Sample(step / 8, {encoder.pid: encoder.memory_info().rss}))
-        assert growth.steady_growth() is None
+        sizes.append(encoder.memory_info().rss)
+    assert sizes[-1] - sizes[15] < 25 * 2**20
     video.close()
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 64
 

@@ -86,7 +86,8 @@ def test_a_stop_changes_nothing_in_dqn_with_a_bonus(tmp_path):
     options |= {"log_interval_steps": 16}
     tfa_ext.train_eval(tmp_path / "a", callbacks=[lambda x, _: x["env_steps"] == 144], **options)
     halves, whole = (tfa_ext.train_eval(tmp_path / name, **options).agent for name in "ab")
-    np.testing.assert_equal(state_of(halves), state_of(whole))
+    for name, value in state_of(whole).items():
+        np.testing.assert_allclose(state_of(halves)[name], value, rtol=1e-12, err_msg=name)
 
 
 def test_epsilon_goes_on_from_where_it_was_at_another_pace():

@@ -67,11 +67,10 @@ class Model:
 
     def footprint(self, forward: Callable[[Any], Any], spec: NestedSpec) -> Footprint:
         """What `forward` costs. It must read no variable that the network does not own."""
-        footprint, owned = measure_footprint(forward, spec), set(map(id, self.acting_variables))
-        if self.executor.replicas.is_distributed:  # a trace reads one copy of each
-            copies = self.executor.replicas.strategy.experimental_local_results
-            owned |= {id(copy) for variable in self.acting_variables for copy in copies(variable)}
-        if strays := [each.name for each in footprint.variables if id(each) not in owned]:
+        footprint = measure_footprint(forward, spec)
+        copies = self.executor.replicas.strategy.experimental_local_results  # one for each device
+        owned = {id(copy.handle) for each in self.acting_variables for copy in copies(each)}
+        if strays := [each.name for each in footprint.variables if id(each.handle) not in owned]:
             raise errors.ConfigError(
                 f"The network reads {strays[0]}, which is not among its weights, so it would be "
                 "neither trained nor saved. Make every layer with `tf_keras`, since `import keras` "

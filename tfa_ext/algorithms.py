@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     builder: str  # makes the `Algorithm` from the agent
     presets: str  # the folder with a default preset for each kind of environment
     flags: Mapping[str, Flag] = {}
-    games: Mapping[str, str] = {}  # a default preset of its own, for each id that holds the key
+    has_minigrid_preset: bool = False  # else a maze takes that for discrete actions
     title: Callable[[Mapping[str, str]], str] | None = None  # in a report, from a run's settings
     is_discrete_only: bool = False  # then it has no preset for continuous actions
     switches: Mapping[str, str] = {}  # the setting whose part each switch turns off
@@ -37,19 +37,28 @@ class Entry(NamedTuple):
 def _ppo_title(settings: Mapping[str, str]) -> str:
     if settings.get("RndPpoAgent.use_rnd") == "False":
         return "PPO"
-    bonus = _class_in(settings.get("RndPpoAgent.bonus", "None"))
-    return "RND-PPO" if bonus in ("None", "RndBonus") else f"PPO + {bonus}"
+    if _class_in(settings.get("RndPpoAgent.bonus", "None")) in ("None", "RndBonus"):
+        return "RND-PPO" + _which_rnd(settings)
+    return _with_bonus("PPO", "RndPpoAgent", settings)
 
 
 def _acktr_title(settings: Mapping[str, str]) -> str:
     base = "ACKTR" if any(name.startswith("Kfac.") for name in settings) else "A2C"
-    bonus = _class_in(settings.get("AcktrAgent.bonus", "None"))
-    return base if bonus == "None" else f"{base} + {bonus}"
+    return _with_bonus(base, "AcktrAgent", settings)
 
 
 def _dqn_title(settings: Mapping[str, str]) -> str:
-    bonus = _class_in(settings.get("DqnAgent.bonus", "None"))
-    return "DQN" if bonus == "None" else f"DQN + {bonus}"
+    return _with_bonus("DQN", "DqnAgent", settings)
+
+
+def _with_bonus(title: str, agent: str, settings: Mapping[str, str]) -> str:
+    bonus = _class_in(settings.get(f"{agent}.bonus", "None"))
+    which = _which_rnd(settings) if bonus == "RndBonus" else ""
+    return title if bonus == "None" else f"{title} + {bonus}{which}"
+
+
+def _which_rnd(settings: Mapping[str, str]) -> str:
+    return "" if settings.get("RndBonus.new_parts") == "True" else " (the paper's bonus)"
 
 
 def _class_in(binding: str) -> str:
@@ -71,8 +80,8 @@ TABLE = {
             ),
             "use_rnns": Flag("switch", "Give the policy a GRU.", "RndPpoAgent.use_rnns"),
         },
-        {"MontezumaRevenge": "rnd/montezuma.gin"},
-        _ppo_title,
+        has_minigrid_preset=True,
+        title=_ppo_title,
         switches={"RndPpoAgent.use_rnd": "RndPpoAgent.bonus"},
         parts={
             "RndPpoAgent.bonus": (*_BONUS, "RndPpoAgent.bonus_schedule"),
@@ -137,9 +146,16 @@ ALIASES = {
 }
 """What each other name stands for until the algorithm is known: the first entry's setting."""
 
-KEPT_WITH_WEIGHTS = (
-    "ActorCriticNetwork.balance_fields",
-    "Preprocessing.call_action_masks",
-    "Preprocessing.one_hot_grids",
-)
-"""Switches that decide how weights read an observation, and so come with those of `init_from`."""
+KEPT_WITH_WEIGHTS = {
+    "ActorCriticNetwork": (
+        *("hidden_sizes", "activation", "shared", "conv_layers", "residual_heads", "layer_norm"),
+        "balance_fields",
+    ),
+    "Preprocessing": (
+        *("grayscale", "size", "frame_stack", "grid_categories", "call_action_masks"),
+        "one_hot_grids",
+    ),
+    "StandardizedPixels": ("pool", "frames", "floor", "scenes"),
+    "Agent": ("pixels", "normalize_observations", "use_rnns"),
+}
+"""Settings that decide what weights mean, and so come with those of `init_from`."""

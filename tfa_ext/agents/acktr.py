@@ -62,6 +62,7 @@ class AcktrAgent(Agent):
         )
         self.schedules += [self._entropy_schedule, self._targets.schedule]
         self.saved.reward_scaler = self._targets.reward_scaler
+        self.saved.lowest_value = self._targets.lowest_value
         self.fisher_samples = settings.fisher_samples
         self._objective = Objective(
             self._loss_sums,
@@ -101,7 +102,7 @@ class AcktrAgent(Agent):
         policy_loss = losses.policy_gradient(samples.log_prob, samples.advantage)
         value_loss = losses.value_error(samples.values, samples.returns)
         entropy = scheduled(settings.entropy_coefficient, self._entropy_schedule) * samples.entropy
-        loss = policy_loss + settings.value_coefficient * value_loss - entropy
+        loss = policy_loss + settings.value_coefficient * value_loss - entropy + samples.narrowness
         return samples.sums(loss=loss, policy_loss=policy_loss, value_loss=value_loss)
 
     def _subsample(self, experience: Trajectory, targets: Targets) -> tuple[Batch, list[Batch]]:

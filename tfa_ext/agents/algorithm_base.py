@@ -44,7 +44,7 @@ class AlgorithmBase:
         return self.agent.state_variables()
 
     def describe(self) -> str:
-        bonus = f" with {self.bonus.name}" if self.bonus else ""
+        bonus = f" with {self.bonus.name}{self.bonus.bonus.variant}" if self.bonus else ""
         return f"{type(self.agent).__name__}{bonus}: {self.agent.num_weights:,} weights"
 
     def _activations(self, samples: int) -> MemoryItem:

@@ -75,6 +75,7 @@ class RndPpoAgent(Agent):
             self.saved.clips = self.imitator.clips
             self._tracked_clips = TrackedArrays(self.imitator.clips.state_variables())
         self.saved.reward_scaler = self._targets.reward_scaler
+        self.saved.lowest_value = self._targets.lowest_value
 
     def update(self, experience: Trajectory, weights: tf.Tensor | None = None) -> Metrics:
         settings, explorer = self._settings, self.explorer
@@ -123,7 +124,10 @@ class RndPpoAgent(Agent):
         entropy = scheduled(settings.entropy_coefficient, self._entropy_schedule) * samples.entropy
         ratio = losses.probability_ratio(samples.log_prob, samples.old_log_prob)
         return samples.sums(
-            loss=policy_loss + settings.value_coefficient * value_loss - entropy,
+            loss=policy_loss
+            + settings.value_coefficient * value_loss
+            - entropy
+            + samples.narrowness,
             policy_loss=policy_loss,
             value_loss=value_loss,
             clip_fraction=losses.is_clipped(ratio, settings.clip_ratio),

@@ -42,6 +42,11 @@ class Bonus(tf.Module):
     """
 
     title = "bonus"  # in the video
+    variant = ""  # after its name in the banner
+    yields_at: float | None = None  # `RndBonus` has these three as settings
+    breadth = 0.0
+    scale_memory: int | None = None
+    task_weight: Any = 1.0  # a factor on `extrinsic_coefficient`, which may be a variable
     _Settings: Any = BonusSettings
 
     def __init__(self, *, episodic: bool = False, warm_up_steps: int = 0, **keywords: Any) -> None:

@@ -1,20 +1,25 @@
 """The set of features that an episode has seen, at one bit each."""
 
+from typing import Any
+
 import numpy as np
 
 
-def blank(size: int) -> np.ndarray:
-    """One episode's memory of `size` features. Its `tally` is the bonus's own to count with."""
-    return np.zeros((), [("tally", np.int64), ("seen", np.uint8, (-(-size // 8),))])
+def blank(size: int, *fields: Any) -> np.ndarray:
+    """One episode's memory of `size` features. Its `tally` and `fields` are the bonus's own."""
+    return np.zeros((), [("tally", np.int64), *fields, ("seen", np.uint8, (-(-size // 8),))])
+
+
+def mark(memory: np.ndarray, rows: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """Marks `[n, k]` features as seen in n `rows` of the memory. Returns which were new."""
+    seen, bits = memory["seen"], np.left_shift(1, features & 7).astype(np.uint8)
+    is_new = seen[rows[:, None], features >> 3] & bits == 0
+    np.bitwise_or.at(seen, (rows[is_new.nonzero()[0]], features[is_new] >> 3), bits[is_new])
+    return is_new
 
 
 def note(memory: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Marks `[n, k]` features as seen. Returns the row and the number of each that was new."""
-    seen = memory["seen"]
-    rows, columns = np.nonzero(
-        np.take_along_axis(seen, features >> 3, 1) >> (features & 7) & 1 == 0
-    )
-    size = 8 * seen.shape[1]  # a row can show one feature twice
-    rows, new = np.divmod(np.unique(rows * size + features[rows, columns]), size)
-    np.bitwise_or.at(seen, (rows, new >> 3), (1 << (new & 7)).astype(np.uint8))
-    return rows, new
+    """Marks every row's features. Returns the row and the number of each new one, once."""
+    rows, columns = mark(memory, np.arange(len(memory)), features).nonzero()
+    size = 8 * memory["seen"].shape[1]
+    return np.divmod(np.unique(rows * size + features[rows, columns]), size)

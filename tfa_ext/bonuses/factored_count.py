@@ -13,6 +13,7 @@ from tf_agents.typing.types import NestedArray, NestedTensorSpec
 from tfa_ext import errors, specs
 from tfa_ext.bonuses import episodic
 from tfa_ext.bonuses.base import Bonus, BonusSettings
+from tfa_ext.bonuses.parts import block_levels
 from tfa_ext.configuration import unused
 from tfa_ext.keywords import Count, Positive, Several, configurable
 from tfa_ext.networks.encoder import is_categorical
@@ -142,15 +143,8 @@ class FactoredCountBonus(Bonus):
         return codes + self._codes.prod() * np.array(self._places)
 
     def _blocks(self, images: np.ndarray) -> np.ndarray:
-        """`[n, blocks]`: the number of each block's feature. A remainder at an edge is left out."""
-        (rows, columns), (height, width) = self._grid, self._block
-        newest = images[:, : rows * height, : columns * width, -self._channels :]
-        # Sums of slices, since NumPy is slow to reduce over short axes.
-        bands = sum(newest[:, start::height].astype(np.int32) for start in range(height))
-        totals = sum(np.asarray(bands)[:, :, start::width] for start in range(width))
-        levels = np.reshape(
-            totals * self._settings.levels // (256 * height * width), (len(images), -1)
-        )
+        """`[n, blocks]`: the number of each block's feature."""
+        levels = block_levels(images[..., -self._channels :], self._block, self._settings.levels)
         places = np.arange(levels.shape[1])
         if self._scenes:
             places = places + len(places) * self._scenes.place(levels)[:, None]

@@ -25,7 +25,8 @@ class NovelDBonus(RndBonus):
     title = "NovelD bonus"
 
     def __init__(self, *, ratio: float = 0.5) -> None:
-        super().__init__()
+        super().__init__(new_parts=False, scale_memory=None, yields_at=None, breadth=0.0)
+        self.variant = ""
         self.episodic, self._ratio = True, errors.check_float("NovelDBonus.ratio", ratio, 0, 1)
         self._gate = FirstVisitBonus(**vars(BonusSettings()))  # so that gin gives it no weights
 
@@ -41,13 +42,14 @@ class NovelDBonus(RndBonus):
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
         self._warm_at_first(experience, learn)
+        self._weights(experience, learn)  # for the coverage
         rises = self._runner.executor.fused(self._rises, experience)
         return self._runner.novelty(
             experience, rises * self._runner.visits(experience, learn), learn
         )
 
     def metrics(self) -> dict[str, float]:
-        return {"first_visit_share": self._runner.paid_share}
+        return super().metrics() | {"first_visit_share": self._runner.paid_share}
 
     def _rises(self, experience: Trajectory) -> tf.Tensor:
         rows, shape = tf.range(tf.size(experience.step_type)), tf.shape(experience.step_type)

@@ -5,6 +5,7 @@ import functools
 import types
 from typing import Annotated, Any
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 from tf_agents.specs import tensor_spec
@@ -13,22 +14,26 @@ from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext import errors, specs
 from tfa_ext.bonuses.base import Bonus, BonusSettings
+from tfa_ext.bonuses.coordinates import Waves
+from tfa_ext.bonuses.rarity import Rarity
 from tfa_ext.bonuses.runner import Novelty
+from tfa_ext.bonuses.search import Search
 from tfa_ext.compute import minibatches
-from tfa_ext.compute.executor import Metrics, dim, weighted_sums
+from tfa_ext.compute.executor import Metrics, dim, in_python, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
-from tfa_ext.keywords import Count, Positive, configurable
+from tfa_ext.keywords import Count, Positive, Switch, Weight, configurable
 from tfa_ext.networks import encoder, rnd
 from tfa_ext.networks.footprint import measure_footprint
 from tfa_ext.normalization.observations import ObservationNormalizer
-from tfa_ext.normalization.pixels import StandardizedPixels
+from tfa_ext.normalization.pixels import Pool, StandardizedPixels
 from tfa_ext.optimizers.epochs import Epochs
 from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Objective
 from tfa_ext.rollout.frames import gather_newest, on_host
-from tfa_ext.state import numbered
+from tfa_ext.state import TrackedArrays, nest_state, numbered
 
 _Proportion = Annotated[float, functools.partial(errors.check_float, high=1, low_open=True)]
+_PASSES = (2, 4)  # epochs and minibatches. With more, a place is learnt before the policy is back
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -37,7 +42,11 @@ class RndSettings(BonusSettings):
     update_proportion: _Proportion | None = None
     learning_rate: Positive = 1e-4
     feature_size: Count | None = None
-    pool: Count | None = None
+    pool: Pool | None = None
+    new_parts: Switch = False
+    scale_memory: Count | None = None
+    breadth: Weight = 0.0
+    yields_at: Positive | None = None
 
 
 @configurable(RndSettings)
@@ -53,6 +62,11 @@ class RndBonus(Bonus):
 
     def __init__(self, *, warm_up_steps: int = 2048, **keywords: Any) -> None:
         super().__init__(warm_up_steps=warm_up_steps, **keywords)
+        settings = self._settings
+        self.episodic |= settings.new_parts
+        self.variant = " (on new parts)" if settings.new_parts else " (as in the paper)"
+        self.yields_at, self.breadth = settings.yields_at, settings.breadth
+        self.scale_memory = settings.scale_memory
 
     def build(self, observation_spec: NestedTensorSpec) -> None:
         if hasattr(self, "target"):
@@ -62,24 +76,30 @@ class RndBonus(Bonus):
         self._depths = tuple(specs.stack_depth(leaf) for leaf in leaves)
         frames = [_newest_frame_spec(leaf) for leaf in leaves]
         self._widths = tuple(frame.shape[-1] if frame.shape.rank else 1 for frame in frames)
+        self._rarity = rarity = Rarity(leaves, runner.executor.replicas)
+        self._search = Search(runner.executor.replicas) if settings.new_parts else None
+        self.task_weight = self._search.weight if self._search else 1.0
+        self._vectors, self._waves = (), None
+        if settings.new_parts and rarity.parts.coordinates:
+            self._vectors = tuple(rarity.parts.vectors)
+            self._waves = Waves(rarity.parts.coordinates.size)
         # With one scene, since a new background is novel.
         pixels = StandardizedPixels(settings.pool, None, scenes=1) if settings.pool else None
         spec = [
             pixels.reduced_spec(x) if pixels and specs.is_image(x) else encoder.float_spec(x)
-            for x in frames
+            for x in self._others(frames)
         ]
+        self.normalizer = ObservationNormalizer(spec, 5.0, pixels, self._others(frames))
+        spec += [tf.TensorSpec([Waves.size])] if self._waves else []
         convolutions = () if pixels else encoder.NATURE_CONVOLUTIONS
         is_deep = bool(convolutions) and encoder.has_picture(spec)
         self.feature_size = settings.feature_size or (512 if is_deep else 64)
         self.target = rnd.Embedding(spec, convolutions, self.feature_size, 0, "target")
         self.target.trainable = False
         self.predictor = rnd.Embedding(spec, convolutions, self.feature_size, 2, "predictor")
-        self.normalizer = ObservationNormalizer(spec, 5.0, pixels, frames)
-        adam, trained = (
-            tf_keras.optimizers.Adam(settings.learning_rate, epsilon=1e-8),
-            self.predictor,
-        )
-        self.optimizer = FirstOrder(adam, trained.trainable_weights, "RndBonus.learning_rate")
+        adam = tf_keras.optimizers.Adam(settings.learning_rate, epsilon=1e-8)
+        trained = self.predictor.trainable_weights
+        self.optimizer = FirstOrder(adam, trained, "RndBonus.learning_rate")
         self._is_warm = tf.Variable(False, trainable=False, name="is_warm")
         self._random = RandomStream()
         objective = Objective(self._loss_sums)
@@ -94,16 +114,28 @@ class RndBonus(Bonus):
             "optimizer": self.optimizer,
             "is_warm": self._is_warm,
             "random": self._random,
+            "rarity": rarity,
+            "search": self._search,
+            "waves": self._waves and self._waves.scale,
         }
+        if settings.new_parts:  # where a `Checkpointer` finds them
+            held = nest_state(rarity=rarity, search=self._search)
+            variables = [x for x in held.values() if isinstance(x, tf.Variable)]
+            self._tracked_rarity = (TrackedArrays(held), *variables)
 
     def warm_up(self, experience: Trajectory) -> None:
-        """Merges the next observations into the moments that standardise them."""
+        """Takes the next observations into the moments and the bins that they are measured by."""
         self._runner.executor.fused(self._merge_moments, experience)
+        if self._counts_parts():
+            in_python(self._calibrate, [experience._replace(policy_info=())], [])
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
         """The bonus, raw and scaled. With `learn` off, no variable changes."""
         self._warm_at_first(experience, learn)
         raw, features = self._runner.executor.fused(self._errors, experience)
+        weights = self._weights(experience, learn)
+        if self._settings.new_parts:
+            raw = weights * tf.sqrt(raw)
         return self._runner.novelty(experience, raw, learn)._replace(target_features=features)
 
     def train(
@@ -117,14 +149,24 @@ class RndBonus(Bonus):
 
         The moments change last so that the target features in `novelty` stay valid.
         """
-        given = (novelty.target_features, num_epochs, num_minibatches)
-        loss = self._runner.executor.fused(self._fit, experience, *given)
-        self.warm_up(experience)
+        paid, passes = None, (num_epochs, num_minibatches)
+        if self._settings.new_parts:
+            paid, passes = novelty.raw, _PASSES
+        executor = self._runner.executor
+        loss = executor.fused(self._fit, experience, novelty.target_features, paid, *passes)
+        executor.fused(self._merge_moments, experience)
         return loss
 
+    def metrics(self) -> dict[str, float]:
+        return {"coverage": self._rarity.coverage} | self._rarity.parts.metrics()
+
     def memory(self, num_envs: int, length: int) -> int:
-        features = 4 * self.feature_size * num_envs * (length + 1)
-        return 3 * features + super().memory(num_envs, length)  # they are joined from chunks
+        features = 3 * 4 * self.feature_size * num_envs * (length + 1)  # joined from chunks
+        return (
+            features
+            + self._rarity.working_bytes(num_envs, length)
+            + super().memory(num_envs, length)
+        )
 
     def novelty_of(self, observation: NestedTensor) -> tf.Tensor:
         """The raw bonus `[N]` for arriving at a batch of observations, or their newest frames."""
@@ -141,8 +183,43 @@ class RndBonus(Bonus):
         if learn:
             tf.cond(self._is_warm, lambda: None, lambda: self.warm_up(experience))
 
+    def _counts_parts(self) -> bool:
+        """The paper's bonus counts them only for its coverage, and stays a plain graph."""
+        return self._settings.new_parts or tf.executing_eagerly()
+
+    def _calibrate(self, rollout: Trajectory) -> list[np.ndarray]:
+        self._rarity.calibrate(rollout)
+        if self._waves and self._rarity.parts.coordinates:
+            self._waves.follow(self._rarity.parts.coordinates)
+        return []
+
+    def _weights(self, experience: Trajectory, learn: bool) -> tf.Tensor | None:
+        def weigh(rollout: Trajectory) -> list[np.ndarray]:
+            memory = self._runner.memory(len(rollout.step_type), learn, self._rarity.blank)
+            weights = self._rarity.weigh(rollout, memory, learn)
+            if learn and self._search:
+                self._search.follow(rollout, self._rarity.coverage)
+            return [weights]
+
+        if not (self._settings.new_parts or (learn and self._counts_parts())):
+            return None
+        returned = tf.TensorSpec(experience.step_type[:, :-1].shape)
+        return in_python(weigh, [experience._replace(policy_info=())], [returned])[0]
+
+    def _others(self, frames: list[Any]) -> list[Any]:
+        """The leaves that do not become waves."""
+        return [frame for i, frame in enumerate(frames) if i not in self._vectors]
+
+    def _inputs(self, frames: list[tf.Tensor]) -> list[tf.Tensor]:
+        inputs = self.normalizer(self._others(frames))
+        if self._waves is None:
+            return inputs
+        vectors = [tf.cast(frames[i], tf.float32) for i in self._vectors]
+        flat = [tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in vectors]
+        return [*inputs, self._waves(tf.concat(flat, 1))]
+
     def _embed(self, frames: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        inputs = self.normalizer(frames)
+        inputs = self._inputs(frames)
         return self.predictor(inputs), self.target(inputs)
 
     def _next_frames(self, rows: tf.Tensor, experience: Trajectory) -> list[tf.Tensor]:
@@ -162,8 +239,17 @@ class RndBonus(Bonus):
         observation = tf.nest.pack_sequence_as(encoder.without_mask(experience.observation), frames)
         return tf.concat([self.novelty_of(observation)[:, None], embedded[1]], 1)
 
-    def _fit(self, experience: Trajectory, features: tf.Tensor | None, *passes: int) -> tf.Tensor:
-        return self._epochs.run(*passes, experience, features)["loss"]
+    def _fit(
+        self,
+        experience: Trajectory,
+        features: tf.Tensor | None,
+        paid: tf.Tensor | None,
+        *passes: int,
+    ) -> tf.Tensor:
+        weights = tf.cast(~experience.is_boundary(), tf.float32)
+        if paid is not None:
+            weights = minibatches.with_bootstrap_column(tf.cast(paid != 0, tf.float32))
+        return self._epochs.run(*passes, experience, features, weights)["loss"]
 
     def _shuffle(self, step_type: tf.Tensor, count: int) -> tf.Tensor:
         replicas, share = self._runner.executor.replicas, self._settings.update_proportion
@@ -173,16 +259,21 @@ class RndBonus(Bonus):
         )
 
     def _loss_sums(
-        self, rows: tf.Tensor, experience: Trajectory, features: tf.Tensor | None, _: Any
+        self,
+        rows: tf.Tensor,
+        experience: Trajectory,
+        features: tf.Tensor | None,
+        weights: tf.Tensor,
+        _: Any,
     ) -> Metrics:
-        inputs, row = self.normalizer(self._next_frames(rows, experience)), tf.maximum(rows, 0)
+        inputs, row = self._inputs(self._next_frames(rows, experience)), tf.maximum(rows, 0)
         if features is None:  # an override scored the rollout
             target = self.target(inputs)
         else:
             with on_host():  # features have no bootstrap column
                 target = tf.gather(features, row - row // dim(experience.step_type, 1))
         loss = rnd.novelty(self.predictor(inputs), target)
-        return weighted_sums({"loss": loss}, _real_steps(rows, experience))
+        return weighted_sums({"loss": loss}, minibatches.pick_weights(weights, rows))
 
     def _merge_moments(self, experience: Trajectory) -> None:
         executor = self._runner.executor
@@ -191,12 +282,11 @@ class RndBonus(Bonus):
         self._is_warm.assign(True)
 
     def _moment_sums(self, rows: tf.Tensor, experience: Trajectory) -> dict[str, Any]:
-        frames = self._next_frames(rows, experience)
-        return self.normalizer.sums(frames, _real_steps(rows, experience) > 0)
-
-
-def _real_steps(rows: tf.Tensor, experience: Trajectory) -> tf.Tensor:
-    return minibatches.pick_weights(tf.cast(~experience.is_boundary(), tf.float32), rows)
+        is_real_step = minibatches.pick_weights(
+            tf.cast(~experience.is_boundary(), tf.float32), rows
+        )
+        frames = self._others(self._next_frames(rows, experience))
+        return self.normalizer.sums(frames, is_real_step > 0)
 
 
 def _newest_frame_spec(leaf: tf.TensorSpec) -> tf.TensorSpec:

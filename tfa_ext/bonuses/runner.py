@@ -37,14 +37,15 @@ class BonusRunner:
     def __init__(self, bonus: Any, executor: Executor, is_alone: bool = False) -> None:
         self.bonus, self.executor, self._is_alone = bonus, executor, is_alone
         self.name, self.gin_name = type(bonus).__name__, bonus._settings.owner
-        self._scaler = bonus.scaler = ReturnScaler(bonus.gamma)  # where a `Checkpointer` finds it
+        self._scaler = ReturnScaler(bonus.gamma, bonus.scale_memory)
+        bonus.scaler = self._scaler  # where a `Checkpointer` finds it
         self.saved: dict[str, Any] = {"scaler": self._scaler}
         self.costs: list[Footprint] = []
         self.optimizers: list[FirstOrder] = []
         self.parts: list[BonusRunner] = []
         self.numbers: state.PlainValues | None = None
         self.paid_share = 0.0  # of the last rollout's transitions
-        self._memories: dict[bool, np.ndarray] = {}  # of the live episodes, and the replayed ones
+        self._memories: dict[Any, np.ndarray] = {}  # of the live episodes, and the replayed ones
         self._is_replaying = False
 
     # For the agent.
@@ -126,6 +127,22 @@ class BonusRunner:
         given = experience._replace(policy_info=())
         return in_python(run, [given], [tf.TensorSpec(experience.step_type[:, :-1].shape)])[0]
 
+    def memory(self, count: int, learn: bool, blank: Callable[[], Any]) -> Any:
+        """What `count` environments remember of their episodes, each of which began as `blank()`.
+
+        A pass that neither learns nor replays gets a copy. A resumed run starts new episodes.
+        """
+        key = (blank, self._is_replaying)
+        memory = self._memories.get(key)
+        if memory is None or len(memory) != count:
+            if blank() is None:
+                return None
+            memory = np.array([blank() for _ in range(count)])
+        if not (learn or self._is_replaying):
+            return memory.copy()
+        self._memories[key] = memory
+        return memory
+
     def _set_replaying(self, is_replaying: bool) -> None:
         self._is_replaying = is_replaying
         for part in self.parts:
@@ -154,7 +171,8 @@ class BonusRunner:
     def _walk(self, experience: Trajectory, learn: bool) -> np.ndarray:
         outcomes = (experience.step_type, experience.action, experience.reward)
         step_type, action, reward = tf.nest.map_structure(np.asarray, outcomes)
-        raw, memory = np.zeros_like(reward[:, :-1]), self._memory(len(step_type), learn)
+        raw = np.zeros_like(reward[:, :-1])
+        memory = self.memory(len(step_type), learn, self.bonus.reset)
         is_first, is_real_step = step_type == StepType.FIRST, step_type != StepType.LAST
         observation = observations_at(experience, 0)
         for t in range(raw.shape[1]):
@@ -170,18 +188,6 @@ class BonusRunner:
         if learn:
             self.paid_share = float(np.sum(raw > 0) / max(1, is_real_step[:, :-1].sum()))
         return raw
-
-    def _memory(self, count: int, learn: bool) -> np.ndarray | None:
-        """A pass that neither learns nor replays gets a copy. A resumed run starts new episodes."""
-        memory = self._memories.get(self._is_replaying)
-        if memory is None or len(memory) != count:
-            if self.bonus.reset() is None:
-                return None
-            memory = np.array([self.bonus.reset() for _ in range(count)])
-        if not (learn or self._is_replaying):
-            return memory.copy()
-        self._memories[self._is_replaying] = memory
-        return memory
 
     def _restart(self, memory: np.ndarray | None, rows: np.ndarray) -> None:
         if memory is not None:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,12 @@ class Bindings:
         table: Every binding, and which of them are in force.
         named_packages: The packages that the user's own gin text imports.
         empty_files: The user's files that hold no statement.
-        has_recipe: Whether the user gave a preset or a saved configuration.
     """
 
     def __init__(self, aliases: Mapping[str, str], stack: contextlib.ExitStack) -> None:
         self.table = Table(aliases)
         self.named_packages: set[str] = set()
         self.empty_files: list[Path] = []
-        self.has_recipe = False
         self._stack = stack
         self._presets: set[str] = set()
         self._waiting: list[tuple[Assignment, Source, int]] = []  # saved, and unknown to gin so far
@@ -83,12 +82,19 @@ class Bindings:
         for binding in replaced:
             self.table.give_place_of(binding)
 
-    def inherit_switches(self, text: str, switches: Collection[str], origin: str) -> None:
-        """Takes these settings from another run, unless the user has set them."""
-        for name in switches:
-            value, binding = saved.value_of(name, text), self.table.in_force.get(key_of(name))
-            if isinstance(value, bool) and not (binding and binding.source.is_users):
-                self.table.add(key_of(name), value, origin, Source(name=origin, is_users=False))
+    def inherit_plain(self, text: str, names: Mapping[str, str], origin: str) -> None:
+        """Takes settings from another run, unless the user has set them.
+
+        `names` maps theirs to ours. Only values that name no code but our own are taken.
+        """
+        stored = saved.settings(text)
+        for theirs, ours in names.items():
+            binding = self.table.in_force.get(key_of(ours))
+            if theirs in stored and not (binding and binding.source.is_users):
+                value = repr(saved.value_of(theirs, text))
+                if re.fullmatch(r"[\w\s.,'()[\]+-]*|@(tfa_ext\.)?StandardizedPixels\(\)", value):
+                    parsed = statements.parse(f"{ours} = {value}", origin, is_file=False)
+                    self._carry_out(parsed, Source(name=origin, is_users=False), ())
 
     def hide_code(self, folder: Path) -> None:
         """Nothing is imported from `folder` for as long as the bindings last."""
@@ -212,7 +218,6 @@ class Bindings:
         statements.refuse_cycle(path, chain)
         text, label = files.read_text(path), files.label(path)
         if folder is not None or saved.is_saved(text):
-            self.has_recipe = True
             file = path if folder is None else folder / received.CONFIG
             source = Source(file, is_users=False, is_received=folder is not None)
             self._read_saved(text, source, chain)
@@ -220,10 +225,10 @@ class Bindings:
         parsed, is_preset = statements.parse(text, label), files.is_preset(path)
         if is_preset:
             self._presets.add(label)
-            self.has_recipe |= not is_default
         elif not parsed:
             self.empty_files.append(path)
-        source = Source(path, is_default=is_default, is_users=not is_preset)
+        presets = tuple(files.label(each) for each in (*chain, path) if files.is_preset(each))
+        source = Source(path, is_default=is_default, is_users=not is_preset, presets=presets)
         self._carry_out(parsed, source, (*chain, path))
 
     def _carry_out(self, parsed: list[Statement], source: Source, chain: tuple[Path, ...]) -> None:
@@ -276,10 +281,8 @@ class Bindings:
         self.table.add(key_of(name), value, assignment.origin, source, number)
 
     def _is_superseded(self, binding: Binding, saved_text: str) -> bool:
-        file, earlier = binding.source.file, saved.presets(saved_text)
-        if file is None or not files.is_preset(file):
-            return False
-        return earlier is None or files.label(file) in earlier
+        presets, earlier = binding.source.presets, saved.presets(saved_text)
+        return bool(presets) and (earlier is None or not earlier.isdisjoint(presets))
 
 
 @contextlib.contextmanager

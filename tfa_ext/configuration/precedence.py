@@ -18,6 +18,7 @@ class Source(NamedTuple):
     is_default: bool = False  # then it loses to every other source, whenever it is read
     is_users: bool = True  # False for what the user did not write, such as a preset
     is_received: bool = False  # whether it is the saved configuration in a run folder
+    presets: tuple[str, ...] = ()  # the preset that it is, and those that include it
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tfa_ext.environments import (
     ids,
     py_adapter,
     quiet,
+    repeat,
     secrets,
 )
 from tfa_ext.environments.atari import protocol as protocol_lib
@@ -31,6 +32,7 @@ Wrapper = tuple[Callable[..., gymnasium.Env], dict[str, Any]]  # with its keywor
 
 _KWARGS = "load_environment.env_kwargs"
 _WRAPPERS = "load_environment.wrappers"
+_REPEAT = "load_environment.action_repeat"
 _BACKENDS = ("gymnasium", "envpool")
 _BAD_ARGUMENT = (TypeError, ValueError, LookupError, AssertionError, gymnasium.error.Error)
 
@@ -44,10 +46,11 @@ class Definition:
     origin: registration.EnvSpec | Callable[..., Any]
     kwargs: dict[str, Any]
     wrappers: tuple[Wrapper, ...]
-    max_episode_steps: int | None
+    max_episode_steps: int | None  # of the environment's own steps
     preprocessing: preprocessing_lib.Preprocessing
     atari: protocol_lib.Rules | None
     backend: str
+    action_repeat: int = 1
 
     @property
     def is_native_atari(self) -> bool:
@@ -110,6 +113,8 @@ class Definition:
                 )
         if self.preprocessing.strict:
             habits.refuse_running_statistics(env)
+        if self.action_repeat > 1:
+            env = repeat.ActionRepeat(env, self.action_repeat)
         if self.preprocessing.call_action_masks and habits.offers_masks(env):
             return habits.MaskFromMethod(env)
         return env
@@ -166,6 +171,7 @@ def define(
     preprocessing: preprocessing_lib.Preprocessing | None = None,
     atari_protocol: protocol_lib.AtariProtocol | None = None,
     backend: str = "gymnasium",
+    action_repeat: int = 1,
 ) -> Definition:
     """Returns the definition for these arguments of `load_environment`, or refuses them."""
     kwargs = {} if env_kwargs is None else env_kwargs
@@ -173,9 +179,13 @@ def define(
         raise errors.refuse(_KWARGS, env_kwargs, "a dict such as {'size': 10}")
     if not isinstance(wrappers, list | tuple):
         raise errors.refuse(_WRAPPERS, wrappers, "a list of wrappers")
+    action_repeat = errors.check_int(_REPEAT, action_repeat)
     if max_episode_steps is not None:
         setting = "load_environment.max_episode_steps"
-        max_episode_steps = errors.check_int(setting, max_episode_steps)
+        max_episode_steps = action_repeat * errors.check_int(setting, max_episode_steps)
+    if backend != "gymnasium" and action_repeat > 1:
+        wanted_value = f"1, or else set {envpool_families.BACKEND} = 'gymnasium'"
+        raise errors.refuse(_REPEAT, action_repeat, wanted_value)
     if not isinstance(preprocessing, preprocessing_lib.Preprocessing | None):
         raise errors.refuse("load_environment.preprocessing", preprocessing, "a Preprocessing()")
     if not isinstance(atari_protocol, protocol_lib.AtariProtocol | None):
@@ -195,6 +205,9 @@ def define(
         rules = protocol_lib.merge_rules(origin.kwargs, kwargs, protocol, max_episode_steps)
         if wanted.strict:
             protocol_lib.refuse_overruled(kwargs, rules)
+        # The emulator repeats actions itself, and so keeps its native path.
+        rules = dataclasses.replace(rules, frame_skip=rules.frame_skip * action_repeat)
+        action_repeat = 1
     return Definition(
         name=name,
         module=env_name.rpartition(":")[0] if isinstance(env_name, str) else None,
@@ -205,6 +218,7 @@ def define(
         preprocessing=wanted,
         atari=rules,
         backend=backend,
+        action_repeat=action_repeat,
     )
 
 

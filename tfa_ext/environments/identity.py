@@ -36,6 +36,8 @@ def describe(definition: definition_lib.Definition) -> dict[str, str]:
     task.pop("env_kwargs.render_mode", None)
     if limit is not None:
         task["max_episode_steps"] = str(limit)
+    if definition.action_repeat > 1:
+        task["action_repeat"] = str(definition.action_repeat)
     if wrappers or definition.wrappers:
         task["wrappers"] = _text([*wrappers, *definition.wrappers])
     if code is not None:

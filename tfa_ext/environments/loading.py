@@ -61,6 +61,7 @@ def load_environment(
     preprocessing: Preprocessing | None = None,
     atari_protocol: AtariProtocol | None = None,
     backend: str = "gymnasium",
+    action_repeat: int = 1,
 ) -> "batched.BatchedEnvironment":
     """Returns `num_envs` copies of an environment as one batched `PyEnvironment`.
 
@@ -80,12 +81,12 @@ def load_environment(
         preprocessing: None means `Preprocessing()`, as configured by gin.
         atari_protocol: None means `AtariProtocol()`, as configured by gin.
         backend: 'envpool' steps the same task in EnvPool, for the ids that it is offered for.
+        action_repeat: The environment's steps for each agent step. Their rewards add up.
     """
     num_envs = errors.check_int("load_environment.num_envs", num_envs)
     seeds = _seeds(seed, first_index, num_envs)
-    definition = definition_lib.define(
-        env_name, env_kwargs, wrappers, max_episode_steps, preprocessing, atari_protocol, backend
-    )
+    rules = (max_episode_steps, preprocessing, atari_protocol, backend, action_repeat)
+    definition = definition_lib.define(env_name, env_kwargs, wrappers, *rules)
     if num_workers and definition.runs_in_threads:
         notices.notify(f"{_WORKERS} has no effect: {definition.name} runs in native threads.")
     num_workers = min(_count_workers(num_workers, definition), num_envs)
@@ -177,11 +178,19 @@ class EnvironmentInfo:
         return [(dataclasses.replace(first, raw_shape=shape), *others) for shape in shapes]
 
     @property
+    def is_minigrid(self) -> bool:
+        """Whether the observation is MiniGrid's own, as it also is in a user's subclass."""
+        views = [x for x in self.layout.leaves if x.path == ("image",) and x.raw_shape[2:] == (3,)]
+        has_codes = any(x.is_one_hot_grid or (x.high == 255).all() for x in views)
+        return has_codes and self.kind == "discrete" and "mission" in self.layout.dropped
+
+    @property
     def gains_from_envpool(self) -> bool:
         """Whether EnvPool has this environment and would make a run faster."""
         plan = self.definition
         is_maze = self.env_id.startswith("MiniGrid-") and envpool_families.is_offered(self.env_id)
-        return is_maze and plan.backend == "gymnasium" and not (plan.wrappers or plan.kwargs)
+        is_plain = not (plan.wrappers or plan.kwargs) and plan.action_repeat == 1
+        return is_maze and plan.backend == "gymnasium" and is_plain
 
 
 def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> EnvironmentInfo:
@@ -293,6 +302,8 @@ def _give_notices(definition: definition_lib.Definition, layout: layout_lib.Layo
 
 def _protocol(definition: definition_lib.Definition, layout: layout_lib.Layout, place: str) -> str:
     parts = [place, layout.summary()]
+    if definition.action_repeat > 1:
+        parts.insert(0, f"each action held for {definition.action_repeat} of its steps")
     if definition.atari is not None:
         parts.insert(0, definition.atari.summary())
     elif cap := definition.max_episode_steps or getattr(

@@ -28,6 +28,7 @@ class Samples(NamedTuple):
     log_prob: tf.Tensor
     old_log_prob: tf.Tensor  # under the policy that collected the rollout
     entropy: tf.Tensor
+    narrowness: tf.Tensor  # times its weight, which is zero without a bonus that asks for it
     kl: tf.Tensor  # from that policy to the present one
     advantage: tf.Tensor
     values: tf.Tensor
@@ -96,14 +97,16 @@ class ActorCritic(Model):
         self, rows: tf.Tensor, experience: Trajectory, targets: Targets, training: bool
     ) -> Samples:
         parameters, values = self.forward(rows, experience, training)
-        action, old_parameters, advantage, returns = minibatches.pick(
+        action, old_parameters, advantage, returns, breadth = minibatches.pick(
             (experience.action, experience.policy_info["parameters"], *targets[1:]), rows
         )
+        is_broad = self.settings.bonus is not None and self.settings.bonus.breadth
         return Samples(
             weights=minibatches.pick_weights(targets.weights, rows),
             log_prob=self.actions.log_prob(parameters, action),
             old_log_prob=self.actions.log_prob(old_parameters, action),
             entropy=self.actions.entropy(parameters),
+            narrowness=breadth * self.actions.narrowness(parameters) if is_broad else breadth,
             kl=self.actions.kl(old_parameters, parameters),
             advantage=advantage,
             values=values,

@@ -16,7 +16,7 @@ from tfa_ext.compute.random_stream import RandomStream
 from tfa_ext.keywords import Count, Keywords, Weight
 from tfa_ext.learning import losses
 from tfa_ext.learning.actor_critic import ActorCritic
-from tfa_ext.normalization.pixels import StandardizedPixels
+from tfa_ext.normalization.pixels import StandardizedPixels, enlarge, shrink
 from tfa_ext.optimizers.interface import Batch, Objective, Optimizer
 from tfa_ext.replay.clips import Clips, Outcomes
 from tfa_ext.rollout.frames import StackedFrames, column_of
@@ -141,21 +141,21 @@ class _Form:
     """How one leaf is stored. With `pixels`, that is only what the policy reads of an image."""
 
     def __init__(self, spec: tf.TensorSpec, pixels: StandardizedPixels | None) -> None:
-        self._pixels = pixels
+        self._pool = pixels.pool_for(spec) if pixels else None
         shape = (pixels.reduced_spec(spec) if pixels else spec).shape
         self.example = np.zeros(shape, spec.dtype.as_numpy_dtype)
         self.replayed_spec = tf.TensorSpec(self.replayed(self.example).shape, spec.dtype)
 
     def columns(self, leaf: Any) -> Callable[[int], np.ndarray]:
         """Returns a function that gives the stored form of a rollout's column."""
-        if not (pixels := self._pixels):
+        if not (pool := self._pool):
             return lambda t: column_of(leaf, t)
         channels = self.example.shape[-1]
         if not isinstance(leaf, StackedFrames):
-            return lambda t: pixels.shrink(column_of(leaf, t, channels))
+            return lambda t: shrink(column_of(leaf, t, channels), pool)
         parts = np.array_split(np.asarray(leaf.frames), 16)  # so that the sums stay small
-        small = StackedFrames(np.concatenate([pixels.shrink(x) for x in parts]), leaf.index)
+        small = StackedFrames(np.concatenate([shrink(x, pool) for x in parts]), leaf.index)
         return lambda t: column_of(small, t, channels)
 
     def replayed(self, stored: np.ndarray) -> np.ndarray:
-        return self._pixels.enlarge(stored) if self._pixels else stored
+        return enlarge(stored, self._pool) if self._pool else stored

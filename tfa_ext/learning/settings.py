@@ -33,7 +33,7 @@ class ActorCriticSettings(AgentSettings):
     value_coefficient: Weight = 0.5
     normalize_advantages: Switch = True
     advantage_floor: Weight = 2.0
-    reward_transform: Literal["none", "sign", "scale"] = "none"
+    reward_transform: Literal["none", "sign", "scale", "bound"] = "none"
     entropy_schedule: Points = None
     bonus_schedule: Points = None
 

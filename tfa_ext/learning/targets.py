@@ -20,6 +20,7 @@ class Targets(NamedTuple):
     weights: tf.Tensor  # [B, T + 1]; zero on boundary rows and the bootstrap column
     advantages: tf.Tensor  # [B, T + 1]
     returns: tf.Tensor  # [B, T + 1, heads]
+    breadth: tf.Tensor  # [B, T + 1]: the weight of the policy's narrowness in the loss
 
 
 class TargetMaker(tf.Module):
@@ -31,8 +32,15 @@ class TargetMaker(tf.Module):
         size = self._bonus.coefficient if self._bonus else 0.0
         self.schedule = coefficient_schedule(settings.owner, "bonus", size, settings.bonus_schedule)
         self._heads = ("extrinsic",) if self._bonus is None else ("extrinsic", "intrinsic")
-        is_scaled = settings.reward_transform == "scale"
-        self.reward_scaler = ReturnScaler(settings.gamma) if is_scaled else None
+        is_scaled = settings.reward_transform in ("scale", "bound")
+        self.reward_scaler = (
+            ReturnScaler(settings.gamma, None, settings.reward_transform == "bound")
+            if is_scaled
+            else None
+        )
+        self.lowest_value = None  # the lowest mean value of a rollout, in the task's own units
+        if self._bonus and self._bonus.yields_at:
+            self.lowest_value = tf.Variable(0.0, trainable=False, name="lowest_value")
 
     def make_ready(self, experience: Trajectory) -> None:
         """What must come before learning from a rollout, and that XLA cannot compile."""
@@ -57,7 +65,7 @@ class TargetMaker(tf.Module):
         bonus = None if novelty is None else (novelty.raw, novelty.scaled)
         targets, sums = executor.call(self._estimate, experience, weights, bonus)
         sums = executor.replicas.sum_over_workers(sums)
-        return executor.call(self._conclude, targets, sums)
+        return executor.call(self._conclude, targets, sums, learn)
 
     def rewards(self, experience: Trajectory) -> tf.Tensor:
         """`[B, T]`: the extrinsic rewards, as the critic learns them."""
@@ -77,6 +85,7 @@ class TargetMaker(tf.Module):
         gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
         extrinsic = episodic_advantages(experience, rewards, values[..., 0], gamma, gae_lambda)
         per_head, watched = [extrinsic], {"advantage": extrinsic, "reward": rewards}
+        breadth = tf.zeros_like(rewards)
         if self._bonus is not None and bonus is not None:
             watched["bonus_raw"], watched["bonus_scaled"] = bonus
             estimate = episodic_advantages if self._bonus.episodic else continuing_advantages
@@ -84,10 +93,12 @@ class TargetMaker(tf.Module):
                 experience, bonus[1], values[..., 1], self._bonus.gamma, gae_lambda
             )
             per_head.append(intrinsic)
-            weight = scheduled(self._bonus.coefficient, self.schedule)
-            watched["advantage"] = (
-                self._bonus.extrinsic_coefficient * extrinsic + weight * intrinsic
-            )
+            watched["value"] = values[:, :-1, 0]
+            watched["bonus_weight"] = share = self._share_of_bonus(watched["value"])
+            weight = share * scheduled(self._bonus.coefficient, self.schedule)
+            watched["bonus_part"] = weight * intrinsic
+            watched["advantage"] = self._task_weight() * extrinsic + watched["bonus_part"]
+            breadth = weight * self._bonus.breadth
         returns = tf.stack(per_head, -1) + values[:, :-1]
         for head, name in enumerate(self._heads):
             watched[f"{name}_error"], watched[f"{name}_return"] = per_head[head], returns[..., head]
@@ -96,25 +107,50 @@ class TargetMaker(tf.Module):
         x = tf.cast(tf.stack(list(watched.values())), tf.float64)
         powers = tf.stack([tf.ones_like(x), x, x * x], 1) * tf.cast(row_weights, tf.float64)
         sums = dict(zip(watched, tf.unstack(tf.reduce_sum(powers, [2, 3])), strict=True))
-        targets = (row_weights, watched["advantage"], returns)
+        targets = (row_weights, watched["advantage"], returns, breadth)
         return Targets(*map(minibatches.with_bootstrap_column, targets)), sums
 
-    def _conclude(self, targets: Targets, sums: dict[str, tf.Tensor]) -> tuple[Targets, Metrics]:
+    def _task_weight(self) -> tf.Tensor | float:
+        return self._bonus.extrinsic_coefficient * self._bonus.task_weight if self._bonus else 1.0
+
+    def _unit(self) -> tf.Tensor | float:
+        """What the critic learns for a reward of 1."""
+        return self.reward_scaler.scale(tf.ones([])) if self.reward_scaler else 1.0
+
+    def _share_of_bonus(self, values: tf.Tensor) -> tf.Tensor:
+        """It gives way where the critic expects more than nothing, or than the costs once were."""
+        assert self._bonus is not None
+        if self.lowest_value is None or not self._bonus.extrinsic_coefficient:
+            return tf.ones_like(values)
+        gain = tf.nn.relu(values - self.lowest_value * self._unit()) * self._bonus.task_weight
+        return 1 / (1 + tf.square(gain / self._bonus.yields_at))
+
+    def _conclude(
+        self, targets: Targets, sums: dict[str, tf.Tensor], learn: bool
+    ) -> tuple[Targets, Metrics]:
         """Uses all workers' sums to standardise the advantages, and for the metrics."""
         mean, variance = {}, {}
         for name, triple in sums.items():
             first, second = tf.unstack(tf.math.divide_no_nan(triple[1:], triple[0]))
             mean[name], variance[name] = first, tf.maximum(second - first * first, 0.0)
-        metrics: Metrics = {
-            name: mean[name] for name in ("bonus_raw", "bonus_scaled") if name in mean
-        }
+        metrics: Metrics = {}
+        if "bonus_part" in mean:
+            metrics = {name: mean[name] for name in ("bonus_raw", "bonus_scaled", "bonus_weight")}
+            task = tf.square(tf.cast(self._task_weight(), tf.float64)) * variance["extrinsic_error"]
+            part = variance["bonus_part"]
+            metrics["bonus_share"] = tf.math.divide_no_nan(part, part + task)
+        if learn and self.lowest_value is not None:
+            # Rewards of zero leave only the critic's noise, which must not count as a cost.
+            value = tf.cast(mean["value"], tf.float32) / self._unit()
+            lowest = tf.where(mean["reward"] < 0, value, 0.0)
+            self.lowest_value.assign(tf.minimum(self.lowest_value, lowest))
         for name in self._heads:
             total = variance[f"{name}_return"]
             explained = tf.math.divide_no_nan(total - variance[f"{name}_error"], total)
             metrics[f"explained_variance_{name}"] = explained
         if self._settings.normalize_advantages:
             centred = tf.cast(targets.advantages, tf.float64) - mean["advantage"]
-            weight = self._bonus.extrinsic_coefficient if self._bonus else 1.0
+            weight = tf.cast(self._task_weight(), tf.float64)
             rewards = weight * tf.sqrt(variance["reward"] + tf.square(mean["reward"]))
             # Once a task is solved its advantages are noise, which must not become a signal.
             floor = self._settings.advantage_floor

@@ -38,6 +38,10 @@ class ActionDistribution(abc.ABC):
     def entropy(self, parameters: tf.Tensor) -> tf.Tensor: ...
 
     @abc.abstractmethod
+    def narrowness(self, parameters: tf.Tensor) -> tf.Tensor:
+        """Grows without bound as an action gets unlikely, where the entropy hardly notices."""
+
+    @abc.abstractmethod
     def kl(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
         """KL(old ‖ new)."""
 
@@ -97,6 +101,9 @@ class Categoricals(ActionDistribution):
     def entropy(self, parameters: tf.Tensor) -> tf.Tensor:
         log_probs = self._log_probs(parameters)
         return -tf.reduce_sum(tf.exp(log_probs) * log_probs, [1, 2])
+
+    def narrowness(self, parameters: tf.Tensor) -> tf.Tensor:
+        return self.kl(self.forbid(tf.zeros_like(parameters), parameters > _FORBIDDEN), parameters)
 
     def kl(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
         log_probs = self._log_probs(old)
@@ -164,6 +171,11 @@ class Gaussian(ActionDistribution):
 
     def entropy(self, parameters: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(parameters[:, self.size :] + 0.5 * math.log(2 * math.pi * math.e), -1)
+
+    def narrowness(self, parameters: tf.Tensor) -> tf.Tensor:
+        """Of the deviations alone, and only below half of the action's range."""
+        widest = self.from_unit_scale(tf.zeros_like(parameters))
+        return tf.reduce_sum(tf.nn.relu(widest - parameters)[:, self.size :], -1)
 
     def kl(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
         old_mean, old_log_std = tf.split(old, 2, -1)

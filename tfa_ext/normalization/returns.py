@@ -12,12 +12,17 @@ class ReturnScaler(tf.Module):
     """Follows `u ← γ·u + reward` forward in time, per environment, and keeps the moments of `u`.
 
     Row b of successive calls must be the same environment. The batch size is not known up front,
-    so `u` has no fixed shape; environments that are new to it start at zero.
+    so `u` has no fixed shape; environments that are new to it start at zero. With a `memory`,
+    the moments are of about that many recent steps. If it `is_bounded`, the divisor is at least
+    the largest reward so far.
     """
 
-    def __init__(self, gamma: float) -> None:
+    def __init__(self, gamma: float, memory: int | None = None, is_bounded: bool = False) -> None:
         super().__init__(name="return_scaler")
-        self._gamma = gamma
+        self._gamma, self._memory = gamma, memory
+        self.peak = (
+            tf.Variable(0.0, dtype=tf.float64, trainable=False, name="peak") if is_bounded else None
+        )
         self.running = tf.Variable(
             tf.zeros([0], tf.float64), shape=[None], trainable=False, name="running"
         )
@@ -42,13 +47,19 @@ class ReturnScaler(tf.Module):
         steps = (tf.transpose(tf.cast(rewards, tf.float64)), tf.transpose(is_real_step))
         returns = tf.scan(advance, steps, tf.ensure_shape(self.running, rewards.shape[:1]))
         self.running.assign(returns[-1])
+        if self._memory:
+            self.moments.count.assign(tf.minimum(self.moments.count, self._memory))
+        if self.peak is not None:
+            self.peak.assign(tf.maximum(self.peak, tf.reduce_max(tf.abs(steps[0]))))
         self.moments.merge(self.moments.sums(tf.reshape(returns, [-1]), tf.reshape(steps[1], [-1])))
 
     def scale(self, rewards: tf.Tensor) -> tf.Tensor:
         """Divides by the standard deviation of `u`. No centring and no clipping."""
         least = tf.square(_LEAST_SPREAD * self.moments.mean)
         deviation = tf.sqrt(tf.maximum(self.moments.variance, least) + 1e-16)
+        if self.peak is not None:
+            deviation = tf.maximum(deviation, self.peak)
         return tf.cast(tf.cast(rewards, tf.float64) / deviation, tf.float32)
 
     def state_variables(self) -> dict[str, tf.Variable]:
-        return nest_state(running=self.running, moments=self.moments)
+        return nest_state(running=self.running, moments=self.moments, peak=self.peak)

@@ -67,11 +67,11 @@ class Scenes(tf.Module):
         background = tf.reshape(tf.gather((1 - self._trace) * self.backgrounds, nearest), shape)
         return stacks - tf.concat([background] * self._depth, -1)
 
-    def place(self, frames: np.ndarray) -> np.ndarray:
+    def place(self, frames: np.ndarray, learn: bool = True) -> np.ndarray:
         """The scene of each of `[N, pixels]`. A stray begins one at once, which never moves."""
         while True:
             nearest, is_new = map(np.asarray, self._look(frames.astype(np.float32)))
-            if not is_new.any():
+            if not (learn and is_new.any()):
                 return nearest
             first = tf.reshape(tf.cast(frames[is_new.argmax()], tf.float32), [1, *self._frame])
             self.merge(self.sums(first, tf.constant([True]))[0])

@@ -26,6 +26,8 @@ _SECTIONS = {  # heading: (metric, caption, whether its axis is logarithmic)
         ("bonus_raw", "Raw bonus", True),
         ("bonus_scaled", "Scaled bonus", True),
         ("predictor_loss", "Predictor loss", True),
+        ("coverage", "Coverage: the parts of observations seen", False),
+        ("bonus_share", "The bonus's share of the advantages' variance", False),
         ("first_visit_share", "Share of steps that are first visits", False),
     ),
     "Losses and KL": (
@@ -75,7 +77,7 @@ def render(scores: Scores) -> bytes:
         parts.append("<h2>Across environments</h2>")
         parts += [_headline(charts.standings(scores))] if scores.standings else []
         parts.append(_table(*tables.across_environments(scores)))
-    parts += [_rooms(groups), _routes(groups)]
+    parts += [_diagnoses(groups), _rooms(groups), _routes(groups)]
     key, sections = _key(groups), _SECTIONS | {"Other metrics": _other_metrics(groups)}
     parts += [
         _section(f"{name} in detail", key + _details(groups, name, sections), len(names) == 1)
@@ -188,6 +190,17 @@ def _runs_table(groups: Sequence[Group]) -> str:
         "Planned memory",
     )
     return _table(header, ([n, *cells(run)] for n, g in enumerate(groups, 1) for run in g.runs))
+
+
+def _diagnoses(groups: Sequence[Group]) -> str:
+    rows = [
+        [run.name, f"{each['env_steps']:,}", each["message"]]
+        for group in groups
+        for run in group.runs
+        for each in run.summary.get("diagnoses", ())
+    ]
+    table = _table(("Run", "At step", "Finding"), rows)
+    return f"<h2>Why a run may not be learning</h2>{table}" if rows else ""
 
 
 def _rooms(groups: Sequence[Group]) -> str:

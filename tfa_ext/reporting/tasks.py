@@ -8,7 +8,12 @@ from tfa_ext.reporting.stored_runs import StoredRun
 
 _ARGUMENTS = "load_environment.env_kwargs"
 _MAKER = "train_eval.env_name"
-_RULES = ("load_environment.wrappers", "load_environment.max_episode_steps", "AtariProtocol.")
+_RULES = (
+    "load_environment.wrappers",
+    "load_environment.max_episode_steps",
+    "load_environment.action_repeat",
+    "AtariProtocol.",
+)
 _Parts = Mapping[str, str]
 
 

@@ -43,6 +43,9 @@ class Counters:
     eval_return: float | None = None
     eval_env_steps: int | None = None
     best_episode_return: float | None = None
+    has_seen_reward: bool = False
+    return_to_beat: float | None = None  # the most that the first episodes' mean could be by chance
+    diagnoses: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     recent_lengths: list[float] = dataclasses.field(default_factory=list)
 
@@ -51,6 +54,7 @@ class Counters:
 
     def forget_episodes(self) -> None:
         self.best_episode_return, self.recent_returns, self.recent_lengths = None, [], []
+        self.return_to_beat = None
 
 
 @dataclasses.dataclass

@@ -18,7 +18,8 @@ _OF_AN_EVALUATION = ("train_eval.eval_greedy", "train_eval.max_eval_episode_step
 _EVALUATING = (*_OF_AN_EVALUATION, "train_eval.num_eval_episodes")
 _OF_THE_TASK = (
     *("load_environment.env_kwargs", "load_environment.wrappers", "load_environment.backend"),
-    *("load_environment.max_episode_steps", "AtariProtocol.*", "task.*"),
+    *("load_environment.max_episode_steps", "load_environment.action_repeat"),
+    *("AtariProtocol.*", "task.*"),
 )
 _OF_THE_FIRST_WEIGHTS = ("train_eval.init_from", "*.initial_log_std", "*.value_gain")
 _OF_THE_WARM_UP = ("*.warm_up_steps",)

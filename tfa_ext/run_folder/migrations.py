@@ -91,6 +91,7 @@ def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
         upgraded["counters"] = header["counters"] | {
             "progress": progress,
             "annealing": 1 - progress,
+            "has_seen_reward": True,  # it is not known, and so must raise no alarm
         }
         upgraded |= {"task": None, "changes": []}
     return upgraded
@@ -161,7 +162,7 @@ def _state_to_3(arrays: _Arrays, fresh: Mapping[str, Any], settings: Mapping[str
             steps = updates / float(settings["DqnAgent.updates_per_step"])
             decay = float(settings["DqnAgent.epsilon_decay_steps"])
             arrays[name] = np.array([1 - steps / decay if decay else 0, updates])
-        elif name == "bonus_sweep" or re.fullmatch(r"bonus/(part_\d+/)*numbers", name):
+        elif name == "bonus_sweep" or re.fullmatch(r"bonus/(part_\d+/)*(numbers|rarity/.*)", name):
             arrays[name] = fresh[name].numpy()
     return _with_kronecker_factors(_with_count_scenes(arrays), fresh)
 

@@ -23,7 +23,9 @@ def restore(snapshot: Snapshot, variables: Mapping[str, Any], setup: Setup | Non
     difference = Difference(snapshot.history.setup, setup or snapshot.history.setup)
     _check_fit(snapshot, variables, difference)
     left_out = _OF_THE_TASK if difference.of_the_task else ()
-    _assign(snapshot, {name: x for name, x in variables.items() if not name.startswith(left_out)})
+    _assign(
+        snapshot.arrays, {name: x for name, x in variables.items() if not name.startswith(left_out)}
+    )
 
 
 def _check_fit(snapshot: Snapshot, variables: Mapping[str, Any], difference: Difference) -> None:
@@ -49,21 +51,47 @@ def copy_weights(
         {name: value for name, value in state.items() if name.startswith(_WEIGHTS)}
         for state in (snapshot.arrays, variables)
     )
+    has_bonus = [any(x.startswith("bonus/") for x in each) for each in (snapshot.arrays, variables)]
+    if has_bonus[0] != has_bonus[1]:
+        theirs = _with_value_heads_of(ours, theirs)
     difference = Difference(Setup(snapshot.history.setup.settings), Setup(settings))
     if problems := difference.lines(difference.of_the_network) + _misfits(theirs, ours):
         raise ConfigError(
             "The weights of train_eval.init_from do not fit this run:\n"
             + "".join(f"  {line}\n" for line in problems)
-            + "Give both the same network, spaces and use of a bonus.",
+            + "Give both the same network and spaces.",
             "train_eval.init_from",
         )
-    _assign(snapshot, ours)
+    _assign(theirs, ours)
 
 
-def _assign(snapshot: Snapshot, variables: Mapping[str, Any]) -> None:
+def _with_value_heads_of(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """A bonus's value is one more column of the critic's last layer, or a critic after all others.
+
+    That part is left out, or stays as it was made.
+    """
+    shared = theirs.keys() & ours.keys()
+    differing = [
+        name for name in shared if not ours[name].shape.is_compatible_with(theirs[name].shape)
+    ]
+    if not differing:
+        added = {name: x.numpy() for name, x in ours.items() if name.startswith("network/")}
+        kept = {
+            name: x for name, x in theirs.items() if name in ours or not name.startswith("network/")
+        }
+        return added | kept
+    result = dict(theirs)
+    for name in differing if len(differing) <= 2 else ():  # a kernel and a bias
+        stored, fresh = np.asarray(theirs[name]), ours[name].numpy()
+        if stored.shape[:-1] == fresh.shape[:-1] and {stored.shape[-1], fresh.shape[-1]} == {1, 2}:
+            result[name] = np.concatenate([stored[..., :1], fresh[..., 1:]], -1)
+    return result
+
+
+def _assign(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
     """Reads one variable at a time."""
     for name, variable in variables.items():
-        if isinstance(stored := snapshot.arrays.get(name), npy.Entry):
+        if isinstance(stored := arrays.get(name), npy.Entry):
             stored.assign_to(variable)
         elif stored is not None:
             variable.assign(stored)

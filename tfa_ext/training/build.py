@@ -1,5 +1,6 @@
 """From gin files and arguments to settings, and from settings to an algorithm."""
 
+import inspect
 import os
 import pkgutil
 import re
@@ -12,7 +13,7 @@ import tf_keras
 
 from tfa_ext import algorithms, console, errors
 from tfa_ext.agents.algorithm import Algorithm
-from tfa_ext.configuration import files, received, successors, unused, vetting
+from tfa_ext.configuration import files, received, saved, successors, unused, vetting
 from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments import definition, ids
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment
@@ -120,7 +121,7 @@ def complete_settings(
     if inherits:
         given = _inherit(bindings, given, text)
     elif role:
-        bindings.inherit_switches(text, algorithms.KEPT_WITH_WEIGHTS, "the earlier run")
+        bindings.inherit_plain(text, _kept_with_weights(given, text), "the earlier run")
     if bindings.find("train_eval.env_name") is None:
         _take_default_environment(bindings)
     info = look_at_environment(bindings, given)
@@ -170,6 +171,18 @@ def _inherit(bindings: Bindings, given: Settings, text: str) -> Settings:
     return Settings()
 
 
+def _kept_with_weights(given: Settings, text: str) -> dict[str, str]:
+    """The earlier run's name for each such setting, and this run's."""
+    kept, ours = algorithms.KEPT_WITH_WEIGHTS, algorithms.TABLE[given.algorithm]
+    names = {
+        f"{owner}.{x}": f"{owner}.{x}" for owner in kept.keys() - {"Agent"} for x in kept[owner]
+    }
+    theirs = algorithms.TABLE.get(str(saved.value_of("train_eval.algorithm", text)), ours)
+    keywords = inspect.signature(pkgutil.resolve_name(ours.agent).__init__).parameters
+    shared = [each for each in kept["Agent"] if each in keywords]
+    return names | {f"{theirs.agent_name}.{x}": f"tfa_ext.{ours.agent_name}.{x}" for x in shared}
+
+
 def _take_waiting(bindings: Bindings) -> bool:
     has_taken = bindings.take_waiting()
     _check(bindings)
@@ -202,15 +215,12 @@ def _stay_beside_saved_config(bindings: Bindings) -> None:
 
 
 def _read_defaults(bindings: Bindings, entry: algorithms.Entry, info: EnvironmentInfo) -> None:
-    preset = f"{entry.presets}/{info.kind}.gin"
-    if info.kind == "continuous" and entry.is_discrete_only:
+    kind = "minigrid" if entry.has_minigrid_preset and info.is_minigrid else info.kind
+    if kind == "continuous" and entry.is_discrete_only:
         return  # the agent refuses these actions, by its name
+    preset = f"{entry.presets}/{kind}.gin"
     bindings.read_defaults(preset)
-    console.say(f"Defaults for {info.kind} environments come from {preset}.")
-    for game, own in entry.games.items():
-        if game in info.env_id and not bindings.has_recipe:
-            bindings.read_defaults(own)
-            console.say(f"Those for {game} come from {own}.")
+    console.say(f"Defaults for {kind} environments come from {preset}.")
 
 
 def build_algorithm(settings: Settings, info: EnvironmentInfo) -> Algorithm:

@@ -16,6 +16,7 @@ from tfa_ext.run_folder.writer import RunWriter
 from tfa_ext.supervision import phases
 from tfa_ext.training.callbacks import Callback, call_each
 from tfa_ext.training.chief import Workers
+from tfa_ext.training.diagnoses import Diagnoser
 from tfa_ext.training.evaluation import Evaluator
 from tfa_ext.training.metrics import Record, Recorder
 from tfa_ext.training.pace import Pace
@@ -35,12 +36,13 @@ class Loop:
         evaluator: Evaluator | None,
         writer: RunWriter | None,
         callbacks: Sequence[Callback],
+        diagnoser: Diagnoser,
     ) -> None:
         self._algorithm, self._settings, self._counters = algorithm, settings, counters
         self._workers, self._evaluator, self._writer = workers, evaluator, writer
         self._callbacks, self._batch_size = callbacks, env.batch_size
         self._collector = Collector(env, algorithm.agent.collect_data_spec, settings.rollout_length)
-        self._recorder = Recorder(counters, workers)
+        self._recorder, self._diagnoser = Recorder(counters, workers), diagnoser
         self._eval_interval = settings.eval_interval_steps or max(
             settings.num_environment_steps // 10, 10 * settings.steps_per_rollout
         )
@@ -69,6 +71,7 @@ class Loop:
                 self._refuse_late_state()
             adopt()
             self._recorder.add(episodes, diagnostics)
+            self._diagnoser.hear(rollout)
             counters.env_steps += settings.steps_per_rollout
             counters.iterations += 1
             pace.note()
@@ -78,6 +81,7 @@ class Loop:
             if is_first or must_evaluate or self._crossed(settings.log_interval_steps):
                 record, wants_stop = self._log(must_evaluate, self._callbacks)
                 is_last |= wants_stop
+                self._diagnoser.examine(record)
                 progress.show(counters.env_steps, record, is_last)
             if is_last:
                 return

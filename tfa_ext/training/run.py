@@ -32,6 +32,7 @@ from tfa_ext.supervision.watch import Watching
 from tfa_ext.training import build, hardware, resuming
 from tfa_ext.training.callbacks import Callback
 from tfa_ext.training.chief import Workers
+from tfa_ext.training.diagnoses import Diagnoser
 from tfa_ext.training.evaluation import Evaluator
 from tfa_ext.training.loop import Loop
 from tfa_ext.training.memory_plan import MemoryPlan
@@ -90,7 +91,7 @@ class Run:
         """The text of each, as a checkpoint records it."""
         values = self._bindings.operative_values()
         values["train_eval.env_name"] = repr(self._info.env_id)
-        for argument in ("env_kwargs", "wrappers", "max_episode_steps", "backend"):
+        for argument in ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat", "backend"):
             name = f"load_environment.{argument}"
             values[name] = self._bindings.text(name)
         return values
@@ -147,7 +148,10 @@ class Run:
         self._saved_at, self._steps_saved = time.monotonic(), self._steps_taken
         try:
             parts = (self.counters, self._workers, self._evaluator, self._writer, callbacks)
-            loop = Loop(self.algorithm, self._env, self.settings, *parts)
+            about = (self.settings.num_environment_steps, self._setup.settings)
+            action_spec = self.algorithm.agent.action_spec
+            diagnoser = Diagnoser(self.counters, *about, action_spec, self._workers)
+            loop = Loop(self.algorithm, self._env, self.settings, *parts, diagnoser)
             if self._is_spent:
                 self._finish_without_training(loop)
             else:

@@ -11,6 +11,7 @@ from tfa_ext.state import ArrayState, State
 _BEND = 4.0  # deviations, beyond which the scale turns logarithmic
 _RESTLESS = 0.2  # the share of steps in which a coordinate must change, to be taken for noise
 _SIGNIFICANT = 4.5  # standard errors
+_COUPLED = 0.15  # the correlation between the sizes of two coordinates' steps
 _LEAST_STEPS = 1000  # with fewer, a real effect of the actions could go unseen
 _ACTION_FEATURES, _MOST_CONTEXTS, _MOST_TESTS = 16, 32, 2**18
 
@@ -35,6 +36,7 @@ class Coordinates:
             "counts": np.zeros(3),  # of observations, of steps, and of runs of three steps
             "moments": np.zeros((2, size)),
             "moves": np.zeros(size),
+            "strides": np.zeros((2 + contexts, size)),  # sums, squares, and products with contexts
             "effects": np.zeros((2, *tests)),
         }
         self.centre, self.gain = np.zeros(size, np.float32), np.ones(size, np.float32)
@@ -58,8 +60,11 @@ class Coordinates:
             values = values_of(row).astype(np.float64)
             sums["counts"][:2] += len(values), is_real.sum()
             sums["moments"] += values.sum(0), np.square(values).sum(0)
-            sums["moves"] += (np.diff(values, axis=0) != 0)[is_real].sum(0)
-        self._merge(sums, ("counts", "moments", "moves"), replicas)
+            strides = np.abs(np.diff(values, axis=0))[is_real]
+            sums["moves"] += np.count_nonzero(strides, 0)
+            products = strides[:, self._contexts].T @ strides
+            sums["strides"] += [strides.sum(0), np.square(strides).sum(0), *products]
+        self._merge(sums, ("counts", "moments", "moves", "strides"), replicas)
         (seen, _, _), (total, squares) = self._sums["counts"], self._sums["moments"]
         mean = total / seen
         deviation = np.sqrt(np.maximum(squares / seen - mean**2, 0))
@@ -99,6 +104,12 @@ class Coordinates:
         (_, steps, runs), (effect, variance) = self._sums["counts"], self._sums["effects"]
         is_moved = (np.square(effect) > _SIGNIFICANT**2 * variance).any(1)
         can_tell = runs >= _LEAST_STEPS and is_moved.any()
+        # A swinging arm hides the actions' small effect on it, but keeps time with what they move.
+        means = self._sums["strides"] / max(steps, 1)
+        spread = np.maximum(means[1] - means[0] ** 2, 1e-6 * means[1])
+        covariance = means[2:] - np.outer(means[0, self._contexts], means[0])
+        is_coupled = covariance**2 > _COUPLED**2 * np.outer(spread[self._contexts], spread)
+        is_moved |= is_coupled[is_moved[self._contexts]].any(0)
         return can_tell & ~is_moved & (self._sums["moves"] > _RESTLESS * steps)
 
 

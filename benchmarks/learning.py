@@ -63,7 +63,7 @@ def check_claim(claim: str, options: argparse.Namespace) -> None:
     runner.train(jobs, results, options.runs / claim, options)
     done = tables.finished(CLAIMS[claim], results)
     text = tables.table(done)
-    if done and claim != "presets":
+    if done:
         picture = Path("pictures", f"{claim}.png")
         plots.draw(done, harness.ROOT / "docs" / picture)
         text = f"![Learning curves of the table below]({picture.as_posix()})\n\n{text}"

@@ -5,29 +5,64 @@ from typing import NamedTuple
 
 import harness
 
-from evidence.tasks import Arm, Task, preset
+from evidence.tasks import PEER, SEEDS, Arm, Task, preset
+
+DEFAULT = "RND-PPO"
 
 
 def without_rnd(arm: Arm) -> Arm:
     return arm.also("RndPpoAgent.use_rnd=False")
 
 
-def rnd_against_ppo(name: str, *bindings: str) -> dict[str, Arm]:
-    arm = preset(name, *bindings)
-    return {"RND-PPO": arm, "PPO": without_rnd(arm)}
+def untuned(env_name: str, *bindings: str) -> Arm:
+    """RND-PPO with no gin file."""
+    return Arm((), (f"train_eval.env_name={env_name!r}", *bindings))
 
 
-def deep_sea(size: int, steps: int, name: str, episodes_per_rollout: int) -> Task:
-    arms = rnd_against_ppo(
-        name,
-        f"load_environment.env_kwargs={{'size': {size}}}",
-        f"train_eval.rollout_length={episodes_per_rollout * (size + 1)}",
-    )
-    return Task(f"Deep Sea {size}", arms, 0.9, steps, steps // 20, episodes=1)
+def with_controls(arm: Arm) -> dict[str, Arm]:
+    control = arm._replace(num_seeds=3)
+    count = ("import evidence.controls", "RndPpoAgent.bonus=@CountAlone()")
+    return {
+        DEFAULT: arm,
+        "The count alone": control.also(*count),
+        "The paper's RND": control.under("rnd/paper.gin"),
+        "No bonus": without_rnd(control),
+    }
+
+
+def sparse(env_name: str, has_controls: bool = False) -> Task:
+    """With the warm-up, it takes at most 300,000 steps."""
+    arm, name = untuned(f"evidence.{env_name}-v0"), env_name.partition(":")[2]
+    arms = with_controls(arm) if has_controls else {DEFAULT: arm}
+    return Task(name, arms, 0.9, 294_912, episodes=0, stops_at_threshold=True)
+
+
+def deep_sea(size: int) -> Task:
+    arm = untuned("DeepSea-v0", f"load_environment.env_kwargs={{'size': {size}}}")
+    arms = {DEFAULT: arm, "No bonus": without_rnd(arm)._replace(num_seeds=1)}
+    options = {"seeds": (11, 12, 13), "stops_at_threshold": True}
+    return Task(f"Deep Sea {size}", arms, 0.9, 294_912, 10_240, episodes=1, **options)
+
+
+def dense(env_name: str, threshold: float, steps: int, seeds: int = 3) -> Task:
+    arms = {DEFAULT: untuned(env_name), "No bonus": without_rnd(untuned(env_name))}
+    return Task(env_name, arms, threshold, steps, episodes=0, seeds=SEEDS[:seeds])
+
+
+def game(name: str, threshold: float, steps: int, seeds: int = 2) -> Task:
+    arms = {DEFAULT: untuned(f"ALE/{name}-v5")}
+    replays = 10 * (name == "MontezumaRevenge")
+    return Task(name, arms, threshold, steps, episodes=0, seeds=SEEDS[:seeds], replays=replays)
+
+
+def fine_steps(name: str) -> Task:
+    """500,000 of the environment's own steps. It needs `pip install dm_control shimmy`."""
+    arm = untuned(f"shimmy:dm_control/{name}-v0", "load_environment.action_repeat=4")
+    return Task(name, {DEFAULT: arm}, 400, 120_832, episodes=0, seeds=(11, 12, 13))
 
 
 def ppo_against_sb3(name: str) -> dict[str, Arm]:
-    return {"Our PPO": without_rnd(preset(name)), "Stable-Baselines3": Arm()}
+    return {"Our PPO": without_rnd(preset(name)), "Stable-Baselines3": Arm(algorithm=PEER)}
 
 
 def race(name: str, threshold: float, steps: int, interval: int) -> Task:
@@ -100,11 +135,9 @@ PONG = Task(
     stops_at_threshold=True,
     stops_after=2_200_000,
 )
-MONTEZUMA = preset("rnd/montezuma")
+MONTEZUMA = game("MontezumaRevenge", 250, 745_472, seeds=5)
 DEEP_SEA = preset("dqn/deep_sea")
 BALL = preset("efficientzero/bouncing_ball")
-CONTROL = MONTEZUMA._replace(num_seeds=3)
-VENTURE = preset("rnd/venture")
 
 
 def tuned_tasks() -> list[Task]:
@@ -162,22 +195,9 @@ def atari_100k(game: str, threshold: float, kind: str = "atari") -> Task:
 
 
 def maze(name: str, time_limit: int, backend: str = "envpool") -> Task:
-    """RND has the coefficient of `rnd/minigrid.gin`, which was tuned for it."""
-    bindings = (f"train_eval.env_name='MiniGrid-{name}-v0'", f"load_environment.{backend=}")
-    arm = preset("rnd/minigrid_hard", *bindings)
-    control = arm._replace(num_seeds=1)
-    arms = {
-        "The preset": arm,
-        "No focus": control.also("FactoredCountBonus.focus=None"),
-        "RND alone": control.also("RndPpoAgent.bonus=@RndBonus()", "RndBonus.coefficient=0.15"),
-    }
-    options = {"seeds": (11, 12, 13), "stops_at_threshold": True, "time_limit": time_limit}
-    return Task(name, arms, 0.9, 1_500_000, episodes=0, **options)
-
-
-def without_controls(task: Task, steps: int) -> Task:
-    first = next(iter(task.arms))
-    return dataclasses.replace(task, arms={first: task.arms[first]}, steps=steps, seeds=(11,))
+    arm = untuned(f"MiniGrid-{name}-v0", f"load_environment.{backend=}")
+    options = {"seeds": (11, 12, 13), "time_limit": time_limit}
+    return Task(name, {DEFAULT: arm}, 0.9, 2_994_176, episodes=0, **options)
 
 
 CLAIMS = {
@@ -211,7 +231,6 @@ CLAIMS = {
         maze("ObstructedMaze-1Dlh", 288),
         maze("KeyCorridorS4R3", 480),
         maze("MultiRoom-N6", 120, backend="gymnasium"),
-        without_controls(maze("KeyCorridorS6R3", 1080), steps=5_000_000),
     ],
     "efficientzero": [
         Task(
@@ -286,10 +305,6 @@ CLAIMS = {
             seeds=(11,),
         ),
     ],
-    "presets": [
-        check("CartPole-v1", "RND-PPO", "rnd/cartpole", 475),
-        check("Pendulum-v1", "RND-PPO", "rnd/continuous", -250),
-    ],
     "memory": [
         Task(
             "HiddenCue-v0",
@@ -310,64 +325,22 @@ CLAIMS = {
         Task("Pendulum-v1", ppo_against_sb3("rnd/pendulum"), -250, 100_000, 4096),
     ],
     "kfac": [*tuned_tasks(), PONG],
-    "rnd": [
-        deep_sea(10, 60_000, "rnd/deep_sea", 2),
-        deep_sea(20, 490_000, "rnd/deep_sea", 2),
-        deep_sea(30, 1_400_000, "rnd/deep_sea_large", 1),
-        deep_sea(40, 2_000_000, "rnd/deep_sea_large", 1),
-        Task("MountainCar-v0", rnd_against_ppo("rnd/mountain_car"), -150, 300_000, 20_480),
-        Task(
-            "MountainCar, paid at the flag",
-            rnd_against_ppo(
-                "rnd/mountain_car",
-                "load_environment.wrappers=['evidence.wrappers.RewardOnlyAtGoal']",
-            ),
-            threshold=0.9,
-            steps=150_000,
-            interval=10_240,
-        ),
-        Task("MiniGrid-MultiRoom-N4-S5-v1", rnd_against_ppo("rnd/multi_room"), 0.5, episodes=0),
-        Task("MiniGrid-KeyCorridorS3R2-v0", rnd_against_ppo("rnd/minigrid"), 0.5, episodes=0),
+    "sparse": [
+        sparse("sparse:PointMaze", has_controls=True),
+        sparse("sparse:PixelKey"),
+        sparse("held_out:Rover"),
+        sparse("held_out:Switches"),
+        sparse("held_out:Courier", has_controls=True),
     ],
-    "montezuma": [
-        Task(
-            "Montezuma's Revenge",
-            {
-                "The preset": MONTEZUMA,
-                "No bonus": without_rnd(CONTROL),
-                "RND alone": CONTROL.also("RndBonus.pool=2", "RndPpoAgent.bonus=@RndBonus()"),
-                "Raw pixels": CONTROL.also("RndPpoAgent.pixels=None"),
-            },
-            threshold=250,
-            steps=750_000,
-            episodes=0,
-            replays=10,
-        )
+    "deep_sea": [deep_sea(20), deep_sea(30), deep_sea(40)],
+    "dense": [
+        dense("CartPole-v1", 475, 100_000),
+        dense("LunarLander-v3", 200, 500_000),
+        dense("Hopper-v5", 2383, 1_000_000),
+        dense("ALE/Pong-v5", 15, 2_000_000, seeds=1),
     ],
-    "montezuma_long": [
-        Task(
-            "Montezuma's Revenge",
-            {"The preset": MONTEZUMA},
-            threshold=2500,
-            steps=10_000_000,
-            episodes=0,
-            seeds=(11,),
-            threads=2,
-            replays=20,
-        )
-    ],
-    "venture": [
-        Task(
-            "Venture",
-            {
-                "The preset": VENTURE,
-                "Plain PPO": without_rnd(VENTURE).also("RndPpoAgent.imitation=None"),
-            },
-            threshold=200,
-            steps=3_000_000,
-            episodes=0,
-            seeds=(12, 13),
-            stops_at_threshold=True,
-        )
-    ],
+    "fine_steps": [fine_steps("cartpole-swingup_sparse"), fine_steps("pendulum-swingup")],
+    "montezuma": [dataclasses.replace(MONTEZUMA, arms=with_controls(MONTEZUMA.arms[DEFAULT]))],
+    "montezuma_long": [game("MontezumaRevenge", 2500, 5_000_000)],
+    "games": [game("Venture", 400, 2_000_000), game("Freeway", 25, 2_000_000)],
 }

@@ -1,6 +1,7 @@
 """Has the sweep's pool train the jobs, and keeps their learning curves."""
 
 import argparse
+import math
 import re
 import subprocess
 import sys
@@ -13,14 +14,14 @@ from typing import Any
 import harness
 import numpy as np
 
-from evidence.tasks import Job, Task
+from evidence.tasks import PEER, Job, Task
 from tfa_ext.reporting import intervals, run_files
 from tfa_ext.supervision.memory import limits
 from tfa_ext.sweeps import pool
 
 Curve = dict[str, Any]
 _MAX_POINTS = 100
-_MAZES_SIDE_BY_SIDE = 64  # in rnd/minigrid_hard.gin
+_MAZES_SIDE_BY_SIDE = 64  # in rnd/minigrid.gin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +75,7 @@ def train(
     size = max(1, options.jobs // threads)
     with pool.Pool(size, limits.memory_limit().usable, threads) as ours:
         for folder, job in folders.items():
-            if job.arm.gin_files:
+            if job.arm.algorithm != PEER:
                 ours.add(pool.Job(folder, arguments(job)))
         while ours.is_busy:
             for ended in ours.tick():
@@ -96,7 +97,7 @@ def train(
         keep(folder)
 
     commands = {
-        f: peer_command(j, options.peers) for f, j in folders.items() if not j.arm.gin_files
+        f: peer_command(j, options.peers) for f, j in folders.items() if j.arm.algorithm == PEER
     }
     with ThreadPoolExecutor(options.jobs) as peers:
         list(peers.map(train_peer, commands))
@@ -154,7 +155,13 @@ def _read_curve(task: Task, folder: Path) -> Curve:
     if not points:
         raise RuntimeError(f"The run in {folder} has no return yet. Give it more steps.")
     steps, returns = zip(*points[:: -(1 + len(points) // _MAX_POINTS)][::-1], strict=True)
-    return {"steps": list(steps), "return": list(returns)} | _kl_shares(task, folder)
+    curve: Curve = {"steps": list(steps), "return": list(returns)}
+    if "scenes_seen" in record:
+        curve["scenes"] = math.ceil(record["scenes_seen"])
+    if (folder / run_files.SUMMARY).exists():
+        found = run_files.read_json(folder / run_files.SUMMARY)["diagnoses"]
+        curve["diagnoses"] = [each["kind"] for each in found]
+    return curve | _kl_shares(task, folder)
 
 
 def _kl_shares(task: Task, folder: Path) -> Curve:

@@ -50,9 +50,12 @@ def table(done: Finished) -> str:
             if "rooms" in curves[0]:
                 row["Rooms"] = "; ".join(str(len(curve["rooms"])) for curve in curves)
                 row["Replayed scores"] = "; ".join(_mean(curve["scores"]) for curve in curves)
+                row["Scenes in training"] = "; ".join(str(curve["scenes"]) for curve in curves)
             row["Threshold"] = f"{task.threshold:g}"
             row["Median steps to it"] = _count(median_steps(task, curves))
             row["By seed"] = ", ".join(each)
+            if kinds := [kind for curve in curves for kind in curve.get("diagnoses", ())]:
+                row["Diagnoses"] = ", ".join(f"{kinds.count(x)} `{x}`" for x in sorted(set(kinds)))
             if "kl" in curves[0]:
                 shares = zip(*(curve["kl"] for curve in curves), strict=True)
                 for name, worst, own in zip(_KL_COLUMNS, (max, max, min), shares, strict=True):

@@ -4,15 +4,19 @@ import dataclasses
 from typing import NamedTuple
 
 SEEDS = (11, 12, 13, 14, 15)  # those used for tuning are 100 and up
+PEER = "sb3"
 
 
 class Arm(NamedTuple):
-    """One side of a comparison. Without gin files it is Stable-Baselines3's PPO."""
+    """One side of a comparison. The algorithm `PEER` is Stable-Baselines3's PPO."""
 
     gin_files: tuple[str, ...] = ()
     bindings: tuple[str, ...] = ()
     num_seeds: int | None = None  # a control may take only the first few of its task's
     algorithm: str = "rnd"
+
+    def under(self, *gin_files: str) -> "Arm":
+        return self._replace(gin_files=(*self.gin_files, *gin_files))
 
     def also(self, *bindings: str) -> "Arm":
         return self._replace(bindings=(*self.bindings, *bindings))

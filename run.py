@@ -77,7 +77,8 @@ def main(arguments: list) -> None:
     with subprocess.Popen(collect, stdout=subprocess.DEVNULL):  # the real run reports any error
         for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
             check([PYTHON, "-m", *tool])
-    workers = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
+    # Many tests only wait, for a process or a deadline, so two cores keep three workers busy.
+    workers = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
     become([PYTHON, "-m", "pytest", *workers, *arguments[1:]])
 
 

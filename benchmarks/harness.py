@@ -22,6 +22,8 @@ from tfa_ext.reporting import run_files
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 PEERS = ROOT / ".venv-peers"
+NATURE_RND = ("--gin_file=rnd/nature_cnn.gin", "--gin_file=rnd/paper.gin")
+"""After a preset for images: the usual convolutions, for the policy and for the paper's bonus."""
 _MEMORY_CAP_BYTES = 12 * 2**30
 
 

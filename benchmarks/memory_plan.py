@@ -19,7 +19,6 @@ def sized(envs: int, length: int, rollouts: int) -> tuple[str, ...]:
         f"--num_parallel_environments={envs}",
         f"train_eval.rollout_length={length}",
         f"--num-timesteps={envs * length * rollouts}",
-        f"RndBonus.warm_up_steps={envs * length}",
         SHORT_EVAL,
     )
 
@@ -39,14 +38,14 @@ def wrapping(agent: str) -> tuple[str, ...]:
     )
 
 
+CNN = harness.NATURE_RND
 CONFIGS = {
     "The Montezuma preset, 32 × 64": ours("rnd/montezuma.gin", *sized(32, 64, 3)),
     "The Montezuma preset, 32 × 256": ours("rnd/montezuma.gin", *sized(32, 256, 2)),
-    "The Montezuma preset with RND too, 32 × 64": ours(
+    "The Montezuma preset with the count too, 32 × 64": ours(
         "rnd/montezuma.gin",
         "RndPpoAgent.bonus=@BonusSum()",
         "BonusSum.parts=[@FactoredCountBonus(), @RndBonus()]",
-        "RndBonus.pool=2",
         *sized(32, 64, 2),
     ),
     "PPO, fast Atari, 32 × 64": ours("rnd/fast_atari.gin", *sized(32, 64, 3)),
@@ -60,9 +59,10 @@ CONFIGS = {
     "PPO, LunarLander, 4 workers": ours(
         "rnd/lunar_lander.gin", "--nouse_rnd", "load_environment.num_workers=4", *sized(16, 128, 3)
     ),
-    "PPO, Atari, 8 × 64": ours("rnd/atari.gin", "--nouse_rnd", *sized(8, 64, 3)),
+    "PPO, Atari, 8 × 64": ours("rnd/atari.gin", *CNN, "--nouse_rnd", *sized(8, 64, 3)),
     "PPO, Atari, 16 × 128 in one chunk": ours(
         "rnd/atari.gin",
+        *CNN,
         "--nouse_rnd",
         "--num_epochs=1",
         "RndPpoAgent.num_minibatches=1",
@@ -77,9 +77,9 @@ CONFIGS = {
         "ActorCriticNetwork.hidden_sizes=(1024, 1024)",
         *sized(32, 128, 3),
     ),
-    "RND-PPO, Atari, 32 × 128": ours("rnd/atari.gin", *sized(32, 128, 2)),
+    "RND-PPO, Atari, 32 × 128": ours("rnd/atari.gin", *CNN, *sized(32, 128, 2)),
     "RND-PPO, Atari, 16 × 64, limit 1.3 GiB": ours(
-        "rnd/atari.gin", "train_eval.memory_limit_gb=1.3", *sized(16, 64, 2)
+        "rnd/atari.gin", *CNN, "train_eval.memory_limit_gb=1.3", *sized(16, 64, 2)
     ),
     "RND-PPO, the paper's 128 × 128": ours("rnd/montezuma_paper.gin", *sized(128, 128, 2)),
     "RND-PPO, 210×160 images, episodes of 10": ours(

@@ -24,6 +24,7 @@ def cost(envs: int, length: int) -> tuple[float, int]:
     run = harness.measure(
         harness.ours(
             "rnd/atari.gin",
+            *harness.NATURE_RND,
             f"--num_parallel_environments={envs}",
             f"--num-timesteps={max(3 * steps, 1536)}",
             "--num_eval_episodes=0",

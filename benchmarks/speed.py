@@ -15,10 +15,11 @@ from typing import Any
 import harness
 from harness import HERE, gib
 
-PONG = ("--env=PongNoFrameskip-v4", "--num_eval_episodes=0", "RndBonus.warm_up_steps=1")
+PONG = ("--env=PongNoFrameskip-v4", "--num_eval_episodes=0")
 BFLOAT16 = "train_eval.precision='bfloat16'"
-PPO = harness.ours("rnd/atari.gin", *PONG, "--nouse_rnd", "--num-timesteps=8192")
-RND = harness.ours("rnd/atari.gin", *PONG, "--num-timesteps=8192")
+CNN = harness.ours("rnd/atari.gin", *harness.NATURE_RND, *PONG, "--num-timesteps=8192")
+PPO = [*CNN, "--nouse_rnd"]
+RND = [*CNN, "--gin_param=RndBonus.warm_up_steps=1", "--gin_param=RndBonus.update_proportion=0.25"]
 ACKTR = harness.ours(
     "acktr/atari.gin", *PONG, "--num-timesteps=13440", "train_eval.log_interval_steps=1"
 )
@@ -60,14 +61,15 @@ CARTPOLE_DQN = harness.ours(
     "DqnAgent.target_period=128",
 )
 MAZE = harness.ours(
-    "rnd/minigrid_hard.gin",
+    "rnd",
     *("--env=MiniGrid-KeyCorridorS4R3-v0", "--num_eval_episodes=0"),
     "train_eval.log_interval_steps=1",
 )
 FLOOR = [sys.executable, str(HERE / "floor.py")]
 EXPLORATION = {
     "Montezuma": harness.ours(
-        "rnd/montezuma.gin",
+        "rnd",
+        "--env=ALE/MontezumaRevenge-v5",
         *("--num_eval_episodes=0", "--num-timesteps=16384", "train_eval.log_interval_steps=1"),
     ),
     "Montezuma, emulator alone": [*FLOOR, "montezuma_revenge"],

@@ -1,4 +1,4 @@
-"""Three tasks that pay only at their goal, written after the default bonus's settings were fixed."""
+"""Three tasks that pay only at their goal, written after the bonus's settings were fixed."""
 
 import math
 
@@ -14,7 +14,7 @@ def _cells(*rows):
 
 
 class Rover(gymnasium.Env):
-    """A vehicle that can only steer and drive, in metres, must get round a long wall to its dock."""
+    """A vehicle that can only steer and drive must get round a long wall to its dock."""
 
     observation_space = spaces.Box(-100, 100, (4,), np.float32)
     action_space = spaces.Box(-1, 1, (2,), np.float32)

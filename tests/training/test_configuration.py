@@ -108,7 +108,7 @@ def test_precedence(tmp_path):
     one, two = tmp_path / "one.gin", tmp_path / "two.gin"
     one.write_text("train_eval.num_epochs = 1\ntrain_eval.env_name = 'Pendulum-v1'")
     two.write_text("RndPpoAgent.num_epochs = 2")
-    assert settle(env_name="Pendulum-v1")[1] == 10  # rnd/continuous.gin
+    assert settle(env_name="Pendulum-v1")[1] == 6  # rnd/continuous.gin
     assert settle([two, one])[1] == 1
     assert settle([one, two])[1] == 2
     assert settle([one, two], ["train_eval.num_epochs = 3"])[1] == 3
@@ -125,13 +125,15 @@ OFF = "RndPpoAgent.use_rnd = False"
         (["rnd/hidden_cue.gin"], [FIRST_VISITS], {}, "True", "@FirstVisitBonus()"),
         (["rnd/hidden_cue.gin"], [FIRST_VISITS], {"use_rnd": False}, "False", "None"),
         (["rnd/hidden_cue.gin"], ["RndPpoAgent.bonus = None"], {}, "False", "None"),
-        (["rnd/hidden_cue.gin", "rnd/venture.gin"], [], {}, "True", "@FactoredCountBonus()"),
-        (["rnd/venture.gin", "rnd/hidden_cue.gin"], [], {}, "False", "None"),
+        (["rnd/hidden_cue.gin", "bonus.gin"], [], {}, "True", "@FirstVisitBonus()"),
+        (["bonus.gin", "rnd/hidden_cue.gin"], [], {}, "False", "None"),
         ([], [FIRST_VISITS, OFF], {}, "False", "None"),
         ([], ["USE = False", "train_eval.use_rnd = %USE", FIRST_VISITS], {}, "True", FIRST_VISITS),
     ],
 )
-def test_the_later_of_a_bonus_and_its_switch_wins(presets, params, flags, use_rnd, bonus):
+def test_the_later_of_a_bonus_and_its_switch_wins(presets, params, flags, use_rnd, bonus, tmp_path):
+    (tmp_path / "bonus.gin").write_text(FIRST_VISITS)
+    presets = [tmp_path / each if each == "bonus.gin" else each for each in presets]
     _, bound = in_force(presets, params, env_name="CartPole-v1", **flags)
     assert bound["RndPpoAgent.use_rnd"] == use_rnd
     assert bound["RndPpoAgent.bonus"] == bonus.removeprefix("RndPpoAgent.bonus = ")
@@ -187,12 +189,18 @@ def test_a_preset_of_the_other_algorithm_is_refused():
         settle(["acktr/cartpole.gin"], algorithm="rnd")
 
 
-NEED_PICTURES = ("dqn/pixels.gin", "efficientzero/pixels.gin")  # they name no environment
+NEED_PICTURES = (
+    "dqn/pixels.gin",
+    "efficientzero/pixels.gin",
+    "rnd/pixels.gin",
+    "rnd/nature_cnn.gin",
+)
 
 
 @pytest.mark.parametrize("preset", files.preset_names())
-def test_every_preset_builds_and_uses_all_it_binds(preset):
+def test_every_preset_builds_and_uses_all_it_binds(preset, monkeypatch):
     """Its own lines are given again as the user's, whose settings must be used."""
+    monkeypatch.setattr(tf.linalg, "qr", lambda x, **_: (x, tf.eye(x.shape[1])))  # nothing trains
     own = statements.parse(files.read_text(files.PRESETS / preset), preset)
     again = [each.text for each in own if isinstance(each, statements.Assignment)]
     if preset == "efficientzero/v2_100k.gin":  # paper_100k.gin builds its slow networks
@@ -276,16 +284,15 @@ def test_every_keyword_of_stock_ppo_is_ours_or_gets_its_successor():
         tfa_ext.train_eval(actor_fc_layers=(200, 100), dry_run=True)
 
 
-def test_a_games_default_preset_stays_beside_any_binding_or_file_of_the_users(tmp_path):
+def test_no_game_has_defaults_of_its_own_and_a_binding_changes_only_itself(tmp_path):
     game = {"env_name": "MontezumaRevengeNoFrameskip-v4"}
     (tmp_path / "mine.gin").write_text("RndPpoAgent.clip_ratio = 0.3")
     _, plain = in_force(**game)
-    assert plain["RndPpoAgent.bonus"] == "@FactoredCountBonus()"
+    _, pong = in_force(env_name="PongNoFrameskip-v4")
+    assert plain == pong | {"train_eval.env_name": plain["train_eval.env_name"]}
+    assert plain["RndBonus.new_parts"] == "True" and "RndPpoAgent.bonus" not in plain
     _, tuned = in_force([tmp_path / "mine.gin"], ["AtariProtocol.noop_max = 7"], **game)
     assert tuned == plain | {"RndPpoAgent.clip_ratio": "0.3", "AtariProtocol.noop_max": "7"}
-    (tmp_path / "mine.gin").write_text("include 'rnd/atari.gin'")
-    _, other = in_force([tmp_path / "mine.gin"], **game)
-    assert not {"RndPpoAgent.bonus", "RndPpoAgent.pixels"} & other.keys()
 
 
 def test_use_rnns_goes_to_the_agent_that_runs(capsys):

@@ -51,7 +51,7 @@ def test_it_learns_and_fills_the_folder(finished):
     assert (summary["status"], summary["env_steps"], summary["warm_up_steps"]) == (
         "finished",
         40960,
-        2048,
+        4096,
     )
     assert summary["best_eval_return"] >= summary["eval_return"] > 150
     last = finished.metrics[-1]

@@ -74,8 +74,7 @@ class DqnAgent(Agent):
         cost = cost._replace(bytes_per_sample=2 * cost.bytes_per_sample + 16 * self._head.atoms**2)
         super().__init__(model, optimizer, cost, settings.bonus, 2, settings.n_steps + 1)
         if self.explorer:
-            setting = f"{self.explorer.gin_name}.extrinsic_coefficient"
-            unused.declare("DQN has one value for both rewards", setting)
+            unused.declare("DQN has one value for both rewards", *self.explorer.against_the_task)
         else:
             unused.declare("it has no bonus", "DqnAgent.bonus_refresh")
         self._target = model.target

@@ -90,7 +90,7 @@ class Coordinates:
 
     def state_variables(self) -> State:
         arrays = {"centre": self.centre, "gain": self.gain, "is_setting": self.is_setting}
-        return {name: ArrayState(lambda x=x: x) for name, x in (arrays | self._sums).items()}
+        return {name: ArrayState(x.view) for name, x in (arrays | self._sums).items()}
 
     def _merge(
         self, sums: dict[str, np.ndarray], names: tuple[str, ...], replicas: Replicas

@@ -44,7 +44,7 @@ class Rarity:
     @property
     def coverage(self) -> int:
         """How many parts the run has seen."""
-        return np.count_nonzero(self.counts)
+        return int(np.count_nonzero(self.counts))
 
     def blank(self) -> np.ndarray:
         """An episode's memory. Its tally is the stage."""
@@ -68,8 +68,11 @@ class Rarity:
             picked = [gather_newest(leaves[i], rows, self._depths[i]) for i in self.parts.vectors]
             return np.hstack([np.reshape(x, (columns, -1)) for x in picked], dtype=np.float32)
 
-        steps = (np.asarray(experience.action)[:, :-1], step_type[:, :-1] != StepType.LAST)
-        coordinates.take_in(values_of, *steps, self._replicas)
+        actions = [
+            np.reshape(x, (*step_type.shape, -1)) for x in tf.nest.flatten(experience.action)
+        ]
+        action = np.concatenate(actions or [step_type[..., None] * 0], -1)[:, :-1]
+        coordinates.take_in(values_of, action, step_type[:, :-1] != StepType.LAST, self._replicas)
 
     def weigh(self, experience: Trajectory, memory: np.ndarray, learn: bool) -> np.ndarray:
         """`[B, T]`. The whole rollout is counted first, so no row is favoured for coming first."""
@@ -121,21 +124,22 @@ class Rarity:
             if is_first[:, t].any():
                 memory[is_first[:, t]] = self.blank()
                 memory["first"][is_first[:, t]] = self.parts.values(frames)[is_first[:, t]]
-            codes, rows = (
-                self.parts.codes(frames, memory["first"], learn),
-                is_seen[:, t].nonzero()[0],
-            )
-            stages = memory["tally"].astype(np.uint32)[:, None] * np.uint32(0x9E3779B1)
-            hashes = scramble((codes + stages) * salts(codes.shape[1]) + salts(codes.shape[1]))[
-                rows
-            ]
-            hashes = np.hstack([hashes, scramble(hashes.sum(1, np.uint32, keepdims=True))])
+            rows = is_seen[:, t].nonzero()[0]
+            codes = self.parts.codes(frames, memory["first"], learn)
+            hashes = _hashes(codes[rows], memory["tally"][rows])
             keys[rows, t] = hashes >> (32 - _COUNTED_BITS)
             is_new[rows, t] = marked = episodic.mark(memory, rows, hashes % 2**_REMEMBERED_BITS)
             memory["marks"][rows] += marked.sum(1)
             memory["idle"][rows] = (memory["idle"][rows] + 1) * ~marked[:, :-1].any(1)
             _forget(memory, (memory["marks"] > _MOST_MARKS) | (memory["idle"] > _MOST_IDLE_STEPS))
         return keys, is_new
+
+
+def _hashes(codes: np.ndarray, stages: np.ndarray) -> np.ndarray:
+    """Of each part in its stage, and then of the whole."""
+    places, offsets = salts(codes.shape[1]), stages.astype(np.uint32) * np.uint32(0x9E3779B1)
+    parts = scramble((codes + offsets[:, None]) * places + places)
+    return np.hstack([parts, scramble(parts.sum(1, np.uint32, keepdims=True))])
 
 
 def _rarity(counts: np.ndarray) -> np.ndarray:

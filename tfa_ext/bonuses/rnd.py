@@ -79,7 +79,8 @@ class RndBonus(Bonus):
         self._rarity = rarity = Rarity(leaves, runner.executor.replicas)
         self._search = Search(runner.executor.replicas) if settings.new_parts else None
         self.task_weight = self._search.weight if self._search else 1.0
-        self._vectors, self._waves = (), None
+        self._vectors: tuple[int, ...] = ()
+        self._waves = None
         if settings.new_parts and rarity.parts.coordinates:
             self._vectors = tuple(rarity.parts.vectors)
             self._waves = Waves(rarity.parts.coordinates.size)
@@ -208,7 +209,7 @@ class RndBonus(Bonus):
 
     def _others(self, frames: list[Any]) -> list[Any]:
         """The leaves that do not become waves."""
-        return [frame for i, frame in enumerate(frames) if i not in self._vectors]
+        return [frames[i] for i in range(len(frames)) if i not in self._vectors]
 
     def _inputs(self, frames: list[tf.Tensor]) -> list[tf.Tensor]:
         inputs = self.normalizer(self._others(frames))

@@ -102,6 +102,11 @@ class BonusRunner:
         return listed | state.own_state(self.bonus, known=[*listed.values(), *derived])
 
     @property
+    def against_the_task(self) -> list[str]:
+        """The settings that weigh its advantage against the task's, which need two values."""
+        return [f"{self.gin_name}.{x}" for x in ("extrinsic_coefficient", "yields_at", "breadth")]
+
+    @property
     def own_bytes(self) -> int:
         return state.size_in_bytes(x for k, x in self.state_variables().items() if state.is_own(k))
 

@@ -45,7 +45,7 @@ class Search(tf.Module):
     def follow(self, experience: Trajectory, coverage: int) -> None:
         """Call it with each rollout, before the agent learns from it."""
         sums = _Sums(*self._sum(tf.constant(_sums(experience), tf.float64)).numpy())
-        kind, fruitless, covered, idle = self._state
+        kind, fruitless, covered, idle = self._state.tolist()
         fruitless = 0 if sums.news else fruitless + sums.episodes
         if kind == _UNKNOWN and sums.news:
             spread = sums.squares - sums.total**2 / max(sums.pairs, 1)
@@ -73,6 +73,6 @@ def _sums(experience: Trajectory) -> _Sums:
     is_within = ~(is_last | is_boundary)
     is_pair = is_within[:, :-1] & is_within[:, 1:]
     x, y = reward[:, :-1][is_pair].astype(np.float64), reward[:, 1:][is_pair]
-    real, gains = reward[~is_boundary], np.sum(reward > 0)
-    news = gains + np.sum(real != real[:1]) + np.sum((reward != 0) & (discount == 0))
+    real, gains = reward[~is_boundary], int(np.sum(reward > 0))
+    news = gains + int(np.sum(real != real[:1]) + np.sum((reward != 0) & (discount == 0)))
     return _Sums(reward.size, is_last.sum(), gains, news, len(x), x.sum(), x @ x, (x - y) @ (x - y))

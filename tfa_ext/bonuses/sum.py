@@ -42,7 +42,7 @@ class BonusSum(Bonus):
         runner = self._runner
         for position, bonus in enumerate(self.parts):
             part = attach("BonusSum.parts", bonus, observation_spec, runner.executor)
-            unused.declare("BonusSum's own counts", f"{part.gin_name}.extrinsic_coefficient")
+            unused.declare("only BonusSum meets the task's reward", *part.against_the_task)
             runner.saved[f"part_{position}"] = part
             runner.parts.append(part)
             runner.costs += part.costs

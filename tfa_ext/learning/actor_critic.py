@@ -43,6 +43,8 @@ class Samples(NamedTuple):
 class ActorCritic(Model):
     """Rows are `[N]`, or whole sequences `[n, T]` if the network is recurrent."""
 
+    settings: ActorCriticSettings
+
     def __init__(
         self, settings: ActorCriticSettings, time_step_spec: TimeStep, action_spec: NestedSpec
     ) -> None:

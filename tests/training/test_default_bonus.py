@@ -1,0 +1,86 @@
+"""Whole runs with the default bonus, and runs that start from theirs."""
+
+import numpy as np
+import pytest
+from rollouts import state_of
+
+import tfa_ext
+from tfa_ext import algorithms
+from tfa_ext.reporting import run_files
+
+
+@pytest.fixture(scope="module")
+def explored(tmp_path_factory, _without_exports):
+    """Chance finds this treasure once in 65,536 episodes, and every step towards it costs."""
+    return tfa_ext.train_eval(
+        tmp_path_factory.mktemp("runs") / "sea",
+        env_name="DeepSea-v0",
+        gin_param=[
+            "load_environment.env_kwargs = {'size': 16}",
+            "ActorCriticNetwork.shared = True",
+        ],
+        num_environment_steps=200_000,
+        num_eval_episodes=1,
+        callbacks=[lambda record, _: (record["episode_return"] or 0) > 0.9],
+    )
+
+
+def test_it_finds_the_treasure_and_then_gives_way(explored):
+    first, last = explored.metrics[0], explored.metrics[-1]
+    assert explored.summary["eval_return"] > 0.98 and explored.summary["diagnoses"] == []
+    assert first["bonus_share"] == first["bonus_weight"] == 1 and last["bonus_weight"] < 0.5
+    assert last["coverage"] > first["coverage"] and last["predictor_loss"] > 0
+    assert last["graph_traces"] == first["graph_traces"]
+    assert algorithms.TABLE["rnd"].title(run_files.read_settings(explored.root_dir)) == "RND-PPO"
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "acktr"}, {"use_rnd": False}])
+def test_a_run_without_a_bonus_takes_the_network_and_its_settings(explored, options):
+    agent = tfa_ext.train_eval(
+        env_name="DeepSea-v0",
+        gin_param="load_environment.env_kwargs = {'size': 16}",
+        init_from=explored.root_dir,
+        dry_run=True,
+        **options,
+    ).agent
+    ours, theirs = state_of(agent), state_of(explored.agent)
+    names = [name for name in theirs if name.startswith(("network", "normalizer"))]
+    narrower = [name for name in names if ours[name].shape != theirs[name].shape]
+    assert len(narrower) == 2
+    for name in names:
+        np.testing.assert_array_equal(
+            ours[name], theirs[name][..., :1] if name in narrower else theirs[name]
+        )
+
+
+@pytest.mark.usefixtures("_once_without_xla", "_without_exports")
+def test_a_run_with_a_bonus_takes_the_convolutions_of_an_acktr_run_without(tmp_path, capsys):
+    small = {"num_parallel_environments": 2, "rollout_length": 4, "num_eval_episodes": 0}
+    options = {"env_name": "fault_envs:Pictures-v0", "num_environment_steps": 8, **small}
+    network = [
+        "ActorCriticNetwork.conv_layers = ((2, 8, 8),)",
+        "ActorCriticNetwork.hidden_sizes = (3,)",
+    ]
+    first = tfa_ext.train_eval(tmp_path, gin_file="acktr/a2c.gin", gin_param=network, **options)
+    second = tfa_ext.train_eval(
+        init_from=tmp_path, gin_file="rnd/paper.gin", dry_run=True, **options
+    )
+    for old, new in zip(first.agent.network.weights, second.agent.network.weights, strict=True):
+        np.testing.assert_array_equal(old, new[..., : old.shape[-1]])
+    assert new.shape == [2] and "with RndBonus (as in the paper)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("algorithm", ["rnd", "acktr", "dqn"])
+def test_every_agent_takes_it_by_default_and_the_papers_on_request(algorithm, capsys):
+    options = {"env_name": "CartPole-v1", "algorithm": algorithm, "dry_run": True}
+    bonus = f"{algorithms.TABLE[algorithm].agent_name}.bonus = @RndBonus()"
+    tfa_ext.train_eval(gin_param=bonus, **options)
+    assert "RndBonus (on new parts)" in capsys.readouterr().out
+    paper = tfa_ext.train_eval(gin_file="rnd/paper.gin", gin_param=bonus, **options).agent.bonus
+    assert vars(paper._settings) == vars(tfa_ext.RndBonus()._settings) and not paper.episodic
+
+
+def test_a_minigrid_id_needs_no_gin_file(capsys):
+    tfa_ext.train_eval(env_name="MiniGrid-Empty-5x5-v0", dry_run=True)
+    output = capsys.readouterr().out
+    assert "come from rnd/minigrid.gin" in output and "one-hot" in output

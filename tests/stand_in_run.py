@@ -26,6 +26,7 @@ def write_run(root, settings, scores, status="finished", key="eval_return"):
     settings = {
         "train_eval.algorithm": "'rnd'",
         "train_eval.num_environment_steps": "400",
+        "RndBonus.new_parts": "True",
         "train_eval.num_eval_episodes": "5" if key == "eval_return" else "0",
     } | settings
     root.mkdir(parents=True, exist_ok=True)

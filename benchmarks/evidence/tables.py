@@ -16,14 +16,14 @@ _KL_COLUMNS = ("Median KL", "99th percentile", "Policy's part")
 
 
 def finished(tasks: Sequence[Task], results: harness.Results) -> Finished:
-    """Each task's curves, for the arms that have run on every seed."""
+    """Each task's curves, of the seeds that have run."""
     found = []
     for task in tasks:
         names = {arm: [j.name for j in jobs_of(task) if j.arm_name == arm] for arm in task.arms}
         arms = {
-            arm: [results[name] for name in each]
+            arm: [results[name] for name in each if name in results]
             for arm, each in names.items()
-            if all(name in results for name in each)
+            if any(name in results for name in each)
         }
         if arms:
             found.append((task, arms))

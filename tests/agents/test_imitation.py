@@ -9,6 +9,7 @@ import tf_keras
 from rollouts import IMAGE, make_agent, random_outcomes, random_rollout, state_of
 
 import tfa_ext
+from tfa_ext.normalization.pixels import enlarge, shrink
 from tfa_ext.replay.clips import Clips, Outcomes
 from tfa_ext.rollout.frames import StackedFrames
 
@@ -129,7 +130,7 @@ def test_stored_frames_are_within_half_a_grey_level_of_what_the_policy_reads(poo
     frames = np.random.default_rng(pool).integers(256, size=(5, 6, 12, 2), dtype=np.uint8)
     pixels = tfa_ext.StandardizedPixels(pool)
     means = frames.reshape(5, 6 // pool, pool, 12 // pool, pool, 2).mean((2, 4))
-    replayed = pixels.enlarge(pixels.shrink(frames))
+    replayed = enlarge(shrink(frames, pool), pool)
     assert abs(pixels.reduce(replayed, tf.TensorSpec(means.shape[1:])) - means).numpy().max() <= 0.5
 
 

@@ -90,7 +90,7 @@ def test_each_scene_loses_its_own_background():
     ("observation", "options", "words"),
     [
         (IMAGE, {"pool": 4}, "divides both"),
-        (IMAGE, {"frames": 5}, "at most the 4"),
+        (IMAGE, {"pool": "most"}, "or 'auto'"),
         (VECTOR, {}, "no image"),
     ],
 )

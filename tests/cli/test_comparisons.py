@@ -149,7 +149,8 @@ def test_groups_are_named_by_what_differs(tmp_path):
         *("A2C", "ACKTR"),
     ]
     stored = groups(TESTS / "training/format_1/rnd", TESTS / "training/format_1/acktr")
-    assert [group.label for group in stored] == ["RND-PPO", "ACKTR + RndBonus"]
+    titles = [f"{each} (the paper's bonus)" for each in ("RND-PPO", "ACKTR + RndBonus")]
+    assert [group.label for group in stored] == titles
     assert stored[0].runs[0].series("loss")[:, 0].tolist() == [128, 192]  # the warm-up counts
 
 

@@ -205,6 +205,8 @@ def test_every_preset_builds_and_uses_all_it_binds(preset, monkeypatch):
     again = [each.text for each in own if isinstance(each, statements.Assignment)]
     if preset == "efficientzero/v2_100k.gin":  # paper_100k.gin builds its slow networks
         again.append("WorldModel.residual_channels = None")
+    if preset == "dqn/discrete.gin":  # it has a setting for any bonus that is added
+        again.append("DqnAgent.bonus = @RndBonus()")
     pictures = {"env_name": "fault_envs:Pictures-v0"} if preset in NEED_PICTURES else {}
     rehearsal = train_eval.rehearse(build.Sources([preset], again, pictures))
     assert rehearsal.unused == set()
@@ -213,6 +215,7 @@ def test_every_preset_builds_and_uses_all_it_binds(preset, monkeypatch):
 
 def test_chunks_shrink_to_fit_the_limit():
     options = {"env_name": "fault_envs:Pictures-v0", "rollout_length": 512, "dry_run": True}
+    options |= {"gin_file": ["rnd/nature_cnn.gin", "rnd/paper.gin"], "num_parallel_environments": 8}
     chunk = "RndPpoAgent.chunk_size = 4096"  # 3 GiB of activations
     limit = usage.tree_rss() / 2**30 + 1.2
     result = tfa_ext.train_eval(gin_param=chunk, memory_limit_gb=limit, **options)

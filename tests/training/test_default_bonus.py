@@ -84,3 +84,9 @@ def test_a_minigrid_id_needs_no_gin_file(capsys):
     tfa_ext.train_eval(env_name="MiniGrid-Empty-5x5-v0", dry_run=True)
     output = capsys.readouterr().out
     assert "come from rnd/minigrid.gin" in output and "one-hot" in output
+
+
+def test_a_longer_stack_that_the_policy_would_not_read_is_refused():
+    options = {"env_name": "fault_envs:Pictures-v0", "use_rnd": False, "dry_run": True}
+    with pytest.raises(tfa_ext.ConfigError, match="StandardizedPixels.frames keeps only 2"):
+        tfa_ext.train_eval(gin_param="Preprocessing.frame_stack = 8", **options)

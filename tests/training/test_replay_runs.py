@@ -156,10 +156,10 @@ def test_a_stored_bonus_follows_the_counts_and_remembers_its_own_episode():
     for _ in range(60):
         algorithm.warm_up(collector.collect(actor)[0])
     bonus.counts[:] = 10**8  # so that a further visit changes nothing
-    memory, buffer = agent.explorer._memories[False].copy(), algorithm.replay
+    memory, buffer = agent.explorer._memories[bonus.reset, False].copy(), algorithm.replay
     for _ in range(13):
         algorithm._replayed.refresh(5)
-    assert (agent.explorer._memories[False] == memory).all()
+    assert (agent.explorer._memories[bonus.reset, False] == memory).all()
     steps, stored = buffer.ring.read(buffer.oldest, buffer.head), buffer.index()["bonus"]
     for b in range(2):
         kinds, cells = steps["step_type_0"][:, b], steps["observation_0"][:, b]

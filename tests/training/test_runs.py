@@ -137,7 +137,7 @@ def test_reward_scaling_can_be_turned_off_on_resuming(copy):
     summary = tfa_ext.train_eval(copy, num_environment_steps=40961, **options).summary
     (change,) = summary["changes"]
     assert change["env_steps"] == 40960 < summary["env_steps"]
-    assert change["before"]["RndPpoAgent.reward_transform"] == "'scale'"
+    assert change["before"]["RndPpoAgent.reward_transform"] == "'bound'"
 
 
 @pytest.mark.usefixtures("_once_without_exports")

@@ -14,6 +14,7 @@ from tfa_ext import errors, specs
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor
 from tfa_ext.compute.replicas import Replicas
+from tfa_ext.configuration import unused
 from tfa_ext.learning.settings import AgentSettings
 from tfa_ext.networks.factory import input_spec
 from tfa_ext.networks.footprint import Footprint, measure_footprint
@@ -23,6 +24,8 @@ from tfa_ext.policies import inputs
 from tfa_ext.policies.choice import ChoicePolicy
 from tfa_ext.policies.policy import Mode, Policy
 from tfa_ext.rollout.frames import drop_older
+
+_USUAL_STACK = 4  # frames
 
 
 class Model:
@@ -41,6 +44,11 @@ class Model:
         if pixels and not self.has_image:
             wanted = "None, since the observations hold no image"
             raise errors.refuse(settings.name_of(setting), pixels, wanted)
+        if pixels and pixels.frames and all(map(specs.is_image, tf.nest.flatten(seen))):
+            depth = max(map(specs.stack_depth, tf.nest.flatten(seen)))
+            if depth > max(pixels.frames, _USUAL_STACK):
+                why = f"StandardizedPixels.frames keeps only {pixels.frames}"
+                unused.declare(why, "Preprocessing.frame_stack")
         self.network = make_network(seen)
         limit, given = (
             10.0 if settings.normalize_observations else None,

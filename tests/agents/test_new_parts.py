@@ -292,3 +292,17 @@ def test_a_stock_checkpointer_keeps_what_the_bonus_has_counted_under_a_graph(tmp
     names = [name for name in ours if name.startswith(("bonus/rar", "bonus/search", "bonus/waves"))]
     assert ours["bonus/rarity/counts"].any() and ours["bonus/waves"].all() and len(names) > 10
     assert [name for name in names if not np.array_equal(ours[name], theirs[name])] == []
+
+
+def test_a_graph_waits_for_the_bins_and_the_search_of_its_own_rollout():
+    def measured(wrap):
+        options = {"bonus": tfa_ext.RndBonus(new_parts=True), "num_epochs": 1, "num_minibatches": 1}
+        agent = make_agent(tfa_ext.RndPpoAgent, **options)
+        metrics = wrap(agent.update)(random_rollout(agent, 3, 8))
+        return [float(metrics[name]) for name in ("bonus_raw", "bonus_share")]
+
+    eager = measured(lambda update: update)
+    assert eager[1] < 0.9
+    assert measured(lambda update: tf.function(update, autograph=False)) == pytest.approx(
+        eager, 1e-4
+    )

@@ -42,6 +42,10 @@ class Coordinates:
         self.centre, self.gain = np.zeros(size, np.float32), np.ones(size, np.float32)
         self.is_setting = np.zeros(size, bool)
 
+    @property
+    def has_data(self) -> bool:
+        return bool(self._sums["counts"].any())
+
     def __call__(self, values: np.ndarray, first: np.ndarray) -> np.ndarray:
         """`[n, D]` values on the common scale, given the `first` ones of their episodes."""
         deviations = (values - np.where(self.is_setting, first, self.centre)) * self.gain

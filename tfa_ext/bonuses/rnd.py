@@ -127,14 +127,14 @@ class RndBonus(Bonus):
     def warm_up(self, experience: Trajectory) -> None:
         """Takes the next observations into the moments and the bins that they are measured by."""
         self._runner.executor.fused(self._merge_moments, experience)
-        if self._counts_parts():
-            in_python(self._calibrate, [experience._replace(policy_info=())], [])
+        if tf.executing_eagerly():  # under a graph, the first rollout that is scored sets the bins
+            self._calibrate(experience)
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
         """The bonus, raw and scaled. With `learn` off, no variable changes."""
         self._warm_at_first(experience, learn)
-        raw, features = self._runner.executor.fused(self._errors, experience)
         weights = self._weights(experience, learn)
+        raw, features = self._runner.executor.fused(self._errors, experience)
         if self._settings.new_parts:
             raw = weights * tf.sqrt(raw)
         return self._runner.novelty(experience, raw, learn)._replace(target_features=features)
@@ -184,28 +184,37 @@ class RndBonus(Bonus):
         if learn:
             tf.cond(self._is_warm, lambda: None, lambda: self.warm_up(experience))
 
-    def _counts_parts(self) -> bool:
-        """The paper's bonus counts them only for its coverage, and stays a plain graph."""
-        return self._settings.new_parts or tf.executing_eagerly()
-
-    def _calibrate(self, rollout: Trajectory) -> list[np.ndarray]:
+    def _calibrate(self, rollout: Trajectory) -> None:
         self._rarity.calibrate(rollout)
         if self._waves and self._rarity.parts.coordinates:
             self._waves.follow(self._rarity.parts.coordinates)
-        return []
 
     def _weights(self, experience: Trajectory, learn: bool) -> tf.Tensor | None:
+        """The paper's bonus counts parts only for its coverage, and so stays a plain graph."""
+
         def weigh(rollout: Trajectory) -> list[np.ndarray]:
+            coordinates = self._rarity.parts.coordinates
+            if learn and coordinates and not coordinates.has_data:
+                self._calibrate(rollout)
             memory = self._runner.memory(len(rollout.step_type), learn, self._rarity.blank)
             weights = self._rarity.weigh(rollout, memory, learn)
             if learn and self._search:
                 self._search.follow(rollout, self._rarity.coverage)
             return [weights]
 
-        if not (self._settings.new_parts or (learn and self._counts_parts())):
+        if not (self._settings.new_parts or (learn and tf.executing_eagerly())):
             return None
         returned = tf.TensorSpec(experience.step_type[:, :-1].shape)
-        return in_python(weigh, [experience._replace(policy_info=())], [returned])[0]
+        weights = in_python(weigh, [experience._replace(policy_info=())], [returned])[0]
+        if self._search and not tf.executing_eagerly():
+            # A graph cannot see what Python assigns, so its later reads are made to wait.
+            with tf.control_dependencies([weights]):
+                for variable in (
+                    self._search.weight,
+                    *([self._waves.scale] if self._waves else ()),
+                ):
+                    variable.assign(variable.read_value())
+        return weights
 
     def _others(self, frames: list[Any]) -> list[Any]:
         """The leaves that do not become waves."""

@@ -12,6 +12,7 @@ from tfa_ext import specs
 from tfa_ext.bonuses.coordinates import Coordinates
 from tfa_ext.networks.encoder import is_categorical
 from tfa_ext.normalization import scenes
+from tfa_ext.normalization.pixels import block_sums
 from tfa_ext.state import State, nest_state
 
 _BLOCKS_A_SIDE, _LEVELS, _SCENES = 21, 16, 24
@@ -87,9 +88,7 @@ def block_levels(images: np.ndarray, block: Sequence[int], levels: int) -> np.nd
     """`[n, blocks]`: the mean of each block, as one of `levels`. A remainder is left out."""
     height, width = block
     images = images[:, : images.shape[1] // height * height, : images.shape[2] // width * width]
-    # Sums of slices, since NumPy is slow to reduce over short axes.
-    bands = sum(images[:, start::height].astype(np.int32) for start in range(height))
-    totals = sum(np.asarray(bands)[:, :, start::width] for start in range(width))
+    totals = block_sums(images, height, width)
     return np.reshape(totals * levels // (256 * height * width), (len(images), -1))
 
 

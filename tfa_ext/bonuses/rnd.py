@@ -33,7 +33,7 @@ from tfa_ext.rollout.frames import gather_newest, on_host
 from tfa_ext.state import TrackedArrays, nest_state, numbered
 
 _Proportion = Annotated[float, functools.partial(errors.check_float, high=1, low_open=True)]
-_PASSES = (2, 4)  # epochs and minibatches. With more, a place is learnt before the policy is back
+_PASSES = (2, 4)  # the predictor's epochs and minibatches on new parts, whatever the agent's are
 
 
 @dataclasses.dataclass(kw_only=True)

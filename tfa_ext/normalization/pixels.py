@@ -96,11 +96,15 @@ class StandardizedPixels:
         return min(self.frames or specs.stack_depth(image), specs.stack_depth(image))
 
 
+def block_sums(images: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Of each block of uint8 `[..., H, W, C]`. It adds slices, as NumPy is slow on short axes."""
+    bands = sum(images[..., row::height, :, :].astype(np.int32) for row in range(height))
+    return np.asarray(sum(np.asarray(bands)[..., column::width, :] for column in range(width)))
+
+
 def shrink(images: np.ndarray, pool: int) -> np.ndarray:
     """Pools uint8 `[..., H, W, C]` for storing, and rounds the means to whole grey levels."""
-    bands = sum(images[..., row::pool, :, :].astype(np.uint32) for row in range(pool))
-    totals = sum(np.asarray(bands)[..., column::pool, :] for column in range(pool))
-    return np.asarray((totals + pool**2 // 2) // pool**2, np.uint8)
+    return np.asarray((block_sums(images, pool, pool) + pool**2 // 2) // pool**2, np.uint8)
 
 
 def enlarge(images: np.ndarray, pool: int) -> np.ndarray:

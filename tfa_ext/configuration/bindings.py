@@ -15,6 +15,7 @@ from tfa_ext.configuration.statements import Assignment, Import, Include, Statem
 from tfa_ext.errors import ConfigError
 
 _EARLIER = "bound in gin before the run"
+_PLAIN_VALUE = re.compile(r"[\w\s.,'()[\]+-]*|@(tfa_ext\.)?StandardizedPixels\(\)")
 
 
 class Bindings:
@@ -87,14 +88,11 @@ class Bindings:
 
         `names` maps theirs to ours. Only values that name no code but our own are taken.
         """
-        stored = saved.settings(text)
-        for theirs, ours in names.items():
-            binding = self.table.in_force.get(key_of(ours))
-            if theirs in stored and not (binding and binding.source.is_users):
-                value = repr(saved.value_of(theirs, text))
-                if re.fullmatch(r"[\w\s.,'()[\]+-]*|@(tfa_ext\.)?StandardizedPixels\(\)", value):
-                    parsed = statements.parse(f"{ours} = {value}", origin, is_file=False)
-                    self._carry_out(parsed, Source(name=origin, is_users=False), ())
+        for theirs, value in saved.values_of(names, text).items():
+            binding = self.table.in_force.get(key_of(names[theirs]))
+            if _PLAIN_VALUE.fullmatch(repr(value)) and not (binding and binding.source.is_users):
+                parsed = statements.parse(f"{names[theirs]} = {value!r}", origin, is_file=False)
+                self._carry_out(parsed, Source(name=origin, is_users=False), ())
 
     def hide_code(self, folder: Path) -> None:
         """Nothing is imported from `folder` for as long as the bindings last."""

@@ -61,10 +61,18 @@ def settings(text: str, label: str = _LABEL) -> dict[str, str]:
 
 def value_of(name: str, text: str) -> Any:
     """A setting's value, or that of the macro which it names. None if it is not there."""
+    return values_of([name], text).get(name)
+
+
+def values_of(wanted: Iterable[str], text: str) -> dict[str, Any]:
+    """As `value_of`, for those of several settings that are there."""
     found = _values(text, _LABEL)
-    value = found.get(name)
-    while isinstance(value, Macro) and value.name in found:
-        value = found.pop(value.name)
+    return {name: _resolved(found[name], dict(found)) for name in wanted if name in found}
+
+
+def _resolved(value: Any, macros: dict[str, Any]) -> Any:
+    while isinstance(value, Macro) and value.name in macros:
+        value = macros.pop(value.name)
     return value
 
 

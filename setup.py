@@ -22,9 +22,11 @@ TOOLS = [
     "mlflow-skinny>=3",
     "mypy",
     "nbclient",
+    "onnxruntime",
     "pytest",
     "pytest-xdist",
     "ruff",
+    "tf2onnx",
 ]
 
 # pip sets this variable for the builds that it starts; uv does not.

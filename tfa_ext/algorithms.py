@@ -153,7 +153,7 @@ KEPT_WITH_WEIGHTS = {
     ),
     "Preprocessing": (
         *("grayscale", "size", "frame_stack", "grid_categories", "call_action_masks"),
-        "one_hot_grids",
+        *("one_hot_grids", "stack_again"),
     ),
     "StandardizedPixels": ("pool", "frames", "floor", "scenes"),
     "Agent": ("pixels", "normalize_observations", "use_rnns"),

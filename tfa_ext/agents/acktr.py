@@ -1,7 +1,7 @@
 """ACKTR (Wu et al. 2017): A2C's loss, optimised by K-FAC in a trust region."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 import tf_keras
@@ -10,36 +10,45 @@ from tf_agents.trajectories.time_step import TimeStep
 from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedSpec
 
-from tfa_ext import errors
 from tfa_ext.agents.agent import Agent
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, dim, means, weighted_sums
 from tfa_ext.compute.random_stream import substream
 from tfa_ext.configuration import unused
-from tfa_ext.keywords import Count, Positive, Share, Switch, Weight, configurable
+from tfa_ext.keywords import Count, Positive, Switch, Weight, Whole, configurable
+from tfa_ext.kfac.choice import kfac_from
 from tfa_ext.kfac.optimizer import Kfac
+from tfa_ext.kfac.tuning import FOR_ACKTR
 from tfa_ext.learning import losses
 from tfa_ext.learning.actor_critic import ActorCritic
+from tfa_ext.learning.critic import Critic
 from tfa_ext.learning.schedule import coefficient_schedule, scheduled
 from tfa_ext.learning.settings import ActorCriticSettings
 from tfa_ext.learning.targets import TargetMaker, Targets
 from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Batch, Objective, Sampled
 
-_OF_KFAC = ("value_fisher_scale", "fisher_samples", "target_kl", "fit_step")
+_OF_KFAC = (
+    "value_fisher_scale",
+    "fisher_samples",
+    "target_kl",
+    "fit_step",
+    "critic_epochs",
+    "critic_learning_rate",
+)
 
 
 @dataclasses.dataclass(kw_only=True)
 class AcktrSettings(ActorCriticSettings):
     owner = "AcktrAgent"
-    gae_lambda: Share = 1.0
-    entropy_coefficient: Weight = 0.01
     value_coefficient: Weight = 0.1
-    normalize_advantages: Switch = False
+    reward_transform: Literal["none", "sign", "scale", "bound"] = "scale"
     value_fisher_scale: Positive = 0.3
     fisher_samples: Count | None = None
     target_kl: Positive | None = None
     fit_step: Switch = True
+    critic_epochs: Whole = 4
+    critic_learning_rate: Positive = 3e-3
 
 
 @configurable(AcktrSettings)
@@ -64,14 +73,23 @@ class AcktrAgent(Agent):
         self.saved.reward_scaler = self._targets.reward_scaler
         self.saved.lowest_value = self._targets.lowest_value
         self.fisher_samples = settings.fisher_samples
+        self._critic = None
+        if isinstance(optimizer, Kfac) and settings.critic_epochs:
+            own = (settings.critic_epochs, settings.critic_learning_rate)
+            self._critic = Critic(model, *own, self._target_kl, self._random)
+            self.saved.critic_optimizer = self._critic_optimizer = self._critic.optimizer
         self._objective = Objective(
             self._loss_sums,
             model.penalties,
             log_likelihood=self._log_likelihood,
             kl=self._kl_sums if settings.fit_step else None,
-            target_kl=settings.target_kl,
+            target_kl=self._policys_target,
             subsample=self._subsample,
         )
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return [self.optimizer, *([self._critic.optimizer] if self._critic else ())]
 
     def update(self, experience: Trajectory, weights: tf.Tensor | None = None) -> Metrics:
         executor, explorer = self.executor, self.explorer
@@ -82,6 +100,11 @@ class AcktrAgent(Agent):
             metrics |= executor.fused(self._step, experience, targets)
         else:
             metrics |= self._step(experience, targets)
+        if self._critic:
+            metrics |= self._critic.learn(experience, targets)
+            if self._critic.moves_policy and self._settings.fit_step:
+                rows = executor.call(self.model.every_row, experience.step_type)
+                metrics |= executor.fused(self._whole_kl, rows, experience, targets)
         self.model.observe(experience)  # after the step, which must see what collection saw
         if explorer and novelty:
             metrics |= explorer.train(experience, novelty)
@@ -95,6 +118,18 @@ class AcktrAgent(Agent):
         del sums["kl"]  # zero before the step; K-FAC measures it after
         return self.executor.call(means, sums) | stats
 
+    def _target_kl(self) -> tf.Tensor:
+        """A region that is the policy's own shrinks as the learning rate is annealed."""
+        target = tf.constant(self._settings.target_kl or self.optimizer.target_kl)
+        return target * self.optimizer.learning_rate_scale if self._critic else target
+
+    def _policys_target(self) -> tf.Tensor:
+        return self._target_kl() * (self._critic.policys_share if self._critic else 1.0)
+
+    def _whole_kl(self, rows: tf.Tensor, experience: Trajectory, targets: Targets) -> Metrics:
+        sums = self.executor.sum(self._kl_sums, rows, targets.weights, experience)
+        return self.executor.call(means, sums) | {"target_kl": self._target_kl()}
+
     def _loss_sums(
         self, rows: tf.Tensor, experience: Trajectory, targets: Targets, training: bool = True
     ) -> Metrics:
@@ -102,7 +137,8 @@ class AcktrAgent(Agent):
         policy_loss = losses.policy_gradient(samples.log_prob, samples.advantage)
         value_loss = losses.value_error(samples.values, samples.returns)
         entropy = scheduled(settings.entropy_coefficient, self._entropy_schedule) * samples.entropy
-        loss = policy_loss + settings.value_coefficient * value_loss - entropy + samples.narrowness
+        critic = 0.0 if self._critic else settings.value_coefficient * value_loss
+        loss = policy_loss + critic - entropy + samples.narrowness
         return samples.sums(loss=loss, policy_loss=policy_loss, value_loss=value_loss)
 
     def _subsample(self, experience: Trajectory, targets: Targets) -> tuple[Batch, list[Batch]]:
@@ -137,18 +173,20 @@ class AcktrAgent(Agent):
         log-likelihood of a sample has the gradient of scale × noise × value."""
         action, (value_noise, seeds) = minibatches.pick((experience.action, noise), rows)
         parameters, values = self.model.forward(rows, experience, training=True)
-        critic = self._settings.value_fisher_scale * tf.reduce_sum(value_noise * values, -1)
-        log_likelihood = self.model.actions.log_prob(parameters, action) + critic
+        log_likelihood = self.model.actions.log_prob(parameters, action)
+        if not self._critic:
+            scale = self._settings.value_fisher_scale
+            log_likelihood += scale * tf.reduce_sum(value_noise * values, -1)
         return Sampled(log_likelihood, minibatches.pick_weights(weights, rows), seeds)
 
     def _kl_sums(self, rows: tf.Tensor, weights: tf.Tensor, experience: Trajectory) -> Metrics:
-        """How far the step moved the policy, and the critic. The trust region bounds their sum."""
+        """How far the step moved the policy, and a critic that shares its trust region."""
         parameters, values = self.model.forward(rows, experience, training=False)
         old = minibatches.pick(experience.policy_info, rows)
-        terms = {
-            "kl": self.model.actions.kl(old["parameters"], parameters),
-            "value_kl": losses.critic_kl(old["values"], values, self._settings.value_fisher_scale),
-        }
+        terms = {"kl": self.model.actions.kl(old["parameters"], parameters)}
+        if not self._critic:
+            scale = self._settings.value_fisher_scale
+            terms["value_kl"] = losses.critic_kl(old["values"], values, scale)
         return weighted_sums(terms, minibatches.pick_weights(weights, rows))
 
     def measure(self, experience: Trajectory, weights: tf.Tensor | None, training: bool) -> Metrics:
@@ -162,11 +200,5 @@ def _make_optimizer(optimizer: Any, network: Network) -> Kfac | FirstOrder:
     if isinstance(optimizer, tf_keras.optimizers.Optimizer) and not isinstance(optimizer, Kfac):
         unused.declare("its optimiser is not K-FAC", *(f"AcktrAgent.{x}" for x in _OF_KFAC))
         return FirstOrder(optimizer, network.trainable_weights, "AcktrAgent.optimizer")
-    if optimizer is None or callable(optimizer):
-        optimizer = (optimizer or Kfac)(network)
-    if not isinstance(optimizer, Kfac):
-        wanted = "None for K-FAC, or a Keras 2 optimiser such as @RMSprop() for A2C"
-        raise errors.refuse("AcktrAgent.optimizer", optimizer, wanted)
-    if set(map(id, optimizer.trained_variables)) != set(map(id, network.trainable_weights)):
-        raise errors.refuse("AcktrAgent.optimizer", optimizer, "a Kfac of the agent's own network")
-    return optimizer
+    given = Kfac if optimizer is None else optimizer
+    return kfac_from(given, network, "AcktrAgent.optimizer", FOR_ACKTR)

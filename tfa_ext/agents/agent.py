@@ -92,19 +92,26 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
     def measure(self, experience: Trajectory, weights: tf.Tensor | None, training: bool) -> Metrics:
         """What `loss` returns. It changes no variable."""
 
+    @property
+    def optimizers(self) -> list[Any]:
+        """Those of the agent's own network."""
+        return [self.optimizer]
+
     def check_rollout_shape(self, num_envs: int, length: int) -> None:
         """Raises `ConfigError` if rollouts of this shape cannot be trained on."""
 
     def follow_budget(self, progress: float, annealing: float) -> dict[str, float]:
         """Moves the schedules as `Algorithm.learn` describes. Returns those to log."""
         is_annealed = self.model.settings.anneal_learning_rate
-        self.optimizer.learning_rate_scale.assign(annealing if is_annealed else 1.0)
+        for optimizer in self.optimizers:
+            optimizer.learning_rate_scale.assign(annealing if is_annealed else 1.0)
         moved = [schedule.move_to(progress) for schedule in self.schedules if schedule]
         return {name: value for logged in moved for name, value in logged.items()}
 
     def conclude(self, metrics: dict[str, Any]) -> dict[str, float]:
         """Call it from Python after updates. Stops a failing run, and adds the bonus's metrics."""
-        self.optimizer.raise_if_failing()
+        for optimizer in self.optimizers:
+            optimizer.raise_if_failing()
         own = self.explorer.conclude() if self.explorer else {}
         if taken := sorted(own.keys() & metrics.keys()):
             raise errors.TrainingError(f"The agent logs {taken} itself. Rename the bonus's.")
@@ -113,7 +120,7 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
     def state_variables(self) -> State:
         """Everything needed to go on. The names are part of the checkpoint format."""
         listed = nest_state(**vars(self.saved))
-        parts = (self.optimizer, self.bonus, *self.schedules)
+        parts = (*self.optimizers, self.bonus, *self.schedules)
         derived = [variable for part in parts if part for variable in part.variables]
         return listed | own_state(self, known=[*listed.values(), *derived])
 
@@ -125,7 +132,8 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
         """Decides on XLA and on the chunk, from what a sample costs the network and any bonus."""
         executor, explorer = self.executor, self.explorer
         costs = [cost, *(explorer.costs if explorer else ())]
-        predictor = [x for each in explorer.optimizers for x in each.trained()] if explorer else ()
+        others = explorer.optimizers if explorer else ()
+        predictor = [x for each in others for x in each.trained_variables]
         self.learned_variables = [*self.network.trainable_weights, *predictor]
         self.num_weights = sum(variable.shape.num_elements() for variable in self.learned_variables)
         self.bytes_per_sample = max(each.bytes_per_sample for each in costs)

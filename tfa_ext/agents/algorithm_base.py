@@ -62,5 +62,5 @@ class AlgorithmBase:
         if self.executor.suits_xla:
             size = _XLA_IMAGE_BYTES * agent.model.has_image
             return size + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables)
-        optimizers = (agent.optimizer, *(self.bonus.optimizers if self.bonus else ()))
+        optimizers = (*agent.optimizers, *(self.bonus.optimizers if self.bonus else ()))
         return _XLA_STEP_BYTES * (allows_xla and any(each.suits_xla for each in optimizers))

@@ -15,6 +15,8 @@ from tfa_ext.bonuses.runner import Novelty
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, means
 from tfa_ext.keywords import Count, Positive, Switch, configurable
+from tfa_ext.kfac.choice import kfac_from, names_kfac
+from tfa_ext.kfac.tuning import FOR_PPO
 from tfa_ext.learning import losses
 from tfa_ext.learning.actor_critic import ActorCritic
 from tfa_ext.learning.imitation import Imitator, SelfImitation
@@ -23,7 +25,7 @@ from tfa_ext.learning.settings import ActorCriticSettings
 from tfa_ext.learning.targets import TargetMaker, Targets
 from tfa_ext.optimizers.epochs import Epochs
 from tfa_ext.optimizers.first_order import FirstOrder
-from tfa_ext.optimizers.interface import Objective
+from tfa_ext.optimizers.interface import Objective, Optimizer
 from tfa_ext.state import TrackedArrays
 
 _TERMS = ("loss", "policy_loss", "value_loss", "entropy", "kl", "clip_fraction")
@@ -59,8 +61,12 @@ class RndPpoAgent(Agent):
             wanted = "True, or else leave the bonus out"
             raise errors.refuse("RndPpoAgent.use_rnd", settings.use_rnd, wanted)
         model = ActorCritic(settings, time_step_spec, action_spec)
-        trained = model.network.trainable_weights
-        optimizer = FirstOrder(settings.optimizer, trained, "RndPpoAgent.optimizer")
+        network, setting = model.network, "RndPpoAgent.optimizer"
+        optimizer: Optimizer
+        if names_kfac(settings.optimizer):
+            optimizer = kfac_from(settings.optimizer, network, setting, FOR_PPO)
+        else:
+            optimizer = FirstOrder(settings.optimizer, network.trainable_weights, setting)
         super().__init__(model, optimizer, model.cost, settings.bonus, settings.num_epochs)
         self._targets = TargetMaker(settings, self.executor)
         self._entropy_schedule = coefficient_schedule(
@@ -81,6 +87,7 @@ class RndPpoAgent(Agent):
         settings, explorer = self._settings, self.explorer
         self._targets.make_ready(experience)
         novelty = explorer.score(experience) if explorer else None
+        self._epochs.prepare()
         metrics = self.executor.fused(self._optimize, experience, weights, novelty)
         if self.imitator:
             metrics |= self.imitator.learn(experience, weights, self._targets.rewards(experience))
@@ -145,9 +152,7 @@ class RndPpoAgent(Agent):
         return ~(sums["kl"] > self._settings.target_kl * sums["weight"]) | (data[-1] == 0)
 
     def _shuffle(self, step_type: tf.Tensor, count: int) -> tf.Tensor:
-        whole = self.model.is_recurrent
-        shuffle = minibatches.shuffled_sequences if whole else minibatches.shuffled_samples
-        return shuffle(step_type, self._random.next_seed(), self.executor.replicas, count)
+        return self.model.shuffled(step_type, self._random.next_seed(), count)
 
     def measure(self, experience: Trajectory, weights: tf.Tensor | None, training: bool) -> Metrics:
         novelty = self.explorer.score(experience, learn=False) if self.explorer else None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -22,6 +22,7 @@ from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, dim, in_python, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
 from tfa_ext.keywords import Count, Positive, Switch, Weight, configurable
+from tfa_ext.kfac.choice import kfac_for_part
 from tfa_ext.networks import encoder, rnd
 from tfa_ext.networks.footprint import measure_footprint
 from tfa_ext.normalization.observations import ObservationNormalizer
@@ -41,6 +42,7 @@ class RndSettings(BonusSettings):
     owner = "RndBonus"
     update_proportion: _Proportion | None = None
     learning_rate: Positive = 1e-4
+    optimizer: Literal["adam", "kfac"] = "adam"
     feature_size: Count | None = None
     pool: Pool | None = None
     new_parts: Switch = False
@@ -98,9 +100,13 @@ class RndBonus(Bonus):
         self.target = rnd.Embedding(spec, convolutions, self.feature_size, 0, "target")
         self.target.trainable = False
         self.predictor = rnd.Embedding(spec, convolutions, self.feature_size, 2, "predictor")
-        adam = tf_keras.optimizers.Adam(settings.learning_rate, epsilon=1e-8)
-        trained = self.predictor.trainable_weights
-        self.optimizer = FirstOrder(adam, trained, "RndBonus.learning_rate")
+        self.optimizer: Any
+        if settings.optimizer == "kfac":
+            self.optimizer = kfac_for_part(self.predictor, settings.learning_rate, input_spec=spec)
+        else:
+            adam = tf_keras.optimizers.Adam(settings.learning_rate, epsilon=1e-8)
+            trained = self.predictor.trainable_weights
+            self.optimizer = FirstOrder(adam, trained, "RndBonus.learning_rate")
         self._is_warm = tf.Variable(False, trainable=False, name="is_warm")
         self._random = RandomStream()
         objective = Objective(self._loss_sums)
@@ -154,6 +160,7 @@ class RndBonus(Bonus):
         if self._settings.new_parts:
             paid, passes = novelty.raw, _PASSES
         executor = self._runner.executor
+        self._epochs.prepare()
         loss = executor.fused(self._fit, experience, novelty.target_features, paid, *passes)
         executor.fused(self._merge_moments, experience)
         return loss

@@ -1,7 +1,7 @@
 """Runs a bonus. It owns the scale, and what each environment remembers of its episode."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,7 @@ from tfa_ext import errors, state
 from tfa_ext.compute.executor import Executor, Metrics, dim, in_python
 from tfa_ext.networks.footprint import Footprint
 from tfa_ext.normalization.returns import ReturnScaler
-from tfa_ext.optimizers.first_order import FirstOrder
+from tfa_ext.optimizers.interface import Optimizer
 from tfa_ext.rollout.frames import observations_at
 from tfa_ext.supervision import phases
 
@@ -41,7 +41,7 @@ class BonusRunner:
         bonus.scaler = self._scaler  # where a `Checkpointer` finds it
         self.saved: dict[str, Any] = {"scaler": self._scaler}
         self.costs: list[Footprint] = []
-        self.optimizers: list[FirstOrder] = []
+        self.optimizers: list[Optimizer] = []
         self.parts: list[BonusRunner] = []
         self.numbers: state.PlainValues | None = None
         self.paid_share = 0.0  # of the last rollout's transitions
@@ -98,7 +98,7 @@ class BonusRunner:
 
     def state_variables(self) -> state.State:
         listed = state.nest_state(**self.saved, numbers=self.numbers)
-        derived = [variable for each in self.optimizers for variable in each.variables]
+        derived = [variable for each in self.optimizers for variable in cast(Any, each).variables]
         return listed | state.own_state(self.bonus, known=[*listed.values(), *derived])
 
     @property

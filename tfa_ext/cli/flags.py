@@ -30,6 +30,7 @@ _SETTINGS = {
     ),
     "num_parallel_environments": Flag("count", "Environments stepped together, over all workers."),
     "num_eval_episodes": Flag("count", "Episodes per evaluation. 0 turns evaluation off."),
+    "eval_env_name": Flag("text", "The environment to evaluate on, if it is another."),
     "random_seed": Flag("count", "Repeats a run exactly. Default: 0."),
     "dry_run": Flag("switch", "Print the plan and stop, writing nothing."),
 }

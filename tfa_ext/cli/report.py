@@ -37,6 +37,13 @@ def main(arguments: list[str]) -> int:
         help="repeatable; the returns that count as 0 and 1 across environments",
     )
     add(
+        "--name",
+        action="append",
+        default=[],
+        metavar="NAME=DIR",
+        help="repeatable; what to call the runs in that folder",
+    )
+    add(
         "--pool_objects",
         action="store_true",
         help="take Python objects that runs did not describe to be the same",
@@ -50,7 +57,7 @@ def main(arguments: list[str]) -> int:
 
     runs = stored_runs.read_runs([root.expanduser() for root in options.runs], options.pool_objects)
     scores = score_groups(
-        comparison.group_runs(runs),
+        comparison.group_runs(runs, dict(map(_named_folder, options.name))),
         options.metric,
         {name: value for name, (value,) in thresholds.items()},
         {name: (low, high) for name, (low, high) in scales.items()},
@@ -65,6 +72,13 @@ def main(arguments: list[str]) -> int:
         raise errors.ConfigError(message) from error
     console.say(f"Wrote {output}.")
     return 0
+
+
+def _named_folder(text: str) -> tuple[Path, str]:
+    name, _, folder = text.partition("=")
+    if not (name.strip() and folder):
+        raise errors.refuse("--name", text, "something like Baseline=runs/first")
+    return Path(folder).expanduser().resolve(), name.strip()
 
 
 def _render(scores: Scores, kind: str) -> bytes:

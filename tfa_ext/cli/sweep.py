@@ -35,12 +35,16 @@ _FLAGS = {
         "linear(0.9, 0.99), integers(2, 10). Repeatable.",
     ),
     "trials": Flag("count", "How many settings to try in all, if one is a range. Default: 20."),
+    "objective": Flag(
+        "text", "What ranks trials, such as info/is_success, or -info/cost to minimise."
+    ),
     "prune": Flag("switch", "Stop the trials that fall behind."),
     "jobs": Flag("count", "Runs side by side. Default: as many as cores and memory allow."),
     "storage": Flag("text", "A database URL, to share the study. Default: a file in the folder."),
     "study": Flag("text", "The study's name in that database. Default: sweep."),
 }
 _Share = tuple[int, int, int, Sequence[str]]
+_RETURNS_AND_LENGTHS = ("eval_return", "eval_length", "episode_return", "episode_length")
 _BEST = "best.gin"
 _DEFAULT_TRIALS = 20
 _MOST_TRIALS = 1000
@@ -149,7 +153,17 @@ def _plan(names: list[str], flags: TrainingFlags, given: dict[str, Any]) -> Plan
         flags.gin_params,
         overrides,
         [each for name in flags.gin_files for each in _statements(files.find(name))],
+        objective=_objective(given["objective"]),
     )
+
+
+def _objective(text: str | None) -> str | None:
+    name = (text or "").removeprefix("-")
+    is_own = name.startswith((run_files.INFO, run_files.EVAL_INFO)) and not name.endswith("/")
+    if text is None or is_own or name in _RETURNS_AND_LENGTHS:
+        return text
+    wanted = f"info/<key>, eval_info/<key>, or one of {', '.join(_RETURNS_AND_LENGTHS)}"
+    raise errors.refuse("--objective", text, wanted)
 
 
 def _statements(path: Path) -> list[Statement]:

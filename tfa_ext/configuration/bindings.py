@@ -37,6 +37,7 @@ class Bindings:
         self.empty_files: list[Path] = []
         self._stack = stack
         self._presets: set[str] = set()
+        self._chosen: set[str] | None = set()  # by the user of a run whose configuration was read
         self._waiting: list[tuple[Assignment, Source, int]] = []  # saved, and unknown to gin so far
         for (scope, selector), bound in list(gin_internals.BOUND.items()):
             # The program's other settings may be for code that it runs before or after.
@@ -196,7 +197,9 @@ class Bindings:
         """The run's saved configuration."""
         for scope, selector, argument in self.table.aliases:
             gin_internals.USED.get((scope, selector), {}).pop(argument, None)
-        return saved.write(self._presets, self.objects())
+        own = {name_of(key) for key, x in self.table.in_force.items() if self._is_chosen(x)}
+        chosen = None if self._chosen is None else self._chosen | own
+        return saved.write(self._presets, self.objects(), chosen)
 
     def objects(self) -> dict[str, str]:
         """What `describe_objects` said of each Python object in force, by the setting's name."""
@@ -246,6 +249,8 @@ class Bindings:
         assert source.file is not None
         if source.is_received:
             self.hide_code(source.file.parent)
+        earlier = saved.chosen(text)
+        self._chosen = None if earlier is None or self._chosen is None else self._chosen | earlier
         added = set() if source.is_received else saved.added_names(text)
         with gin_internals.parsing() as run_import:
             for statement in saved.read(text, str(source.file)):
@@ -277,6 +282,10 @@ class Bindings:
             return
         value = values.from_statement(assignment.value, skip_unknown=True)
         self.table.add(key_of(name), value, assignment.origin, source, number)
+
+    @staticmethod
+    def _is_chosen(binding: Binding) -> bool:
+        return not (binding.source.is_default or binding.source.is_received)
 
     def _is_superseded(self, binding: Binding, saved_text: str) -> bool:
         presets, earlier = binding.source.presets, saved.presets(saved_text)

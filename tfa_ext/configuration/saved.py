@@ -12,18 +12,23 @@ from tfa_ext.run_folder import migrations
 
 PLACEHOLDER = values.PLACEHOLDER
 _PRESETS, _OBJECT, _SECTION = "# Presets:", "# Object:", "# Parameters for "
+_CHOSEN = "# Chosen:"
 _OURS = "tfa_ext."
 _LABEL = "the saved configuration"
 
 
-def write(presets_read: Iterable[str], given_objects: Mapping[str, str]) -> str:
+def write(
+    presets_read: Iterable[str], given_objects: Mapping[str, str], given: Iterable[str] | None
+) -> str:
     """A gin file that repeats the run. It refuses to, until any Python objects are given again.
 
     Args:
         presets_read: The names of the presets that the run has read.
         given_objects: What `describe` says of each object, by the name of its setting.
+        given: The settings that were not left to the defaults, if that is known.
     """
     lines = [" ".join([_PRESETS, *sorted(presets_read)])]
+    lines += [] if given is None else [" ".join([_CHOSEN, *sorted(given)])]
     for name, description in given_objects.items():
         lines += [f"{_OBJECT} {name} is {description}", f"{name} = %{PLACEHOLDER}"]
     text = gin_internals.operative_text(_others_modules())
@@ -85,6 +90,12 @@ def objects(text: str) -> dict[str, str]:
 def presets(text: str) -> set[str] | None:
     """The presets that the run has read, if it says."""
     lines = _comments(text, _PRESETS)
+    return set(lines[0].split()) if lines else None
+
+
+def chosen(text: str) -> set[str] | None:
+    """The settings that were not left to the defaults, if it says."""
+    lines = _comments(text, _CHOSEN)
     return set(lines[0].split()) if lines else None
 
 

@@ -28,13 +28,15 @@ def _check(binding: Binding, folder: Path, named: set[str]) -> None:
     if selector == names.MACRO:
         return  # its text is checked where it is used
     value = values.without_macros(binding.value)
-    if argument != "env_kwargs" and any(map(_is_keras_recipe, statements.parts(value))):
+    if argument not in ("env_kwargs", "eval_env_kwargs") and any(
+        map(_is_keras_recipe, statements.parts(value))
+    ):
         raise ConfigError(
             "A run folder may not name a class for Keras to import. Delete that line."
         )
     if not names.is_ours(selector):
         return
-    if argument == "env_name" and isinstance(value, str) and ":" in value:
+    if argument in ("env_name", "eval_env_name") and isinstance(value, str) and ":" in value:
         received.check_import(value.rpartition(":")[0], folder)
     if argument == "wrappers" and isinstance(value, list | tuple):
         for entry in value:

@@ -1,5 +1,6 @@
 """The batched `PyEnvironment` and its specs. The only module here that imports TensorFlow."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,13 @@ class BatchedEnvironment(py_environment.PyEnvironment):
 
     Attributes:
         protocol: One line that says what is run, where, and with what preprocessing.
+        endings: By row, the numbers in the `info` of each episode that the last step ended.
     """
 
     def __init__(self, source: source_lib.Source, num_envs: int, protocol: str) -> None:
         super().__init__()
         self.protocol = protocol
+        self.endings: Mapping[int, dict[str, float]] = {}
         self._source: source_lib.Source | None = source
         self._layout = source.layout
         self._num_envs = num_envs
@@ -48,7 +51,7 @@ class BatchedEnvironment(py_environment.PyEnvironment):
     def observation_spec(self) -> Any:
         return self._time_step_spec.observation
 
-    def action_spec(self) -> array_spec.BoundedArraySpec:
+    def action_spec(self) -> Any:
         return self._action_spec
 
     def time_step_spec(self) -> ts.TimeStep:
@@ -72,7 +75,7 @@ class BatchedEnvironment(py_environment.PyEnvironment):
         return self._source
 
     def _time_step(self, steps: source_lib.Steps) -> ts.TimeStep:
-        step_type, reward, discount, frames = steps
+        step_type, reward, discount, frames, self.endings = steps
         for position, stack in self._stacks.items():
             frames[position] = stack.push(frames[position], step_type == source_lib.FIRST)
         return ts.TimeStep(step_type, reward, discount, self._layout.pack(frames))
@@ -130,16 +133,21 @@ def time_step_spec(layout: layout_lib.Layout) -> ts.TimeStep:
     return ts.time_step_spec(layout.pack(list(map(_leaf_spec, layout.leaves, names))))
 
 
-def action_spec(layout: layout_lib.Layout) -> array_spec.BoundedArraySpec:
-    """Returns the spec of one environment's action."""
-    action = layout.action
-    low, high = _compact(action.low, action.dtype), _compact(action.high, action.dtype)
-    return array_spec.BoundedArraySpec(action.shape, action.dtype, low, high, "action")
+def action_spec(layout: layout_lib.Layout) -> Any:
+    """Returns the spec of one environment's action, with a unique name for each part."""
+    found: dict[str, array_spec.BoundedArraySpec] = {}
+    for path, part in layout.action.parts.items():
+        name = _safe_name(path, "action")
+        while name in found:
+            name += "_"
+        low, high = _compact(part.low, part.dtype), _compact(part.high, part.dtype)
+        found[name] = array_spec.BoundedArraySpec(part.shape, part.dtype, low, high, name)
+    return layout.action.pack(list(found.values()))
 
 
-def _safe_name(path: tuple[Any, ...]) -> str:
+def _safe_name(path: tuple[Any, ...], start: str = "observation") -> str:
     """Returns a name that is valid for a tensor and for an input of a SavedModel."""
-    name = "_".join(["observation", *map(str, path)]).lower()
+    name = "_".join([start, *map(str, path)]).lower()
     return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
 
 

@@ -23,6 +23,7 @@ from tfa_ext.environments import (
     quiet,
     repeat,
     secrets,
+    vector_env,
 )
 from tfa_ext.environments.atari import protocol as protocol_lib
 from tfa_ext.environments.spaces import preprocessing as preprocessing_lib
@@ -33,7 +34,8 @@ Wrapper = tuple[Callable[..., gymnasium.Env], dict[str, Any]]  # with its keywor
 _KWARGS = "load_environment.env_kwargs"
 _WRAPPERS = "load_environment.wrappers"
 _REPEAT = "load_environment.action_repeat"
-_BACKENDS = ("gymnasium", "envpool")
+_LIMIT = "load_environment.max_episode_steps"
+_BACKENDS = ("gymnasium", "single", "vector", "envpool")
 _BAD_ARGUMENT = (TypeError, ValueError, LookupError, AssertionError, gymnasium.error.Error)
 
 
@@ -51,6 +53,15 @@ class Definition:
     atari: protocol_lib.Rules | None
     backend: str
     action_repeat: int = 1
+    is_vector: bool = False  # whether even a single copy is made as a `VectorEnv`
+    wants_vector: bool = False  # whether a batch should be one `VectorEnv`
+
+    @property
+    def needs_single_copies(self) -> str | None:
+        """The setting, if any, that a `VectorEnv` cannot follow."""
+        has_own_limit = self.max_episode_steps and not isinstance(self.origin, registration.EnvSpec)
+        given = {_WRAPPERS: self.wrappers, _REPEAT: self.action_repeat > 1, _LIMIT: has_own_limit}
+        return next((name for name, is_set in given.items() if is_set), None)
 
     @property
     def is_native_atari(self) -> bool:
@@ -66,7 +77,7 @@ class Definition:
         """Imports and returns the class or function that creates the environment."""
         if not isinstance(self.origin, registration.EnvSpec):
             return self.origin
-        entry_point = self.origin.entry_point
+        entry_point = self.origin.vector_entry_point if self.is_vector else self.origin.entry_point
         with self.blaming(None):
             if self.module:
                 importlib.import_module(self.module)
@@ -119,6 +130,16 @@ class Definition:
             return habits.MaskFromMethod(env)
         return env
 
+    def make_vector(self, count: int) -> gymnasium.vector.VectorEnv:
+        """Returns `count` new environments as one batch."""
+        kwargs = secrets.reveal(self.kwargs, _KWARGS)
+        if isinstance(self.origin, registration.EnvSpec):
+            limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
+            env = gymnasium.make_vec(self.origin, count, "vector_entry_point", **kwargs | limit)
+        else:
+            env = self.origin(num_envs=count, **kwargs)
+        return vector_env.checked(env, self.name, count)
+
     def _make_bare(self) -> gymnasium.Env:
         if self.atari is not None:
             from tfa_ext.environments.atari import emulator  # Only Atari should load ALE.
@@ -126,10 +147,17 @@ class Definition:
             return emulator.AtariEmulator(self.atari, self.preprocessing.grayscale)
         kwargs = secrets.reveal(self.kwargs, _KWARGS)
         if isinstance(self.origin, registration.EnvSpec):
+            if self.is_vector:
+                return vector_env.OneRow(self.make_vector(1))
             # `InProcess` checks order and data itself, at less cost than Gymnasium's wrappers.
             spec = dataclasses.replace(self.origin, order_enforce=False, disable_env_checker=True)
             return gymnasium.make(spec, self.max_episode_steps, **kwargs)
-        env = self.origin(**kwargs)
+        env = vector_env.OneRow(self.make_vector(1)) if self.is_vector else self.origin(**kwargs)
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise errors.ConfigError(
+                f"{self.name} makes a VectorEnv, but takes no num_envs. {vector_env.HOW_TO_GIVE}",
+                ids.SETTING,
+            )
         if py_adapter.is_py_environment(env):
             env = py_adapter.PyEnvironmentAdapter(env, self.preprocessing.strict)
         if not isinstance(env, gymnasium.Env):
@@ -181,8 +209,9 @@ def define(
         raise errors.refuse(_WRAPPERS, wrappers, "a list of wrappers")
     action_repeat = errors.check_int(_REPEAT, action_repeat)
     if max_episode_steps is not None:
-        setting = "load_environment.max_episode_steps"
-        max_episode_steps = action_repeat * errors.check_int(setting, max_episode_steps)
+        max_episode_steps = action_repeat * errors.check_int(_LIMIT, max_episode_steps)
+    batching = backend  # these three differ only in how Gymnasium's environments form a batch
+    backend = "gymnasium" if backend in ("single", "vector") else backend
     if backend != "gymnasium" and action_repeat > 1:
         wanted_value = f"1, or else set {envpool_families.BACKEND} = 'gymnasium'"
         raise errors.refuse(_REPEAT, action_repeat, wanted_value)
@@ -208,6 +237,12 @@ def define(
         # The emulator repeats actions itself, and so keeps its native path.
         rules = dataclasses.replace(rules, frame_skip=rules.frame_skip * action_repeat)
         action_repeat = 1
+    is_vector, wants_vector = (
+        _as_vector(origin, kwargs, batching) if rules is None else (False,) * 2
+    )
+    if batching == "vector" and not (wants_vector or rules):
+        wanted_value = f"'gymnasium', since {name} has no vector entry point"
+        raise errors.refuse(envpool_families.BACKEND, batching, wanted_value)
     return Definition(
         name=name,
         module=env_name.rpartition(":")[0] if isinstance(env_name, str) else None,
@@ -219,7 +254,23 @@ def define(
         atari=rules,
         backend=backend,
         action_repeat=action_repeat,
+        is_vector=is_vector,
+        wants_vector=wants_vector,
     )
+
+
+def _as_vector(origin: Any, kwargs: Mapping[str, Any], batching: str) -> tuple[bool, bool]:
+    """`Definition.is_vector` and `wants_vector`.
+
+    Gymnasium's own vector CartPole is no faster than a few plain ones, so it must be asked for.
+    """
+    if not isinstance(origin, registration.EnvSpec):
+        is_vector = vector_env.takes_num_envs(origin, kwargs)
+        return is_vector, is_vector and batching != "single"
+    entry_point = None if origin.additional_wrappers else origin.vector_entry_point
+    is_gymnasiums = str(entry_point).startswith("gymnasium.")
+    is_asked = batching == "vector" or (batching == "gymnasium" and not is_gymnasiums)
+    return origin.entry_point is None, entry_point is not None and is_asked
 
 
 def _check_for_envpool(env_name: EnvName, kwargs: Mapping[str, Any]) -> None:
@@ -238,6 +289,12 @@ def _find(env_name: EnvName) -> tuple[str, registration.EnvSpec | Callable[..., 
     if isinstance(env_name, str):
         spec = ids.resolve(env_name)
         return spec.id, dataclasses.replace(spec, entry_point=ids.portable_entry_point(spec))
+    if isinstance(env_name, gymnasium.vector.VectorEnv):
+        raise errors.ConfigError(
+            "A run makes its environments several times, for training, evaluating and resuming, "
+            f"and a VectorEnv cannot be copied. {vector_env.HOW_TO_GIVE}",
+            ids.SETTING,
+        )
     if not callable(env_name):
         wanted = "a Gymnasium id, or a function that returns a new environment"
         raise errors.refuse(ids.SETTING, env_name, wanted)

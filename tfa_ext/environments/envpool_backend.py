@@ -96,7 +96,7 @@ class EnvPoolSource:
         return source.first_steps(self._read(observation, np.zeros(len(self._indices)))[1])
 
     def step(self, actions: np.ndarray) -> source.Steps:
-        space = self.layout.action
+        (space,) = self.layout.action.parts.values()
         if not space.is_continuous and ((actions < space.low) | (actions > space.high)).any():
             raise ValueError(f"Expected actions from {space.low} to {space.high}, got {actions}.")
         observation, reward, terminated, truncated, _ = self.pool.step(space.native(actions))

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 
 from tfa_ext import console, errors, specs
-from tfa_ext.environments import habits, ids, secrets, seeding, source
+from tfa_ext.environments import endings, habits, ids, secrets, seeding, source
 from tfa_ext.environments.source import FIRST, LAST, MID
 from tfa_ext.environments.spaces import fields, preprocessing
 from tfa_ext.environments.spaces import layout as layout_lib
@@ -56,9 +56,8 @@ class InProcess:
             self._early_resets = {self._indices[0]: result}
             self._ends_returns = source.ENDS_RETURN in result[1]
             poll(None)
-            layout = layout_lib.describe(
-                first.observation_space, first.action_space, wanted, result[1]
-            )
+            spaces = (first.observation_space, first.action_space)
+            layout = layout_lib.describe(*spaces, wanted, result[1], habits.stacks_frames(first))
             self.layout = dataclasses.replace(layout, concerns=tuple(habits.concerns(first)))
             self._is_masked = isinstance(layout.leaves[-1], fields.MaskField)
         except BaseException:
@@ -82,7 +81,7 @@ class InProcess:
 
     def step(self, actions: np.ndarray) -> source.Steps:
         poll, step_types = self._poll, self._step_types
-        observations, infos, rewards = [], [], []
+        observations, infos, rewards, numbers = [], [], [], {}
         discount = np.empty(len(step_types), np.float32)
         discount.fill(1)
         self._num_steps += 1
@@ -99,6 +98,7 @@ class InProcess:
                     if terminated or truncated:
                         step_types[row] = LAST
                         discount[row] = not terminated
+                        numbers[row] = endings.numbers_in(info)
                         if self._is_masked and (terminated or not self._is_strict):
                             info = self._with_any_mask(info)
                     else:
@@ -118,7 +118,7 @@ class InProcess:
             frames = [leaf.read(observations, infos) for leaf in self.layout.leaves]
         except fields.BadValue as bad:
             raise self._bad_data(bad) from None
-        return source.Steps(np.array(step_types, np.int32), reward, discount, frames)
+        return source.Steps(np.array(step_types, np.int32), reward, discount, frames, numbers)
 
     def close(self) -> None:
         """Closes every environment, and then raises the first failure, if any."""

@@ -1,8 +1,9 @@
 """Loads any Gymnasium environment as a batched TF-Agents `PyEnvironment`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import gin
 
@@ -15,10 +16,13 @@ from tfa_ext.environments import (
     envpool_families,
     envpool_unchecked,
     footprint,
+    habits,
     identity,
     in_process,
     notices,
     source,
+    vector_env,
+    vector_source,
 )
 from tfa_ext.environments.atari.protocol import AtariProtocol
 from tfa_ext.environments.spaces import fields
@@ -29,7 +33,6 @@ from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import limits
 
 if TYPE_CHECKING:
-    from tf_agents.specs import BoundedArraySpec
     from tf_agents.trajectories.time_step import TimeStep
 
     from tfa_ext.environments import batched
@@ -67,7 +70,7 @@ def load_environment(
 
     Args:
         env_name: A Gymnasium id, `module:Id`, or a function that returns one `gymnasium.Env` or
-            one unbatched `PyEnvironment`.
+            one unbatched `PyEnvironment`. With a parameter `num_envs`, it returns a `VectorEnv`.
         num_envs: The batch size.
         seed: With its index, decides each environment's random stream. None is unrepeatable.
         env_kwargs: Keyword arguments for the environment's constructor.
@@ -81,6 +84,7 @@ def load_environment(
         preprocessing: None means `Preprocessing()`, as configured by gin.
         atari_protocol: None means `AtariProtocol()`, as configured by gin.
         backend: 'envpool' steps the same task in EnvPool, for the ids that it is offered for.
+            'vector' and 'single' say whether an id's own vector entry point is used.
         action_repeat: The environment's steps for each agent step. Their rewards add up.
     """
     num_envs = errors.check_int("load_environment.num_envs", num_envs)
@@ -103,6 +107,9 @@ def load_environment(
         running = start_envpool(definition, seeds, num_threads)
         own = "'s own version of the task" * (definition.backend == envpool_unchecked.NAME)
         place = f"EnvPool{own}, {format_count(num_threads, 'thread')}"
+    elif layout := _layout_as_vector(definition, seeds, num_workers):
+        running = vector_source.VectorSource(definition.make_vector, layout, seeds)
+        place = "one VectorEnv"
     elif num_workers:
         running, place = (
             pool.Pool(definition, seeds, num_workers),
@@ -158,7 +165,7 @@ class EnvironmentInfo:
     kind: str
     task: dict[str, str]
     time_step_spec: "TimeStep"
-    action_spec: "BoundedArraySpec"
+    action_spec: Any
     definition: definition_lib.Definition = dataclasses.field(repr=False)
     layout: layout_lib.Layout = dataclasses.field(repr=False)
     _footprint: footprint.BatchCost = dataclasses.field(repr=False)
@@ -231,7 +238,7 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
     elif has_image:
         kind = "pixels"
     else:
-        kind = "continuous" if layout.action.is_continuous else "discrete"
+        kind = "continuous" if layout.action.has_amounts else "discrete"
     both_specs = batched.time_step_spec(layout), batched.action_spec(layout)
     return EnvironmentInfo(definition.name, kind, task, *both_specs, definition, layout, cost)
 
@@ -248,6 +255,28 @@ def start_envpool(
         else:
             native = envpool_backend.MatchedPool(single, list(seeds.values()), num_threads)
     return envpool_backend.EnvPoolSource(native, layout, list(seeds))
+
+
+def _layout_as_vector(
+    definition: definition_lib.Definition, seeds: Mapping[int, int], num_workers: int
+) -> layout_lib.Layout | None:
+    """None if the environments are to be stepped one by one."""
+    if not definition.wants_vector:
+        return None
+    setting = _WORKERS if num_workers else definition.needs_single_copies
+    why = f"{setting} is set"
+    if setting is None:
+        make, first = (
+            dataclasses.replace(definition, is_vector=True).make,
+            dict([min(seeds.items())]),
+        )
+        probe = in_process.InProcess(make, first, definition.preprocessing, phases.poll)
+        with contextlib.closing(probe):
+            if vector_env.can_idle_a_row(cast(Any, habits.core(probe.envs[0]))):
+                return probe.layout
+        why = f"its reset does not read options[{vector_env.RESET_MASK!r}], as SAME_STEP needs"
+    notices.notify(f"{definition.name} is stepped one row at a time, which is slower: {why}.")
+    return None
 
 
 def _bound_definition(

@@ -50,7 +50,7 @@ class PyEnvironmentAdapter(gymnasium.Env):
         return self.env.reset().observation, {source.ENDS_RETURN: False}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        step = self.env.step(np.asarray(action, self._action_spec.dtype))
+        step = self.env.step(_as_spec(action, self._action_spec))
         is_last = bool(step.is_last())
         ends_return = bool(step.discount == 0) and (is_last or self._is_strict)
         if step.discount != 1 and not ends_return:
@@ -69,6 +69,15 @@ class PyEnvironmentAdapter(gymnasium.Env):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _as_spec(action: Any, spec: Any) -> Any:
+    if isinstance(spec, Mapping):
+        return {key: _as_spec(action[key], child) for key, child in spec.items()}
+    if isinstance(spec, tuple | list):
+        parts = list(map(_as_spec, action, spec))
+        return getattr(spec, "_make", type(spec))(parts)
+    return np.asarray(action, spec.dtype)
 
 
 def _space(spec: Any, is_action: bool) -> spaces.Space:

@@ -1,5 +1,6 @@
 """What the ways of running environments (in-process, workers, native Atari, EnvPool) share."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +20,7 @@ class Steps(NamedTuple):
     reward: np.ndarray  # float32 [B]
     discount: np.ndarray  # float32 [B]; 0 only on termination
     frames: list[np.ndarray]  # [B, ...] for each leaf of the layout
+    endings: Mapping[int, dict[str, float]] = {}  # the numbers in each LAST row's `info`
 
 
 class Source(Protocol):

@@ -24,6 +24,7 @@ class Samples(NamedTuple):
     kept: tf.Tensor | None  # indices of the samples that count; None for all
     count: tf.Tensor  # how many count, float32
     seeds: tf.Tensor  # [N]
+    mask: tf.Tensor | None = None  # [N], 0 or 1: in the place of `kept`, it keeps shapes fixed
 
     def select(self, tensor: tf.Tensor, width: int, dtype: tf.DType = tf.float32) -> tf.Tensor:
         """Returns the rows [M, width] that belong to the samples that count."""
@@ -31,6 +32,18 @@ class Samples(NamedTuple):
             per_sample = tf.size(tensor) // tf.maximum(self.size, 1)
             tensor = tf.gather(tf.reshape(tensor, [self.size, per_sample]), self.kept)
         return tf.cast(tf.reshape(tensor, [-1, width]), dtype)
+
+    def masked(self, rows: tf.Tensor) -> tf.Tensor:
+        """`rows` [M, width] of one call, with zeros for the samples that the mask leaves out."""
+        if self.mask is None:
+            return rows
+        by_sample = tf.reshape(rows, [self.size, -1, rows.shape[-1]])
+        return tf.reshape(by_sample * self.mask[:, None, None], [-1, rows.shape[-1]])
+
+    def share(self, rows: tf.Tensor) -> tf.Tensor:
+        """The part of a sample that each of `rows` stands for."""
+        count = self.count if self.mask is None else tf.cast(self.size, tf.float32)
+        return count / tf.maximum(tf.cast(tf.shape(rows)[0], tf.float32), 1.0)
 
 
 @dataclass(eq=False)
@@ -52,6 +65,7 @@ class LayerBlock:
     output_rank: int | None  # G's other eigenvalues are replaced by their mean
     patches_per_sample: int
     floats_per_sample: int  # in the layer's inputs and outputs
+    is_centred: bool = True  # off, a wide input's eigenvectors are those of A, mean included
 
     @property
     def name(self) -> str:
@@ -66,7 +80,7 @@ class LayerBlock:
         """The factors that are decomposed."""
         shapes: dict[str, Shape] = {}
         for part, structure in enumerate(self.inputs):
-            shapes.update(zip(self._input_names(part), structure.shapes, strict=True))
+            shapes.update(zip(self.input_names(part), structure.shapes, strict=True))
         return {**shapes, f"{self.key}/output": self.output.shapes[0]}
 
     @property
@@ -76,7 +90,7 @@ class LayerBlock:
         return {**self.matrix_shapes, **mean}
 
     def __str__(self) -> str:
-        inputs = " + ".join(map(str, self.inputs)) + (" + mean" if self.is_wide else "")
+        inputs = " + ".join(map(str, self.inputs)) + " + mean" * (self.is_wide and self.is_centred)
         rank = f" (top {self.output_rank} directions)" if self.output_rank else ""
         return f"input {inputs}, output {self.output}{rank}"
 
@@ -84,13 +98,13 @@ class LayerBlock:
         self, calls: Sequence[Call], derivatives: Sequence[tf.Tensor], samples: Samples
     ) -> dict[str, tf.Tensor]:
         """Sums the factors over `samples`, given each call's pre-activation derivatives."""
-        rows = _concat([self._input_rows(call, samples) for call in calls], 0)
-        share = samples.count / tf.maximum(tf.cast(tf.shape(rows)[0], tf.float32), 1.0)
-        sums = {}
+        parts = [self._input_rows(call, samples) for call in calls]
+        if self.layer.use_bias and not self.is_wide:
+            parts = [tf.pad(part, [[0, 0], [0, 1]], constant_values=1.0) for part in parts]
+        rows = _concat(list(map(samples.masked, parts)), 0)
+        share, sums = samples.share(rows), {}
         if self.is_wide:
             sums[f"{self.key}/mean"] = tf.reduce_sum(rows, 0, keepdims=True) * share
-        elif self.layer.use_bias:
-            rows = tf.pad(rows, [[0, 0], [0, 1]], constant_values=1.0)
         sums.update({name: total * share for name, total in self._input_moments(rows).items()})
         return sums | self._output_sums(derivatives, samples)
 
@@ -102,7 +116,7 @@ class LayerBlock:
 
     def matrix(self, state: State, name: str) -> tf.Tensor:
         """Returns what is decomposed for the factor `name`."""
-        if self.is_wide and name != f"{self.key}/output":
+        if self.is_wide and self.is_centred and name != f"{self.key}/output":
             return state[name] - self._input_moments(state[f"{self.key}/mean"])[name]
         return tf.convert_to_tensor(state[name])
 
@@ -119,7 +133,7 @@ class LayerBlock:
         self, state: State, matrices: list[tf.Tensor], damping: float
     ) -> list[tf.Tensor]:
         (structure,) = self.inputs
-        values, vectors = _eigen(state, self._input_names(0))
+        values, vectors = _eigen(state, self.input_names(0))
         output_values, output_vectors = _eigen(state, [f"{self.key}/output"])
         rotated = structure.rotate(vectors, _concat(matrices, 0))
         rotated = self._rotate_columns(output_vectors, rotated)
@@ -135,7 +149,7 @@ class LayerBlock:
         mean_runs = _split(tf.reshape(state[f"{self.key}/mean"], [-1, 1]), widths, 0)
         pieces, spectra, means, bases = [], [], [], []
         for part, structure in enumerate(self.inputs):
-            values, vectors = _eigen(state, self._input_names(part))
+            values, vectors = _eigen(state, self.input_names(part))
             pieces.append(structure.rotate(vectors, kernel_runs[part]))
             means.append(structure.rotate(vectors, mean_runs[part]))
             spectra.append(structure.spectrum(values))
@@ -179,14 +193,14 @@ class LayerBlock:
     def _input_width(self) -> int:
         return self.layer.kernel.shape[:-1].num_elements()
 
-    def _input_names(self, part: int) -> list[str]:
+    def input_names(self, part: int) -> list[str]:
         return [f"{self.key}/input{part}_{axis}" for axis in range(len(self.inputs[part].shapes))]
 
     def _input_moments(self, rows: tf.Tensor) -> dict[str, tf.Tensor]:
         runs = _split(rows, [structure.width for structure in self.inputs], 1)
         moments: dict[str, tf.Tensor] = {}
         for part, structure in enumerate(self.inputs):
-            moments.update(zip(self._input_names(part), structure.moments(runs[part]), strict=True))
+            moments.update(zip(self.input_names(part), structure.moments(runs[part]), strict=True))
         return moments
 
     def _input_rows(self, call: Call, samples: Samples) -> tf.Tensor:
@@ -220,8 +234,8 @@ class EmbeddingBlock(LayerBlock):
     ) -> dict[str, tf.Tensor]:
         picked = [samples.select(call.inputs, 1, tf.int32) for call in calls]
         tokens = _concat(picked, 0)[:, 0]
-        share = samples.count / tf.maximum(tf.cast(tf.size(tokens), tf.float32), 1.0)
-        shares = tf.fill(tf.shape(tokens), share)
+        ones = _concat([samples.masked(tf.ones_like(each, tf.float32)) for each in picked], 0)
+        shares = ones[:, 0] * samples.share(ones)
         counts = tf.math.unsorted_segment_sum(shares, tokens, self.layer.input_dim)
         return {f"{self.key}/tokens": counts} | self._output_sums(derivatives, samples)
 
@@ -316,7 +330,48 @@ class DiagonalBlock:
         return [gradients[0] / (state[self.factor_name] + damping)]
 
 
-Block = LayerBlock | GruBlock | DiagonalBlock
+@dataclass(eq=False)
+class GradientBlock:
+    """For Adam's scaling: any other variable. A matrix D has the factors DDᵀ and DᵀD.
+
+    With more than two axes, it counts as the matrix that is nearest to a square.
+    """
+
+    key: str
+    variable: tf.Variable
+    sides: Mapping[str, BlockDiagonal]  # of the rows and the columns, by factor; none for a vector
+
+    @property
+    def name(self) -> str:
+        return self.variable.name.removesuffix(":0")
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [self.variable]
+
+    @property
+    def matrix_shapes(self) -> dict[str, Shape]:
+        return {name: side.shapes[0] for name, side in self.sides.items()}
+
+    @property
+    def factor_shapes(self) -> dict[str, Shape]:
+        return {}
+
+    def __str__(self) -> str:
+        if not self.sides:
+            return f"diagonal {self.variable.shape.num_elements()}"
+        return "from its gradient: rows {}, columns {}".format(*self.sides.values())
+
+    def matrix(self, state: State, name: str) -> tf.Tensor:
+        return tf.convert_to_tensor(state[name])
+
+    def moments(self, gradient: tf.Tensor) -> dict[str, tf.Tensor]:
+        (left, rows), (right, columns) = self.sides.items()
+        matrix = tf.reshape(gradient, [rows.width, columns.width])
+        return {left: rows.moments(tf.transpose(matrix))[0], right: columns.moments(matrix)[0]}
+
+
+Block = LayerBlock | GruBlock | DiagonalBlock | GradientBlock
 
 
 def _eigen(state: State, names: Sequence[str]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:

@@ -27,6 +27,34 @@ class Recording:
         require_gradients([variable for gradient, variable in pairs if gradient is None])
         return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
+    def gradients_and_factors(
+        self, loss: tf.Tensor, wanted: tf.Tensor, rows: tf.Tensor
+    ) -> tuple[list[tf.Tensor], dict[str, tf.Tensor]]:
+        """For Adam's scaling: both from one backward pass, with G from the loss's derivatives.
+
+        Args:
+          loss: A scalar.
+          wanted: Whether to sum the factors. If not, they and their `count` are zero.
+          rows: int32, which number the samples, and are negative for padding.
+        """
+        plan, rows = self.plan, tf.reshape(rows, [-1])
+        gradients, derivatives = self.tape.gradient(
+            loss, (plan.variables, _sources(plan, self.calls))
+        )
+        pairs = zip(gradients, plan.variables, strict=True)
+        require_gradients([variable for gradient, variable in pairs if gradient is None])
+        mask = tf.cast(rows >= 0, tf.float32)
+        seeds = self.first_seed + tf.maximum(rows, 0)
+        samples = Samples(tf.size(rows), None, tf.reduce_sum(mask), seeds, mask)
+        factors = tf.cond(
+            wanted,
+            lambda: _all_sums(
+                plan, _layer_sums(plan, self.calls, derivatives, samples), samples.count
+            ),
+            lambda: _all_sums(plan, {}, tf.zeros([])),
+        )
+        return [tf.convert_to_tensor(gradient) for gradient in gradients], factors
+
     def factor_sums(
         self,
         log_likelihood: tf.Tensor,
@@ -81,14 +109,42 @@ def _sum_factors(
         kept = tf.cast(tf.reshape(tf.where(counts), [-1]), tf.int32)
         samples = Samples(size, kept, tf.cast(tf.size(kept), tf.float32), seeds)
 
-    sources = {}
-    for block in plan.layer_blocks:
-        seen = calls[id(block.layer)]
-        sources[block.key] = [call.preactivations for call in seen] or [kernel_of(block.layer)]
+    sources = _sources(plan, calls)
     fallbacks = [block for block in plan.diagonal_blocks if block.fallback_reason]
     sources.update({block.key: [block.variable] for block in fallbacks})
     derivatives = tape.gradient(log_likelihood, sources, output_gradients=mask) if sources else {}
 
+    sums = _layer_sums(plan, calls, derivatives, samples)
+    for fallback in fallbacks:
+        (total,) = derivatives[fallback.key]
+        if total is not None:  # squared only once all the chunks are merged
+            sums[fallback.factor_name] = tf.cast(tf.convert_to_tensor(total), tf.float32)
+    exact = [block for block in plan.diagonal_blocks if not block.fallback_reason]
+    if exact:
+        sums.update(_squared_gradients(exact, tape, log_likelihood, samples))
+    if not sums:
+        raise ConfigError(
+            "The log-likelihood given to Kfac depends on none of the model's variables. "
+            "Run the model inside the function that returns it."
+        )
+    return _all_sums(plan, sums, samples.count)
+
+
+def _sources(plan: Plan, calls: Mapping[int, Sequence[Call]]) -> dict[str, list[tf.Tensor]]:
+    """Each layer's pre-activations. Its kernel tells whether a layer without any was used."""
+    return {
+        block.key: [call.preactivations for call in calls[id(block.layer)]]
+        or [kernel_of(block.layer)]
+        for block in plan.layer_blocks
+    }
+
+
+def _layer_sums(
+    plan: Plan,
+    calls: Mapping[int, Sequence[Call]],
+    derivatives: Mapping[str, Sequence[tf.Tensor | None]],
+    samples: Samples,
+) -> dict[str, tf.Tensor]:
     sums = {}
     for block in plan.layer_blocks:
         seen = calls[id(block.layer)]
@@ -102,20 +158,12 @@ def _sum_factors(
         if used:
             deltas = [tf.convert_to_tensor(derivatives[block.key][i]) for i in used]
             sums.update(block.sums([seen[i] for i in used], deltas, samples))
-    for fallback in fallbacks:
-        (total,) = derivatives[fallback.key]
-        if total is not None:  # squared only once all the chunks are merged
-            sums[fallback.factor_name] = tf.cast(tf.convert_to_tensor(total), tf.float32)
-    exact = [block for block in plan.diagonal_blocks if not block.fallback_reason]
-    if exact:
-        sums.update(_squared_gradients(exact, tape, log_likelihood, samples))
-    if not sums:
-        raise ConfigError(
-            "The log-likelihood given to Kfac depends on none of the model's variables. "
-            "Run the model inside the function that returns it."
-        )
-    # What the likelihood does not depend on has no curvature, and is left to the damping.
-    return {"count": samples.count} | {
+    return sums
+
+
+def _all_sums(plan: Plan, sums: Mapping[str, tf.Tensor], count: tf.Tensor) -> dict[str, tf.Tensor]:
+    """What has no sum has no curvature, and is left to the damping."""
+    return {"count": count} | {
         name: tf.ensure_shape(sums[name], shape) if name in sums else tf.zeros(shape)
         for name, shape in plan.factor_shapes.items()
     }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfa_ext.kfac.blocks import LayerBlock, State
+from tfa_ext.kfac.blocks import GradientBlock, LayerBlock, State
 from tfa_ext.kfac.structures import decompose
 
 _JOBS_PER_TURN = 2  # a decomposition uses one core, so two take little longer than one
@@ -16,13 +16,13 @@ _MAX_JOB_WORK = 512**3  # a block-diagonal factor is cut into jobs of about this
 class Job(NamedTuple):
     """The decomposition of one factor, or of a run of its diagonal blocks."""
 
-    block: LayerBlock
+    block: LayerBlock | GradientBlock
     name: str
     run: slice | None
     work: int
 
 
-def list_jobs(blocks: Sequence[LayerBlock]) -> list[Job]:
+def list_jobs(blocks: Sequence[LayerBlock | GradientBlock]) -> list[Job]:
     """Returns every decomposition, the dearest first."""
     jobs = []
     for block in blocks:
@@ -55,6 +55,10 @@ def refresh(jobs: Sequence[Job], period: int, state: State) -> None:
     branches = [functools.partial(_run_jobs, jobs, due, state) for due in [*turns, []]]
     tf.switch_case(tf.cast(turn, tf.int32), branches)  # a turn out of range takes the last
     state["refreshes"].assign_add(tf.cast(has_factors, tf.int64))
+
+
+def run_all(jobs: Sequence[Job], state: State) -> None:
+    _run_jobs(jobs, list(range(len(jobs))), state)
 
 
 def _run_jobs(jobs: Sequence[Job], due: Sequence[int], state: State) -> tf.Tensor:

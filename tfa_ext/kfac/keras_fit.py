@@ -18,6 +18,7 @@ from tfa_ext import compat
 from tfa_ext.errors import ConfigError, refuse
 from tfa_ext.kfac.keras_step import KerasStep
 from tfa_ext.kfac.optimizer import Kfac
+from tfa_ext.kfac.tuning import ADAM
 
 _schedules = tf_keras.optimizers.schedules
 
@@ -104,6 +105,7 @@ def hook_model(model: tf_keras.Model) -> None:
 
 def _get_optimizer(model: tf_keras.Model, original: Callable[[Any], Any], optimizer: Any) -> Any:
     if isinstance(optimizer, Kfac):
+        optimizer.settle(ADAM)
         optimizer = CompiledKfac(optimizer, model, optimizer.settings["learning_rate"])
     if not isinstance(optimizer, CompiledKfac):
         return original(optimizer)

@@ -42,7 +42,7 @@ def likelihood_of(
     if name not in (*_CATEGORICAL, _BINARY, *_REGRESSION):
         raise ConfigError(
             f"Kfac does not know the likelihood behind the loss {name}. Compile with one of "
-            f"{', '.join((*_CATEGORICAL, _BINARY, *_REGRESSION))}, or call Kfac.minimize yourself."
+            f"{', '.join((*_CATEGORICAL, _BINARY, *_REGRESSION))}, or set scaling='adam'."
         )
     options = loss.get_config()
     has_logits, axis = options.get("from_logits", False), options.get("axis", -1)

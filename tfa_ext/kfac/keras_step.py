@@ -14,6 +14,8 @@ from tfa_ext.kfac.keras_losses import Likelihood, likelihood_of
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.optimizers.interface import Batch, Objective, Sampled
 
+_NO_LABELS = "The model was compiled with a loss, but has no labels. Give them to fit."
+
 
 class _WholeBatch(Executor):
     """Keras decides what is compiled, and batch statistics and states need the batch in one."""
@@ -41,6 +43,7 @@ class KerasStep:
     def __call__(self, data: Any) -> Metrics:
         """Returns the model's metrics."""
         x, y, sample_weight = tf_keras.utils.unpack_x_y_sample_weight(data)
+        self._kfac.prepare(self._executor)
         self._kfac.step(self._executor, self._objective, Batch(tf.range(1), (x, y, sample_weight)))
         self._kfac.raise_if_failing()
         self._follow_deviation()
@@ -60,8 +63,11 @@ class KerasStep:
     def _loss(self, _rows: tf.Tensor, x: Any, y: Any, sample_weight: Any) -> Metrics:
         self._outputs = self._model(x, training=True)
         loss = self._model.compute_loss(x, y, self._outputs, sample_weight)
-        self._heads = _likelihoods(self._model, y, self._outputs, sample_weight)
-        if all(head.deviation is not None for head in self._heads.values()):
+        if self._kfac.scaling == "natural":
+            self._heads = _likelihoods(self._model, y, self._outputs, sample_weight)
+        elif y is None and any(tf.nest.flatten(self._model.loss)):
+            raise ConfigError(_NO_LABELS)
+        if self._heads and all(head.deviation is not None for head in self._heads.values()):
             # As the Gaussian's own loss is. Then no setting depends on the labels' units.
             loss = tf.math.divide_no_nan(loss, 2.0 * tf.stop_gradient(tf.abs(loss)))
         return {"loss": loss, "weight": tf.ones([])}
@@ -84,7 +90,5 @@ def _likelihoods(model: tf_keras.Model, y: Any, outputs: Any, weight: Any) -> di
     parts = zip(compiled._losses, compiled._loss_weights, labels, flat, weights, strict=False)
     heads = {i: likelihood_of(*own) for i, own in enumerate(parts) if own[0] and own[2] is not None}
     if not heads:
-        raise ConfigError(
-            "The model was compiled with a loss, but has no labels. Give them to fit."
-        )
+        raise ConfigError(_NO_LABELS)
     return heads

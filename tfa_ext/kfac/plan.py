@@ -1,6 +1,7 @@
 """Chooses a block for every trainable variable, and sizes it, before anything is allocated."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +12,17 @@ import tf_keras
 
 from tfa_ext.console import format_bytes
 from tfa_ext.errors import ConfigError, refuse
-from tfa_ext.kfac.blocks import Block, DiagonalBlock, EmbeddingBlock, GruBlock, LayerBlock
+from tfa_ext.kfac import inverses
+from tfa_ext.kfac.blocks import (
+    Block,
+    DiagonalBlock,
+    EmbeddingBlock,
+    GradientBlock,
+    GruBlock,
+    LayerBlock,
+)
 from tfa_ext.kfac.capture import Layer, kernel_of, sites_of
+from tfa_ext.kfac.frames import frames_of
 from tfa_ext.kfac.probe import Findings, probe
 from tfa_ext.kfac.structures import BlockDiagonal, Kronecker, Shape, Structure
 from tfa_ext.networks.convolution import Conv2D
@@ -47,6 +57,13 @@ class Plan:
 
     blocks: Sequence[Block]
     notes: Sequence[str]
+    limits: Limits
+    is_natural: bool = True
+
+    def for_adam(self) -> "Plan":
+        """The plan under Adam's scaling, which gives every matrix Kronecker factors."""
+        blocks = [_for_adam(block, self.limits) for block in self.blocks]
+        return Plan(blocks, self.notes, self.limits, is_natural=False)
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -62,19 +79,26 @@ class Plan:
         return [block for block in self.blocks if isinstance(block, DiagonalBlock)]
 
     @property
+    def jobs(self) -> list[inverses.Job]:
+        others = [block for block in self.blocks if isinstance(block, GradientBlock)]
+        return inverses.list_jobs([*self.layer_blocks, *others])
+
+    @property
     def factor_shapes(self) -> dict[str, Shape]:
+        """Of the factors that are summed over samples."""
         return {name: s for block in self.blocks for name, s in block.factor_shapes.items()}
 
     @property
     def state_bytes(self) -> int:
-        return sum(map(_state_bytes, self.blocks))
+        return sum(map(self._bytes_of, self.blocks))
 
     def workspace_bytes(self, chunk_size: int) -> int:
         """Adds up the temporaries of all the pieces, as if they were alive together."""
         floats = 4 * sum(map(math.prod, self.factor_shapes.values()))  # chunk, total, mean, blend
         floats += 8 * sum(variable.shape.num_elements() for variable in self.variables)
+        matrices = [shape for block in self.blocks for shape in block.matrix_shapes.values()]
+        floats += (5 if self.is_natural else 8) * sum(map(math.prod, matrices))  # decomposition
         for block in self.layer_blocks:
-            floats += 5 * sum(map(math.prod, block.matrix_shapes.values()))  # decomposition
             per_sample = 4 * block.floats_per_sample  # values, derivatives and copies of both
             if kernel_of(block.layer).shape.rank > 2:
                 patch = block.layer.kernel.shape[:-1].num_elements()
@@ -89,26 +113,40 @@ class Plan:
         width = max(len(block.name) for block in self.blocks)
         lines = [f"K-FAC keeps {format_bytes(self.state_bytes)} of factors, bases and momentum:"]
         for block in self.blocks:
-            size = format_bytes(_state_bytes(block))
+            size = format_bytes(self._bytes_of(block))
             lines.append(f"  {block.name:<{width}}  {size:>10}  {block}")
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
+    def state_shapes(self, block: Block) -> dict[str, Shape]:
+        """Returns the name and shape of each float32 variable that `block` needs."""
+        shapes = block.factor_shapes | block.matrix_shapes
+        for name, shape in block.matrix_shapes.items():
+            shapes[f"{name}/vectors"] = shape
+            shapes[f"{name}/values"] = shape[:-1]
+        if not self.is_natural:
+            moments = ("first", "second")
+            return shapes | {
+                f"{x.key}/{name}": x.shape for x in frames_of(block) for name in moments
+            }
+        for index, variable in enumerate(block.variables):
+            shapes[f"{block.key}/momentum{index}"] = tuple(variable.shape)
+        return shapes
 
-def state_shapes(block: Block) -> dict[str, Shape]:
-    """Returns the name and shape of each float32 variable that `block` needs."""
-    shapes = dict(block.factor_shapes)
-    for name, shape in block.matrix_shapes.items():
-        shapes[f"{name}/vectors"] = shape
-        shapes[f"{name}/values"] = shape[:-1]
-    for index, variable in enumerate(block.variables):
-        shapes[f"{block.key}/momentum{index}"] = tuple(variable.shape)
-    return shapes
+    def _bytes_of(self, block: Block) -> int:
+        return _FLOAT_BYTES * sum(map(math.prod, self.state_shapes(block).values()))
 
 
-def make_plan(model: Any, input_spec: Any, limits: Limits) -> Plan:
-    """Returns the plan for `model`, or for a list of models and variables."""
+def make_plan(
+    model: Any, input_spec: Any, limits: Limits, only: Sequence[tf.Variable] | None = None
+) -> Plan:
+    """Returns the plan for `model`, or for a list of models and variables, or for `only` a part."""
     members = list(model) if isinstance(model, list | tuple) else [model]
     variables = {id(v): v for member in members for v in _trainable_variables(member)}
+    if only is not None:
+        if strays := [each.name for each in only if id(each) not in variables]:
+            raise refuse("Kfac.variables", strays[0], "trainable variables of the model")
+        chosen = set(map(id, only))
+        variables = {key: each for key, each in variables.items() if key in chosen}
     if not variables:
         raise ConfigError("Kfac was given a model with no trainable variables.")
     models = [member for member in members if isinstance(member, tf_keras.layers.Layer)]
@@ -142,11 +180,24 @@ def make_plan(model: Any, input_spec: Any, limits: Limits) -> Plan:
                 obstacle = f"a free variable of more than {_MAX_EXACT_DIAGONAL} elements"
             blocks.append(DiagonalBlock(name, variable, obstacle))
         planned.update(map(id, blocks[-1].variables))
-    return Plan(blocks, findings.notes)
+    return Plan(blocks, findings.notes, limits)
 
 
-def _state_bytes(block: Block) -> int:
-    return _FLOAT_BYTES * sum(map(math.prod, state_shapes(block).values()))
+def _for_adam(block: Block, limits: Limits) -> Block:
+    if isinstance(block, GruBlock):
+        return dataclasses.replace(block, parts=list(map(_uncentred, block.parts)))
+    if isinstance(block, LayerBlock):
+        return _uncentred(block)
+    shape, size = block.variable.shape, block.variable.shape.num_elements()
+    heights = [shape[:axis].num_elements() for axis in range(1, shape.rank)]
+    height = max(heights, key=lambda rows: min(rows, size // rows), default=1)
+    widths = {"rows": height, "columns": size // height} if 1 < height < size else {}
+    sides = {f"{block.key}/{name}": _block_diagonal(x, limits) for name, x in widths.items()}
+    return GradientBlock(block.key, block.variable, sides)
+
+
+def _uncentred(block: LayerBlock) -> LayerBlock:
+    return dataclasses.replace(block, is_centred=False, output_rank=None)
 
 
 def _trainable_variables(member: Any) -> list[tf.Variable]:

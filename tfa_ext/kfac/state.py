@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 import tf_keras
 
-from tfa_ext.kfac import inverses
-from tfa_ext.kfac.plan import Plan, state_shapes
+from tfa_ext.kfac.plan import Plan
 from tfa_ext.networks.convolution import Conv2D
 
 _COUNTERS = (
@@ -16,25 +15,28 @@ _COUNTERS = (
 # If a layer of any other kind has Kronecker factors, what depends on the plan is in a folder.
 _BASIC_LAYERS = (tf_keras.layers.Dense, Conv2D, tf_keras.layers.Conv2D)
 _OF_ANY_PLAN = ("step", "learning_rate_scale", "skipped_steps", "skipped_factor_updates")
-_FOLDER = "replanned/"
+_FOLDER, _ADAM_FOLDER = "replanned/", "adam/"
 
 
-def create_state(plan: Plan) -> dict[str, tf.Variable]:
-    """Returns the variables under the names that they are stored by."""
-    jobs = len(inverses.list_jobs(plan.layer_blocks))
+def create_state(plan: Plan, earlier: Mapping[str, tf.Variable]) -> dict[str, tf.Variable]:
+    """Returns the variables by their stored names. Those of any plan are `earlier`'s, if there."""
     initial = {"learning_rate_scale": tf.ones([])}
-    initial.update({name: tf.zeros([], tf.int64) for name in _COUNTERS})
+    counters = _COUNTERS if plan.is_natural else (*_COUNTERS, "moves", "refreshed_at")
+    initial.update({name: tf.zeros([], tf.int64) for name in counters})
     for name in ("decomposed_at", "decomposition_streaks"):
-        initial[name] = tf.zeros([jobs], tf.int64)
+        initial[name] = tf.zeros([len(plan.jobs)], tf.int64)
     state = {k: tf.Variable(v, trainable=False, name=f"kfac/{k}") for k, v in initial.items()}
+    state.update({name: earlier[name] for name in _OF_ANY_PLAN if name in earlier})
     for block in plan.blocks:
-        for name, shape in state_shapes(block).items():
-            state[name] = tf.Variable(tf.zeros(shape), trainable=False, name=f"kfac/{name}")
-    if all(isinstance(block.layer, _BASIC_LAYERS) for block in plan.layer_blocks):
-        return state
-    return {k if k in _OF_ANY_PLAN else _FOLDER + k: variable for k, variable in state.items()}
+        for name, shape in plan.state_shapes(block).items():
+            is_basis = name.endswith("/vectors") and not plan.is_natural
+            value = tf.eye(shape[-1], batch_shape=shape[:-2]) if is_basis else tf.zeros(shape)
+            state[name] = tf.Variable(value, trainable=False, name=f"kfac/{name}")
+    is_basic = all(isinstance(block.layer, _BASIC_LAYERS) for block in plan.layer_blocks)
+    folder = _FOLDER * (not is_basic) if plan.is_natural else _ADAM_FOLDER
+    return {k if k in _OF_ANY_PLAN else folder + k: variable for k, variable in state.items()}
 
 
 def by_plain_name(state: Mapping[str, tf.Variable]) -> dict[str, tf.Variable]:
     """The same variables under the names that the blocks know."""
-    return {name.removeprefix(_FOLDER): variable for name, variable in state.items()}
+    return {k.removeprefix(_FOLDER).removeprefix(_ADAM_FOLDER): x for k, x in state.items()}

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from tfa_ext.compute.executor import Executor, Metrics, means
+from tfa_ext.kfac.adam import AdamRule
+from tfa_ext.kfac.natural import NaturalRule
 from tfa_ext.optimizers.interface import Batch, Objective, Step, gradients_of, mean_gradients
 from tfa_ext.supervision import phases
 
@@ -18,11 +20,48 @@ if TYPE_CHECKING:
 Gradients = list[tf.Tensor]
 
 
-class Stepper:
+class AdamStepper:
     """Its methods are the pieces that the executor compiles, so one serves for every step."""
 
-    def __init__(self, kfac: "Kfac", executor: Executor, objective: Objective) -> None:
-        self._kfac, self._executor, self._objective = kfac, executor, objective
+    def __init__(
+        self, kfac: "Kfac", rule: AdamRule, executor: Executor, objective: Objective
+    ) -> None:
+        self._kfac, self._rule, self._executor, self._objective = kfac, rule, executor, objective
+
+    def step(self, batch: Batch) -> Step:
+        executor, objective = self._executor, self._objective
+        gradients, factors, sums = executor.sum(self._sums, batch.rows, *batch.data)
+        is_wanted = objective.is_wanted and executor.call(objective.is_wanted, sums, *batch.data)
+        arguments = (gradients, factors, sums["weight"], is_wanted)
+        return Step(sums, executor.call(self._apply, *arguments, use_xla=self._kfac.suits_xla))
+
+    def _sums(self, rows: tf.Tensor, *data: Any) -> tuple[Gradients, Metrics, Metrics]:
+        with self._kfac.record() as recording:
+            loss, sums = self._objective.penalized_loss(rows, *data)
+        return *recording.gradients_and_factors(loss, self._rule.wants_factors(), rows), sums
+
+    def _apply(
+        self, gradients: Gradients, factors: Metrics, weight: tf.Tensor, is_wanted: tf.Tensor | None
+    ) -> Metrics:
+        def move() -> Metrics:
+            self._kfac.update_factors(factors)
+            pairs = zip(
+                mean_gradients(gradients, weight), self._kfac.trained_variables, strict=True
+            )
+            return self._kfac.apply_gradients(pairs)
+
+        return (
+            move() if is_wanted is None else tf.cond(is_wanted, move, self._rule.stats_of_no_step)
+        )
+
+
+class NaturalStepper:
+    """Like `AdamStepper`, and it fits each step to the KL that the objective measures."""
+
+    def __init__(
+        self, kfac: "Kfac", rule: NaturalRule, executor: Executor, objective: Objective
+    ) -> None:
+        self._kfac, self._rule, self._executor, self._objective = kfac, rule, executor, objective
         self._variables = kfac.trained_variables
         self._written = [*self._variables, *kfac.state_variables().values()]
 
@@ -42,7 +81,7 @@ class Stepper:
                 stats = move()
             else:
                 is_wanted = executor.call(objective.is_wanted, sums, *batch.data)
-                stats = tf.cond(is_wanted, move, self._kfac.stats_of_no_step)
+                stats = tf.cond(is_wanted, move, self._rule.stats_of_no_step)
             if objective.kl is not None:
                 stats = executor.fused(self._fit, batch.rows, for_kl, stats)
         return Step(sums, stats)
@@ -131,7 +170,8 @@ class Stepper:
         self._kfac.correct_step(stats, pairs)
 
     def _resize(self, stats: Metrics, sums: Metrics) -> Metrics:
-        target = self._objective.target_kl or self._kfac.target_kl
+        given = self._objective.target_kl
+        target = given() if given else self._kfac.target_kl
         kl = _total(sums) / sums["weight"]
         return self._kfac.resize_step(stats, tf.where(sums["weight"] > 0, kl, target), target)
 

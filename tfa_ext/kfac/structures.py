@@ -60,7 +60,7 @@ class BlockDiagonal:
         return tf.reshape(blocks, [self.count * self.size, -1])[: self.width]
 
     def _split(self, matrix: tf.Tensor) -> tf.Tensor:
-        padded = tf.pad(matrix, [[0, self.count * self.size - self.width], [0, 0]])
+        padded = tf.pad(matrix, [[0, self.count * self.size - matrix.shape[0]], [0, 0]])
         return tf.reshape(padded, [self.count, self.size, tf.shape(matrix)[1]])
 
 

@@ -79,6 +79,23 @@ class ActorCritic(Model):
         rows = minibatches.all_rows(step_type)
         return rows if self.is_recurrent else tf.reshape(rows, [-1])
 
+    def shuffled(self, step_type: tf.Tensor, seed: tf.Tensor, count: int) -> tf.Tensor:
+        """`count` minibatches of rows."""
+        whole = self.is_recurrent
+        shuffle = minibatches.shuffled_sequences if whole else minibatches.shuffled_samples
+        return shuffle(step_type, seed, self.executor.replicas, count)
+
+    def variables_by_output(self) -> tuple[list[tf.Variable], ...]:
+        """The trainable ones that the policy depends on, and those that the values depend on."""
+        spec, trained = self.time_step_spec, self.network.trainable_weights
+        inputs = (spec.observation, spec.step_type, self.network.state_spec)
+        with tf.GradientTape(persistent=True) as tape:
+            outputs = self.run(*tensor_spec.zero_spec_nest(inputs, [1]))[:2]
+        return tuple(
+            [x for x, g in zip(trained, tape.gradient(own, trained), strict=True) if g is not None]
+            for own in outputs
+        )
+
     def forward(
         self, rows: tf.Tensor, experience: Trajectory, training: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:

@@ -122,8 +122,9 @@ class Imitator:
     def _evaluate(self, rows: tf.Tensor, drawn: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         """The gap max(R − V, 0) of each step, and the log-probability of its action."""
         model = self._model
-        returns, *leaves, action = minibatches.pick(drawn[1:], rows)
-        observation = tf.nest.pack_sequence_as(model.time_step_spec.observation, leaves)
+        returns, *leaves = minibatches.pick(drawn[1:], rows)
+        both = (model.time_step_spec.observation, model.actions.spec)
+        observation, action = tf.nest.pack_sequence_as(both, leaves)
         parameters, values, _ = model.run(observation, tf.ones_like(rows), (), True)
         return tf.nn.relu(returns - values[:, 0]), model.actions.log_prob(parameters, action)
 

@@ -28,7 +28,7 @@ class ActorCriticNetwork(network.Network):
 
     Args:
         input_tensor_spec: The observation spec.
-        action_spec: One bounded integer spec, or one float spec.
+        action_spec: A bounded integer spec, a float spec, or a nest of those.
         num_values: Value heads: 2 with the RND bonus, else 1.
         hidden_sizes: Units in each dense layer above the encoder.
         activation: 'relu', 'tanh' or 'elu', for the dense layers. Convolutions use ReLU.
@@ -107,12 +107,11 @@ class ActorCriticNetwork(network.Network):
         ]
         self._actions = distributions.distribution_for(action_spec)
         self._log_std = None
-        outputs = self._actions.num_parameters
-        if isinstance(self._actions, distributions.Gaussian):
-            outputs = self._actions.size
+        outputs = self._actions.num_parameters - self._actions.num_deviations
+        if self._actions.num_deviations:
             self._log_std = self.add_weight(
                 "log_std",
-                [outputs],
+                [self._actions.num_deviations],
                 initializer=tf_keras.initializers.Constant(initial_log_std),
                 experimental_autocast=False,
             )
@@ -150,7 +149,9 @@ class ActorCriticNetwork(network.Network):
             actor, critic = actor + self._residuals[0](actor), critic + self._residuals[1](critic)
         parameters = self._actor_head(actor)
         if self._log_std is not None:
-            parameters = tf.concat([parameters, tf.zeros_like(parameters) + self._log_std], -1)
+            choices = self._actions.num_choices
+            means = parameters[:, choices:] if choices else parameters
+            parameters = tf.concat([parameters, tf.zeros_like(means) + self._log_std], -1)
         parameters = self._actions.from_unit_scale(parameters)
         outputs = (squash.unflatten(parameters), squash.unflatten(self._value_head(critic)))
         return outputs, tuple(states)

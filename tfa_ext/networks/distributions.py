@@ -8,16 +8,21 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 from tf_agents.specs import tensor_spec
+from tf_agents.utils import nest_utils
 
 from tfa_ext.errors import ConfigError
 
 _FORBIDDEN = -1e9  # finite, so that 0 · log 0 stays 0
+
+_ENDS = ("low", "high")
 
 
 class ActionDistribution(abc.ABC):
     """The maths of a policy's output. Actions are `[N, *spec.shape]`; other results are `[N]`."""
 
     num_parameters: int
+    num_choices = 0  # the first parameters are logits
+    num_deviations = 0  # and the last are log standard deviations
 
     def __init__(self, spec: tensor_spec.BoundedTensorSpec) -> None:
         self.spec = spec
@@ -78,12 +83,15 @@ class Categoricals(ActionDistribution):
     def __init__(self, spec: tensor_spec.BoundedTensorSpec) -> None:
         super().__init__(spec)
         self._counts = self.high.astype(np.int64) - self.low + 1
-        self.num_parameters = int(self._counts.sum())
+        self.num_parameters = self.num_choices = int(self._counts.sum())
 
     @staticmethod
     def forbid(parameters: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Gives no probability to the actions whose `mask` is zero."""
-        return tf.where(tf.cast(mask, tf.bool), parameters, _FORBIDDEN)
+        allowed = tf.cast(mask, tf.bool)
+        if others := parameters.shape[-1] - mask.shape[-1]:  # those of continuous parts
+            allowed = tf.concat([allowed, tf.ones_like(parameters[..., -others:], tf.bool)], -1)
+        return tf.where(allowed, parameters, _FORBIDDEN)
 
     def sample(self, parameters: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         uniform = tf.random.stateless_uniform(tf.shape(parameters), seed, 1e-20, alg="philox")
@@ -152,7 +160,7 @@ class Gaussian(ActionDistribution):
 
     def __init__(self, spec: tensor_spec.BoundedTensorSpec) -> None:
         super().__init__(spec)
-        self.num_parameters = 2 * self.size
+        self.num_parameters, self.num_deviations = 2 * self.size, self.size
 
     def sample(self, parameters: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         mean, log_std = tf.split(parameters, 2, -1)
@@ -214,15 +222,99 @@ class Gaussian(ActionDistribution):
         return tf.concat([tf.reshape(half, [-1, self.size]) for half in halves], -1)
 
 
+class Composite(ActionDistribution):
+    """A nest of independent parts: one `Categoricals` for the integer ones, then one `Gaussian`."""
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+        leaves = list(map(distribution_for, tf.nest.flatten(spec)))
+        self.size = sum(leaf.size for leaf in leaves)
+        self._kinds: list[tuple[ActionDistribution, dict[int, ActionDistribution]]] = []
+        for kind, dtype in ((Categoricals, tf.int32), (Gaussian, tf.float32)):
+            if own := {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kind)}:
+                low, high = (
+                    np.concatenate([getattr(x, end) for x in own.values()]) for end in _ENDS
+                )
+                joined = kind(tensor_spec.BoundedTensorSpec([len(low)], dtype, low, high))
+                self._kinds.append((joined, dict(own)))
+        self.num_parameters = sum(joined.num_parameters for joined, _ in self._kinds)
+        self.num_choices = self._kinds[0][0].num_choices
+        self.num_deviations = self._kinds[-1][0].num_deviations
+
+    def sample(self, parameters: tf.Tensor, seed: tf.Tensor) -> Any:
+        seeds = tf.unstack(tf.random.split(seed, len(self._kinds), alg="philox"))
+        pairs = zip(self._cut(parameters), seeds, strict=True)
+        return self._nest([joined.sample(own, its_seed) for (joined, own), its_seed in pairs])
+
+    def mode(self, parameters: tf.Tensor) -> Any:
+        return self._nest([joined.mode(own) for joined, own in self._cut(parameters)])
+
+    def log_prob(self, parameters: tf.Tensor, action: Any) -> tf.Tensor:
+        given, terms = tf.nest.flatten(action), []
+        for (joined, own), (_, leaves) in zip(self._cut(parameters), self._kinds, strict=True):
+            flat = [tf.reshape(given[i], [-1, leaf.size]) for i, leaf in leaves.items()]
+            columns = tf.concat([tf.cast(x, joined.spec.dtype) for x in flat], 1)
+            terms.append(joined.log_prob(own, columns))
+        return tf.add_n(terms)
+
+    def entropy(self, parameters: tf.Tensor) -> tf.Tensor:
+        return tf.add_n([joined.entropy(own) for joined, own in self._cut(parameters)])
+
+    def narrowness(self, parameters: tf.Tensor) -> tf.Tensor:
+        return tf.add_n([joined.narrowness(own) for joined, own in self._cut(parameters)])
+
+    def kl(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        pairs = zip(self._cut(old), self._cut(new), strict=True)
+        return tf.add_n([joined.kl(before, after) for (joined, before), (_, after) in pairs])
+
+    def from_unit_scale(self, parameters: tf.Tensor) -> tf.Tensor:
+        return tf.concat([joined.from_unit_scale(x) for joined, x in self._cut(parameters)], -1)
+
+    def first_outputs(self) -> np.ndarray:
+        return np.concatenate([joined.first_outputs() for joined, _ in self._kinds])
+
+    def to_tfp(self, parameters: tf.Tensor) -> Any:
+        found = {}
+        for (joined, own), (_, leaves) in zip(self._cut(parameters), self._kinds, strict=True):
+            runs = tf.split(own, 2, -1) if joined.num_deviations else [own]
+            sizes = [leaf.num_parameters // len(runs) for leaf in leaves.values()]
+            pieces = zip(*(tf.split(run, sizes, -1) for run in runs), strict=True)
+            for (i, leaf), its in zip(leaves.items(), pieces, strict=True):
+                found[i] = leaf.to_tfp(tf.concat(its, -1))
+        return tf.nest.pack_sequence_as(self.spec, [found[i] for i in sorted(found)])
+
+    def from_tfp(self, distribution: Any) -> tf.Tensor:
+        given, columns = nest_utils.flatten_up_to(self.spec, distribution), []
+        for joined, leaves in self._kinds:
+            own = [leaf.from_tfp(given[i]) for i, leaf in leaves.items()]
+            runs = [tf.split(x, 2, -1) if joined.num_deviations else [x] for x in own]
+            columns += [piece for run in zip(*runs, strict=True) for piece in run]
+        return tf.concat(columns, -1)
+
+    def _cut(self, parameters: tf.Tensor) -> list[tuple[ActionDistribution, tf.Tensor]]:
+        kinds = [joined for joined, _ in self._kinds]
+        pieces = tf.split(parameters, [joined.num_parameters for joined in kinds], -1)
+        return list(zip(kinds, pieces, strict=True))
+
+    def _nest(self, actions: list[tf.Tensor]) -> Any:
+        found: dict[int, tf.Tensor] = {}
+        for action, (_, leaves) in zip(actions, self._kinds, strict=True):
+            pieces = tf.split(action, [leaf.size for leaf in leaves.values()], 1)
+            found |= {i: x._as_action(y) for (i, x), y in zip(leaves.items(), pieces, strict=True)}
+        return tf.nest.pack_sequence_as(self.spec, [found[i] for i in sorted(found)])
+
+
 def distribution_for(action_spec: Any) -> ActionDistribution:
-    """Returns the distribution that fits one bounded integer or float action spec."""
+    """Returns the distribution that fits a bounded integer or float spec, or a nest of them."""
     spec = tensor_spec.from_spec(action_spec)
-    if not tf.nest.is_nested(spec):
-        if spec.dtype.is_floating:
-            return Gaussian(tensor_spec.BoundedTensorSpec.from_spec(spec))
-        if spec.dtype.is_integer and tensor_spec.is_bounded(spec):
-            return Categoricals(spec)
+    if tf.nest.is_nested(spec):
+        if tf.nest.flatten(spec):
+            return Composite(spec)
+    elif spec.dtype.is_floating:
+        return Gaussian(tensor_spec.BoundedTensorSpec.from_spec(spec))
+    elif spec.dtype.is_integer and tensor_spec.is_bounded(spec):
+        return Categoricals(spec)
     raise ConfigError(
-        f"The action spec {action_spec} is not supported. Give one float spec or one bounded "
-        "integer spec; flatten nested actions into one with an environment wrapper."
+        f"The action spec {action_spec} is not supported. Give a float spec, a bounded integer "
+        "spec, or a nest of those."
     )

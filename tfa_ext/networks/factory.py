@@ -24,11 +24,17 @@ def make_network(
     pixels: StandardizedPixels | None = None,
 ) -> Network:
     """`network` is a network, a callable that makes one, or None for the default."""
-    if network is None or (callable(network) and not isinstance(network, Network)):
+    is_keras = isinstance(network, Network) or hasattr(type(network), "trainable_weights")
+    if network is None or (callable(network) and not is_keras):
         make = ActorCriticNetwork if network is None else network
         network = make(input_spec(observation_spec, pixels), action_spec, num_values)
     if not isinstance(network, Network):
-        raise errors.refuse(setting, network, "a TF-Agents network, or a callable that makes one")
+        raise errors.ConfigError(
+            f"{setting} must be a TF-Agents network, or a callable that makes one, and is a "
+            f"{type(network).__name__}. To put our policy and value heads on a Keras model, set "
+            "ActorCriticNetwork.encoder_fn to a function that makes it.",
+            setting,
+        )
     given = input_spec(observation_spec, pixels) if pixels else observation_spec
     outputs = network.create_variables(given)
     if pixels and _outline(network.input_tensor_spec) != _outline(given):

@@ -8,8 +8,7 @@ import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext.compute.executor import Executor, Metrics, add, means, repeat
-from tfa_ext.optimizers.first_order import FirstOrder
-from tfa_ext.optimizers.interface import Batch, Objective, Step
+from tfa_ext.optimizers.interface import Batch, Objective, Optimizer, Step
 
 
 class _Tally(NamedTuple):
@@ -27,10 +26,14 @@ class Epochs:
     """
 
     executor: Executor
-    optimizer: FirstOrder
+    optimizer: Optimizer
     objective: Objective
     terms: Sequence[str]  # of its loss, beside the weight
     shuffle: Callable[[tf.Tensor, int], tf.Tensor]  # step types and a count to `[count, n, ...]`
+
+    def prepare(self) -> None:
+        """Call it before `run`, outside any XLA program."""
+        self.optimizer.prepare(self.executor)
 
     def run(self, num_epochs: int, count: int, experience: Trajectory, *data: Any) -> Metrics:
         """Makes `count` steps in each epoch. Returns the terms' means and the last step's stats."""

@@ -72,7 +72,7 @@ class FirstOrder(tf.Module):
     def __init__(self, optimizer: Any, variables: Sequence[tf.Variable], setting: str) -> None:
         super().__init__(name="first_order")
         optimizer = adam() if optimizer is None else optimizer
-        self.trained = list(variables).copy  # hidden from tracking, since they are not its own
+        self._trained = list(variables).copy  # hidden from tracking, since they are not its own
         if not isinstance(optimizer, tf_keras.optimizers.Optimizer):
             wanted = "an optimiser from tf_keras.optimizers, such as @tfa_ext.Adam() in gin"
             raise errors.refuse(setting, optimizer, wanted)
@@ -88,6 +88,13 @@ class FirstOrder(tf.Module):
         self._skipped = tf.Variable(0.0, trainable=False, name="skipped")
         self._skipped_in_a_row = tf.Variable(0.0, trainable=False, name="skipped_in_a_row")
 
+    @property
+    def trained_variables(self) -> list[tf.Variable]:
+        return self._trained()
+
+    def prepare(self, executor: Executor) -> None:
+        """There is nothing that XLA cannot compile."""
+
     def step(self, executor: Executor, objective: Objective, batch: Batch) -> Step:
         gradients, sums = executor.sum(self._gradient_sums, batch.rows, objective, batch.data)
         is_wanted = objective.is_wanted and executor.call(objective.is_wanted, sums, *batch.data)
@@ -97,13 +104,13 @@ class FirstOrder(tf.Module):
     def _gradient_sums(
         self, rows: tf.Tensor, objective: Objective, data: tuple[Any, ...]
     ) -> tuple[list[tf.Tensor], Metrics]:
-        return objective.gradient_sums(self.trained(), rows, *data)
+        return objective.gradient_sums(self.trained_variables, rows, *data)
 
     def _apply(
         self, gradient_sums: list[tf.Tensor], weight: tf.Tensor, is_wanted: tf.Tensor | None
     ) -> Metrics:
         gradients = mean_gradients(gradient_sums, weight)
-        pairs = list(zip(gradients, self.trained(), strict=True))
+        pairs = list(zip(gradients, self.trained_variables, strict=True))
         norm = tf.linalg.global_norm(gradients)
 
         def step() -> None:

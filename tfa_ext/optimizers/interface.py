@@ -39,7 +39,7 @@ class Objective:
         log_likelihood: For an optimiser that estimates curvature.
         kl: For a trust region. Returns the `weight`, and sums of how far the model is from the one
             before the step. The region bounds their total. With None, it relies on its prediction.
-        target_kl: The size of that region. None is the optimiser's own.
+        target_kl: Returns the size of that region. None is the optimiser's own.
         subsample: From `*batch.data`, draws the batch for the curvature and three more, which
             correct, size and report the step. With None, the step's own batch serves for all, and
             `log_likelihood` follows `loss` on each chunk, so it may use the pass just made.
@@ -50,7 +50,7 @@ class Objective:
     is_wanted: Callable[..., tf.Tensor] | None = None
     log_likelihood: Callable[..., Sampled] | None = None
     kl: Callable[..., Metrics] | None = None
-    target_kl: float | None = None
+    target_kl: Callable[[], tf.Tensor | float] | None = None
     subsample: Callable[..., tuple[Batch, Sequence[Batch]]] | None = None
 
     def penalized_loss(self, rows: tf.Tensor, *data: Any) -> tuple[tf.Tensor, Metrics]:
@@ -76,9 +76,24 @@ class Step(NamedTuple):
 
 
 class Optimizer(Protocol):
-    learning_rate_scale: tf.Variable
-    suits_xla: bool  # whether a whole step may be part of one XLA program
-    state_bytes: int
+    @property
+    def learning_rate_scale(self) -> tf.Variable: ...
+
+    @property
+    def suits_xla(self) -> bool:
+        """Whether a whole step may be part of one XLA program."""
+
+    @property
+    def stat_names(self) -> tuple[str, ...]: ...
+
+    @property
+    def state_bytes(self) -> int: ...
+
+    @property
+    def trained_variables(self) -> list[tf.Variable]: ...
+
+    def prepare(self, executor: Executor) -> None:
+        """Call it before each run of steps, for the work that XLA must not compile."""
 
     def step(self, executor: Executor, objective: Objective, batch: Batch) -> Step:
         """Takes one step on the mean loss: whole, or not at all if it fails or is interrupted."""

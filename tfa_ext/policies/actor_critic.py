@@ -72,15 +72,20 @@ class ActorCriticPolicy(Policy):
         else:
             with tf.name_scope(SAMPLING_SCOPE):
                 action = self.actions.sample(flat, seed)
-        shape = tf.concat([tf.shape(step_type), tf.shape(action)[1:]], 0)
-        return step._replace(action=tf.reshape(action, shape))
+
+        def with_outer_shape(part: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(part, tf.concat([tf.shape(step_type), tf.shape(part)[1:]], 0))
+
+        return step._replace(action=tf.nest.map_structure(with_outer_shape, action))
 
     def _distribution(
         self, time_step: ts.TimeStep, policy_state: NestedTensor
     ) -> policy_step.PolicyStep:
         if self._mode == "greedy":
             step = self._action(time_step, policy_state)
-            return step._replace(action=tfp.distributions.Deterministic(step.action))
+            return step._replace(
+                action=tf.nest.map_structure(tfp.distributions.Deterministic, step.action)
+            )
         step = self._parameters(time_step.observation, time_step.step_type, policy_state)
         return step._replace(action=self.actions.to_tfp(step.action))
 

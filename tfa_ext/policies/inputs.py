@@ -32,18 +32,24 @@ def check_mask(
     mask = mask_of(observation_spec)
     if mask is None:
         return
-    if not isinstance(actions, distributions.Categoricals):
+    if not actions.num_choices:
         raise ConfigError(f"'{specs.ACTION_MASK}' needs discrete actions. Rename that field.")
-    if mask.shape != [actions.num_parameters]:
+    if mask.shape != [actions.num_choices]:
         raise ConfigError(
             f"'{specs.ACTION_MASK}' has shape {mask.shape}. Make it a flat vector with one entry "
-            f"for each of the {actions.num_parameters} choices."
+            f"for each of the {actions.num_choices} choices."
         )
 
 
 def single_choice(agent: str, action_spec: NestedTensorSpec) -> distributions.Categoricals:
     """Refuses any action but one choice among several."""
     actions = distributions.distribution_for(action_spec)
+    if isinstance(actions, distributions.Composite):
+        raise ConfigError(
+            f"{agent} makes one choice a step, and this action is a Dict or a Tuple. Train with "
+            "`tfa-ext rnd` or `tfa-ext acktr`, or make it one Discrete action with a wrapper.",
+            "train_eval.env_name",
+        )
     if not isinstance(actions, distributions.Categoricals):
         raise ConfigError(
             f"{agent} takes discrete actions, and these are continuous. Train with `tfa-ext rnd` "

@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from tfa_ext import algorithms, console
+from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_settings, tasks
 from tfa_ext.reporting.run_settings import BUDGET, NOT_COMPARED
 from tfa_ext.reporting.stored_runs import Log, StoredRun
@@ -37,18 +40,26 @@ def compared_settings(run: StoredRun) -> dict[str, str]:
     }
 
 
-def group_runs(runs: Sequence[StoredRun]) -> list[Group]:
-    """Each distinct run is in one group, once."""
+def group_runs(runs: Sequence[StoredRun], titles: Mapping[Path, str] = {}) -> list[Group]:
+    """Each distinct run is in one group, once. `titles` names those in a folder, or below it."""
+    for folder in titles:
+        if not any(run.root.is_relative_to(folder) for run in runs):
+            raise ConfigError(f"No run of the report is in {folder}. Give that folder too.")
     tasks.name_apart(runs)
     by_title = collections.defaultdict(list)
     for run in _distinct(runs):
-        by_title[_title(run)].append(run)
+        above = [folder for folder in run.root.parents if folder in titles]
+        given = titles.get(run.root) or (titles[above[0]] if above else "")
+        by_title[given, _title(run)].append(run)
     groups = []
-    for title, alike in by_title.items():
+    for (given, own), alike in by_title.items():
+        has_several = sum(each == given for each, _ in by_title) > 1
+        title = own if not given else f"{given}: {own}" if has_several else given
         names = _differing(alike)
-        members = collections.defaultdict(list)
+        members, defaults = collections.defaultdict(list), _defaults(alike, names)
         for run in alike:
-            members[tuple(run.settings.get(name) for name in names)].append(run)
+            texts = [(run.settings.get(x), defaults.get((x, run.environment))) for x in names]
+            members[tuple(None if text == usual else text for text, usual in texts)].append(run)
         for values in sorted(members, key=lambda values: list(map(_order, values))):
             groups.append(Group(_label(title, names, values), members[values]))
     counts = collections.Counter(group.label for group in groups)
@@ -74,6 +85,16 @@ def _differing(runs: Sequence[StoredRun]) -> list[str]:
             values[name, "" if name.endswith(_WHICH_AGENT) else run.environment].add(text)
     ranked = sorted(values, key=lambda key: (-len(values[key]), key))
     return list(dict.fromkeys(key[0] for key in ranked if len(values[key]) > 1))
+
+
+def _defaults(runs: Sequence[StoredRun], names: Sequence[str]) -> dict[tuple[str, str], str]:
+    """Each setting's default on each environment, where the runs that left it open agree on one."""
+    found = collections.defaultdict(set)
+    for run, name in itertools.product(runs, names):
+        is_open = run.chosen is not None and name.partition("[")[0] not in run.chosen
+        if is_open and name in run.settings:
+            found[name, run.environment].add(run.settings[name])
+    return {key: texts.pop() for key, texts in found.items() if len(texts) == 1}
 
 
 def _order(text: str | None) -> tuple[float, str]:

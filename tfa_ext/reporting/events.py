@@ -13,6 +13,8 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.hparams import summary_v2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from tfa_ext.reporting.run_files import EVAL_INFO, INFO
+
 SETTINGS_FILE = "events.out.tfevents.settings"
 """In the run folder itself, so that HParams shows the metrics of both `train/` and `eval/`."""
 
@@ -27,7 +29,7 @@ _TRAIN_TAGS = {
     "value_loss": "Losses/value_estimation_loss",
     "predictor_loss": "Losses/predictor_loss",
 }
-EVAL_TAGS = {"eval_return": "Metrics/AverageReturn", "eval_length": "Metrics/AverageEpisodeLength"}
+_EVAL_TAGS = {"eval_return": "Metrics/AverageReturn", "eval_length": "Metrics/AverageEpisodeLength"}
 
 
 class EventWriter(contextlib.ExitStack):
@@ -49,9 +51,8 @@ class EventWriter(contextlib.ExitStack):
         events = {name: event_pb2.Event(step=record["env_steps"]) for name in self._writers}
         for key, value in record.items():
             if value is not None:
-                tag = EVAL_TAGS.get(key) or _TRAIN_TAGS.get(key, f"Diagnostics/{key}")
-                event = events["eval" if key in EVAL_TAGS else "train"]
-                event.summary.value.add(tag=tag, simple_value=value)
+                event = events["eval" if is_of_eval(key) else "train"]
+                event.summary.value.add(tag=_tag(key), simple_value=value)
         for name, event in events.items():
             if event.summary.value:
                 self._emit(name, event)
@@ -59,6 +60,16 @@ class EventWriter(contextlib.ExitStack):
     def _emit(self, name: str, event: event_pb2.Event) -> None:
         event.wall_time = time.time()
         self._writers[name].write(event.SerializeToString())
+
+
+def is_of_eval(key: str) -> bool:
+    return key in _EVAL_TAGS or key.startswith(EVAL_INFO)
+
+
+def _tag(key: str) -> str:
+    if key.startswith((INFO, EVAL_INFO)):
+        return f"Info/{key.partition('/')[2]}"
+    return _EVAL_TAGS.get(key) or _TRAIN_TAGS.get(key, f"Diagnostics/{key}")
 
 
 def settings_events(settings: Mapping[str, str]) -> bytes:

@@ -10,7 +10,7 @@ from tfa_ext.console import format_bytes
 from tfa_ext.reporting import charts, comparison, run_settings, tables
 from tfa_ext.reporting.comparison import Group
 from tfa_ext.reporting.progress import format_duration
-from tfa_ext.reporting.run_files import RECENT_EPISODES
+from tfa_ext.reporting.run_files import EVAL_INFO, INFO, RECENT_EPISODES
 from tfa_ext.reporting.scores import Scores
 from tfa_ext.reporting.stored_runs import StoredRun
 
@@ -78,7 +78,7 @@ def render(scores: Scores) -> bytes:
         parts += [_headline(charts.standings(scores))] if scores.standings else []
         parts.append(_table(*tables.across_environments(scores)))
     parts += [_diagnoses(groups), _rooms(groups), _routes(groups)]
-    key, sections = _key(groups), _SECTIONS | {"Other metrics": _other_metrics(groups)}
+    key, sections = _key(groups), _SECTIONS | _other_metrics(groups)
     parts += [
         _section(f"{name} in detail", key + _details(groups, name, sections), len(names) == 1)
         for name in names
@@ -118,12 +118,16 @@ def _details(
     return "".join(parts)
 
 
-def _other_metrics(groups: Sequence[Group]) -> list[tuple[str, str, bool]]:
+def _other_metrics(groups: Sequence[Group]) -> dict[str, list[tuple[str, str, bool]]]:
     """Whatever else was logged, such as a callback's numbers or a bonus's own."""
     placed = {metric for section in _SECTIONS.values() for metric, _, _ in section}
     logged = {name for group in groups for run in group.runs for name in run.log.curves}
-    names = sorted(logged - placed - _BOOKKEEPING)
-    return [(name, name, False) for name in names if not name.startswith("secs_")]
+    names = [x for x in sorted(logged - placed - _BOOKKEEPING) if not x.startswith("secs_")]
+    own = [name for name in names if name.startswith((INFO, EVAL_INFO))]
+    return {
+        "The environment's own numbers": [(name, name, False) for name in own],
+        "Other metrics": [(name, name, False) for name in names if name not in own],
+    }
 
 
 def _svg(figure: Any) -> str:
@@ -253,5 +257,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], note: str = "")
     def line(cells: Sequence[Any], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(str(c))}</{tag}>" for c in cells) + "</tr>"
 
-    body = "".join(line(row, "td") for row in rows)
+    if not (body := "".join(line(row, "td") for row in rows)):
+        return _note(note)
     return f'<div class="scroll"><table>{line(header, "th")}{body}</table></div>{_note(note)}'

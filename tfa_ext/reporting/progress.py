@@ -43,6 +43,8 @@ class Progress:
         parts = [f"{done:,}/{self._total:,}", f"{rate:,.0f} steps/s"]
         if record.get("episode_return") is not None:
             parts.append(f"return {record['episode_return']:,.5g}")
+        if (success := record.get("info/is_success", record.get("info/success"))) is not None:
+            parts.append(f"success {success:.0%}")
         parts.append(console.format_bytes(record["rss_bytes"]))
         if rate > 0 and not last and len(self._marks) > 2:
             parts.append(f"{format_duration(max(0, self._total - done) / rate)} left")

@@ -15,6 +15,7 @@ CONFIG = received.CONFIG
 EVALUATION = "evaluation.json"
 ROUTES = "routes.png"
 EVAL_RETURN, TRAINING_RETURN = "eval_return", "episode_return"
+INFO, EVAL_INFO = "info/", "eval_info/"  # before the keys of the numbers that episodes end with
 RECENT_EPISODES = 100  # in a record's `episode_return` and `episode_length`
 
 

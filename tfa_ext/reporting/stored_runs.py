@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tfa_ext.configuration import files, saved
 from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_files, run_settings
 from tfa_ext.reporting.run_files import EVAL_RETURN, TRAINING_RETURN
@@ -49,6 +50,8 @@ class StoredRun:
     log: Log
     evaluation: dict[str, Any]
     routes: bytes | None  # a PNG file
+    root: Path
+    chosen: set[str] | None  # the settings that were not left to the defaults, if that is known
 
     @property
     def seed(self) -> str:
@@ -127,6 +130,8 @@ def _read_run(root: Path, name: str, pool_objects: bool) -> StoredRun:
             Log(list(run_files.read_metrics(root))),
             run_files.read_json(played) if played.exists() else {},
             routes.read_bytes() if routes.exists() else None,
+            root,
+            saved.chosen(files.read_text(root / run_files.CONFIG)),
         )
     except (ConfigError, OSError) as error:
         raise ConfigError(

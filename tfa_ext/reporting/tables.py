@@ -72,6 +72,7 @@ def across_environments(scores: Scores) -> Table:
         for panel in scores.panels
     )
     note = f"Scores are scaled so that 0 and 1 stand for {scales}. Brackets hold 95% intervals."
+    note *= bool(rows)
     if any(each.interquartile_mean.low is None for each in scores.standings):
         note += f" That of an interquartile mean needs {FEWEST_SEEDS} seeds on each environment."
     ranked = [each.group.label for each in scores.standings]

@@ -34,6 +34,9 @@ class Actor:
             for leaf in tf.nest.flatten(inputs[:2])
         ]
         self._state = tf.nest.flatten(policy.get_initial_state(batch_size))
+        self._action_spec = policy.action_spec
+        is_nested = tf.nest.is_nested(policy.action_spec)
+        self._num_parts = len(tf.nest.flatten(policy.action_spec)) if is_nested else 0
         self._num_decisions = len(tf.nest.flatten((policy.action_spec, policy.info_spec)))
         function = tf.function(act, autograph=False, jit_compile=use_xla)
         trace = function.get_concrete_function(*self._inputs())
@@ -51,6 +54,12 @@ class Actor:
         if self.numpy_graph is not None:
             self.numpy_graph.refresh(self._next_seed([])[0].numpy())
 
+    def action_of(self, decision: list[np.ndarray]) -> Any:
+        """The action in what `act` returned, nested as its spec is."""
+        if not self._num_parts:
+            return decision[0]
+        return tf.nest.pack_sequence_as(self._action_spec, decision[: self._num_parts])
+
     def take_state(self, other: "Actor | None") -> None:
         """Goes on from the recurrent state of another actor of the same network."""
         if other is not None:
@@ -59,7 +68,7 @@ class Actor:
     def act(
         self, step_type: np.ndarray, observation: list[Any], advance: bool = True
     ) -> list[np.ndarray]:
-        """Returns the action, then the flat policy info, for a flat observation.
+        """Returns the flat action and policy info, for a flat observation.
 
         With `advance` off the recurrent state stays, so the same step can be decided again.
         """

@@ -1,5 +1,6 @@
 """Collects rollouts of a fixed length, and keeps the score of the episodes inside them."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from tfa_ext.supervision import phases
 class Episode(NamedTuple):
     raw_return: float
     length: int
+    info: Mapping[str, float] = {}  # the numbers in its last `info`
 
 
 class Collector:
@@ -35,7 +37,7 @@ class Collector:
 
     def collect(self, actor: Actor) -> tuple[trajectory.Trajectory, list[Episode]]:
         """Returns a view of the new rollout, and the episodes that ended in it."""
-        storage, step = self._storage, self._step
+        storage, step, endings = self._storage, self._step, []
         actor.refresh()
         for t in range(self._length + 1):
             phases.at_rollout_step(t, self._length)
@@ -45,11 +47,12 @@ class Collector:
             decision = actor.act(step.step_type, observation, advance=is_transition)
             storage.write_decision(t, step.step_type, observation, decision)
             if is_transition:
-                self._step = step = self._env.step(decision[0])
+                self._step = step = self._env.step(actor.action_of(decision))
+                endings.append(getattr(self._env, "endings", {}))
                 storage.write_outcome(t, step)
-        return storage.trajectory(), self._finish_episodes()
+        return storage.trajectory(), self._finish_episodes(endings)
 
-    def _finish_episodes(self) -> list[Episode]:
+    def _finish_episodes(self, endings: list[Mapping[int, Any]]) -> list[Episode]:
         arrays = self._storage.arrays
         returns = self._returns[:, None] + np.cumsum(arrays.reward[:, :-1], 1, np.float64)
         lengths = self._lengths[:, None] + np.cumsum(
@@ -62,7 +65,8 @@ class Collector:
         episodes = []
         for t, b in np.argwhere(arrays.next_step_type[:, :-1].T == ts.StepType.LAST):
             raw_return = float(returns[b, t] - counted_returns[b])
-            episodes.append(Episode(raw_return, int(lengths[b, t] - counted_lengths[b])))
+            length = int(lengths[b, t] - counted_lengths[b])
+            episodes.append(Episode(raw_return, length, endings[t].get(b, {})))
             counted_returns[b], counted_lengths[b] = returns[b, t], lengths[b, t]
         self._returns = returns[:, -1] - counted_returns
         self._lengths = lengths[:, -1] - counted_lengths

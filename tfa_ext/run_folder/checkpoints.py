@@ -48,13 +48,14 @@ class Counters:
     diagnoses: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     recent_lengths: list[float] = dataclasses.field(default_factory=list)
+    recent_infos: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
     def forget_evaluation(self) -> None:
         self.eval_return = self.eval_env_steps = None
 
     def forget_episodes(self) -> None:
         self.best_episode_return, self.recent_returns, self.recent_lengths = None, [], []
-        self.return_to_beat = None
+        self.return_to_beat, self.recent_infos = None, []
 
 
 @dataclasses.dataclass

@@ -14,7 +14,11 @@ _OPERATIONAL = (
     *("train_eval.*_interval_*", "train_eval.keep_checkpoints", "train_eval.memory_limit_gb"),
     *("train_eval.stall_timeout_secs", "load_environment.num_*", "*.chunk_size"),
 )
-_OF_AN_EVALUATION = ("train_eval.eval_greedy", "train_eval.max_eval_episode_steps")
+_OF_AN_EVALUATION = (
+    "train_eval.eval_greedy",
+    "train_eval.eval_env_*",
+    "train_eval.max_eval_episode_steps",
+)
 _EVALUATING = (*_OF_AN_EVALUATION, "train_eval.num_eval_episodes")
 _OF_THE_TASK = (
     *("load_environment.env_kwargs", "load_environment.wrappers", "load_environment.backend"),

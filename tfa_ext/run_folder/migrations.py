@@ -29,10 +29,14 @@ FORMER_BEHAVIOUR = {
         "RndPpoAgent.advantage_floor": "0.0",
     },
     2: {
+        "AcktrAgent.critic_epochs": "0",
         "DqnAgent.clip_returns": "True",
         "DqnAgent.huber": "True",
         "EfficientZeroAgent.clip_returns": "True",
+        "Preprocessing.stack_again": "True",
         "Preprocessing.strict": "False",
+        "train_eval.eval_env_kwargs": "None",
+        "train_eval.eval_env_name": "None",
     },
 }
 FORMER_ATTRIBUTES = {

@@ -30,6 +30,8 @@ class PolicyExporter:
     def __init__(self, algorithm: Algorithm, info: EnvironmentInfo) -> None:
         self._policies = {mode: algorithm.policy(mode) for mode in ("greedy", "sample")}
         self._actions, self._raw = info.layout.action, RawFrames(info)
+        self._action_names = [part.name for part in tf.nest.flatten(info.action_spec)]
+        self._is_dense = algorithm.executor.suits_xla
         self._graph: bytes | None = None
         self._model = tf.Module()
         self._checkpoint = tf.train.Checkpoint(self._model)
@@ -48,7 +50,9 @@ class PolicyExporter:
         """Gives the model its functions, and returns its signatures."""
         model, greedy = self._model, self._policies["greedy"]
         seen, state = greedy.time_step_spec.observation, tf.nest.flatten(greedy.policy_state_spec)
-        steps = {mode: _compiled_step(policy) for mode, policy in self._policies.items()}
+        steps = {
+            mode: _compiled_step(policy, self._is_dense) for mode, policy in self._policies.items()
+        }
 
         def first_state(batch_size: tf.Tensor) -> _State:
             return tf.nest.flatten(greedy.get_initial_state(batch_size))
@@ -77,12 +81,11 @@ class PolicyExporter:
         first_state: Callable[[tf.Tensor], _State],
     ) -> None:
         """Gives `module` a function for each step, which takes an observation of any of `forms`."""
-        dtype = self._actions.native_dtype if self._actions.is_continuous else self._actions.dtype
 
         def compiled(step: _Step) -> tf.types.experimental.PolymorphicFunction:
             def with_state(observation: NestedTensor, state: _State) -> tuple[tf.Tensor, _State]:
                 action, state = step(observation, state)
-                return _as_received(action, self._actions, dtype), state
+                return self._received(action, is_native=True), state
 
             def without_state(observation: NestedTensor) -> tf.Tensor:
                 return with_state(observation, [])[0]
@@ -114,14 +117,18 @@ class PolicyExporter:
         def serve(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
             observation = tf.nest.pack_sequence_as(form, [inputs[name] for name in fields])
             action, state = step(observation, [inputs[name] for name in memories])
-            action = _as_received(action, self._actions, self._actions.dtype)
-            return {"action": action, **dict(zip(memories, state, strict=True))}
+            parts = tf.nest.flatten(self._received(action, is_native=False))
+            return dict(zip([*self._action_names, *memories], [*parts, *state], strict=True))
 
         inputs = dict(zip(fields + memories, _batched(leaves + state_spec), strict=True))
         return tf.function(serve, autograph=False).get_concrete_function(**inputs)
 
+    def _received(self, action: NestedTensor, is_native: bool) -> NestedTensor:
+        pairs = zip(tf.nest.flatten(action), self._actions.parts.values(), strict=True)
+        return self._actions.pack([_as_received(x, part, is_native) for x, part in pairs])
 
-def _compiled_step(policy: Policy) -> _Step:
+
+def _compiled_step(policy: Policy, is_dense: bool) -> _Step:
     """One trace of the policy, which every function of the model calls."""
     state_spec = policy.policy_state_spec
 
@@ -135,14 +142,22 @@ def _compiled_step(policy: Policy) -> _Step:
         decision = policy.decide(observation, step_type, state, seed)
         return decision.action, tf.nest.flatten(decision.state)
 
+    def step_on_two_rows(observation: NestedTensor, state: _State) -> tuple[tf.Tensor, _State]:
+        """`Conv2D` says why one picture alone can be far slower than two."""
+        count = tf.shape(tf.nest.flatten(observation)[0])[0]
+        rows = tf.minimum(tf.range(tf.maximum(count, 2 * tf.minimum(count, 1))), count - 1)
+        results = step(*tf.nest.map_structure(lambda x: tf.gather(x, rows), (observation, state)))
+        return tf.nest.map_structure(lambda x: x[:count], results)
+
     inputs = _batched([policy.time_step_spec.observation, tf.nest.flatten(state_spec)])
-    return tf.function(step, inputs, autograph=False)
+    return tf.function(step if is_dense else step_on_two_rows, inputs, autograph=False)
 
 
-def _as_received(action: tf.Tensor, space: Actions, dtype: np.dtype) -> tf.Tensor:
-    """What `Actions.native` makes of an action in training, as `dtype`."""
+def _as_received(action: tf.Tensor, space: Actions, is_native: bool) -> tf.Tensor:
+    """What `Actions.native` makes of an action in training, in that type or in the policy's."""
     if not space.is_continuous:
         return action
+    dtype = space.native_dtype if is_native else space.dtype
     wide = np.promote_types(np.float32, dtype)
     with np.errstate(over="ignore"):  # a bound that float32 cannot hold is none
         low, high = space.low.astype(wide), space.high.astype(wide)

@@ -1,5 +1,6 @@
 """A run's preprocessing as TensorFlow ops, so that its saved policy can take raw frames."""
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -71,6 +72,9 @@ class RawFrames:
 
 
 def _convert(leaf: Field, x: tf.Tensor) -> tf.Tensor:
+    if leaf.image is not None and x.shape.rank == 5:  # the environment's own stack
+        one = dataclasses.replace(leaf, shape=leaf.image.shape)
+        return tf.concat([_convert(one, frame) for frame in tf.unstack(x, axis=1)], -1)
     if leaf.channels_first:
         x = tf.transpose(x, [0, 2, 3, 1])
     if leaf.image is not None:

@@ -115,7 +115,7 @@ class RunWriter(contextlib.ExitStack):
         if (steps := record["env_steps"]) != self._logs.opened_at:
             self._logs.write(self.root, record)
             return
-        evaluation = {name: record[name] for name in ("env_steps", *events.EVAL_TAGS)}
+        evaluation = {k: x for k, x in record.items() if k == "env_steps" or events.is_of_eval(k)}
         self._write(run_files.METRICS, lambda: self._logs.open(self.root, steps, evaluation))
 
     def save(self) -> None:

@@ -9,9 +9,10 @@ from pathlib import Path
 from tfa_ext.reporting import run_files
 
 
-def run_score(folder: Path, share: float = 1.0) -> float | None:
-    """The last evaluation, or without evaluation the training return, at `share` of the budget.
+def run_score(folder: Path, metric: str | None = None, share: float = 1.0) -> float | None:
+    """The last value of `metric` at `share` of the budget, negated if its name starts with a minus.
 
+    Without one, it is the evaluation's return, or the training return if there is no evaluation.
     None if the run has not got that far, or had no score by then.
     """
     if not (folder / run_files.CONFIG).exists():
@@ -28,8 +29,16 @@ def run_score(folder: Path, share: float = 1.0) -> float | None:
     if reached is None:
         return None
     key = run_files.EVAL_RETURN if number("num_eval_episodes") else run_files.TRAINING_RETURN
-    points = run_files.points(records[: reached + 1], key)
-    return points[-1][1] if points else None
+    points = run_files.points(records[: reached + 1], (metric or key).removeprefix("-"))
+    return (-1 if (metric or key).startswith("-") else 1) * points[-1][1] if points else None
+
+
+def why_no_score(folder: Path, metric: str | None) -> str:
+    if metric is None:
+        return "No episode ended. Raise the budget, or turn evaluation on."
+    logged = {key for record in run_files.read_metrics(folder) for key in record}
+    own = sorted(key for key in logged if key.startswith((run_files.INFO, run_files.EVAL_INFO)))
+    return f"It logged no {metric}. Its episodes ended with: {', '.join(own) or 'no number'}."
 
 
 def by_environment(scores: Iterable[tuple[str, float]]) -> dict[str, float]:

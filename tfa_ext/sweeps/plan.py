@@ -44,6 +44,7 @@ class Plan:
     overrides: Mapping[str, Mapping[str, Any]]  # the flags' `train_eval` settings, by algorithm
     file_statements: Sequence[Statement] = ()
     kinds: Sequence[Kind] = ()
+    objective: str | None = None  # the metric that ranks trials, if not the return
 
     @property
     def runs(self) -> list[tuple[str, int]]:
@@ -111,7 +112,8 @@ class Plan:
             "--seeds": list(self.seeds),
             GIN_FILES: [each.text for each in self.file_statements],
             "--gin_param": [each.text for each in self.param_statements()],
-            "the other flags": {k: v for each in self.overrides.values() for k, v in each.items()},
+            "the other flags": {k: v for each in self.overrides.values() for k, v in each.items()}
+            | ({"objective": self.objective} if self.objective else {}),
         }
 
     def environment_folder(self, environment: str) -> str:

@@ -28,7 +28,7 @@ class _Trial:
         _write_settings(folder, plan.gin_text(values, plan.environments))
         for name, place in places.items():
             _write_settings(place, plan.gin_text(values, [name]))
-        self.jobs = {}
+        self.jobs, self._metric = {}, plan.objective
         for name, seed in plan.runs:
             flags = (f"--gin_file={places[name] / SETTINGS}", f"--random_seed={seed}")
             job = Job(places[name] / f"seed-{seed}", [plans.algorithm_of(values), *flags])
@@ -48,7 +48,8 @@ class _Trial:
             job = jobs[index]
             if not all(each in self.scores for each in jobs[:index]):
                 break
-            score = self.scores.get(job) if is_whole else objective.run_score(job.folder, 0.5)
+            halfway = None if is_whole else objective.run_score(job.folder, self._metric, 0.5)
+            score = self.scores.get(job) if is_whole else halfway
             if score is None and job not in self.scores:
                 break
             self._halves += 1
@@ -103,9 +104,9 @@ class Sweep:
         """Takes in a run that has ended."""
         name, seed = trial.jobs[job]
         self._check_code(name, job.folder)
-        score = None if job.failure else objective.run_score(job.folder)
+        score = None if job.failure else objective.run_score(job.folder, self._plan.objective)
         if score is None:
-            cause = job.failure or "No episode ended. Raise the budget, or turn evaluation on."
+            cause = job.failure or objective.why_no_score(job.folder, self._plan.objective)
             self._study.fail(trial.handle, f"{name}, seed {seed}: {cause}")
             self._drop(trial, f"failed on {name}, seed {seed}: {cause} Its output is in {job.log}")
             return

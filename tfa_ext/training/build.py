@@ -143,7 +143,7 @@ def settle(bindings: Bindings, settings: Settings) -> None:
 
 def look_at_environment(bindings: Bindings, settings: Settings) -> EnvironmentInfo:
     """Builds one copy, under any saved settings of the configurables that its code defines."""
-    if bindings.has_waiting and bindings.get("load_environment.backend") in (None, "gymnasium"):
+    if bindings.has_waiting and "envpool" not in bindings.text("load_environment.backend"):
         definition.define(settings.env_name).import_code()
         _take_waiting(bindings)
     info = inspect_environment(settings.env_name)

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
-from tf_agents.typing.types import TensorSpec
+from tf_agents.typing.types import NestedTensorSpec
 
 from tfa_ext import console
 from tfa_ext.run_folder.checkpoints import Counters
@@ -36,11 +37,11 @@ class Diagnoser:
         counters: Counters,
         budget: int,
         settings: Mapping[str, str],
-        action_spec: TensorSpec,
+        action_spec: NestedTensorSpec,
         workers: Workers,
     ) -> None:
         self._counters, self._budget, self._settings = counters, budget, settings
-        self._action_spec, self._workers = action_spec, workers
+        self._action_parts, self._workers = tf.nest.flatten(action_spec), workers
         self._span = max(_SHORTEST_WINDOW, min(_LONGEST_WINDOW, budget // 3))
         self._window: collections.deque[Record] = collections.deque()
         self._first_entropy: float | None = None
@@ -138,16 +139,16 @@ class Diagnoser:
         finding = f"{unseen}, and no new states are being found."
         if self._settings.get("RndBonus.new_parts") == "False":
             return finding, "{} = True", r"Bonus\.new_parts$"
-        if self._action_spec.dtype.is_floating:
+        if any(part.dtype.is_floating for part in self._action_parts):
             return finding, "a higher {}", r"\.action_repeat$"
         return finding, "a higher {}", r"Bonus\.breadth$"
 
     def _least_entropy(self) -> float:
         """Another choice in 300, or a twentieth of the first deviation."""
-        size = self._action_spec.shape.num_elements()
-        if self._action_spec.dtype.is_floating:
-            return (self._first_entropy or 0.0) - 3 * size
-        return 0.02 * size
+        sizes = [(part.shape.num_elements(), part.dtype.is_floating) for part in self._action_parts]
+        if amounts := sum(size for size, is_amount in sizes if is_amount):
+            return (self._first_entropy or 0.0) - 3 * amounts
+        return 0.02 * sum(size for size, _ in sizes)
 
     def _median(self, name: str) -> Any:
         """NaN, which passes no comparison, for what the run does not log."""

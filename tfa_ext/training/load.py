@@ -153,7 +153,7 @@ class TrainedRun:
             for leaf, stack, frame in zip(self._layout.leaves, self._stacks, frames, strict=True)
         ]
         step_type = np.where(is_first, source.FIRST, source.MID)
-        action = actor.act(step_type, tf.nest.flatten(self._layout.pack(stacked)))[0]
+        action = actor.action_of(actor.act(step_type, tf.nest.flatten(self._layout.pack(stacked))))
         return self._layout.action.split(self._layout.action.check(action, 1))[0]
 
     def _read(self, observation: Any, info: Mapping[str, Any]) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ from tf_agents.environments.py_environment import PyEnvironment
 from tfa_ext import console, errors
 from tfa_ext.agents.algorithm import Algorithm, Mode
 from tfa_ext.reporting.progress import Progress
+from tfa_ext.reporting.run_files import EVAL_INFO
 from tfa_ext.rollout.actor import Actor
 from tfa_ext.rollout.collector import Collector
 from tfa_ext.run_folder.checkpoints import Counters
@@ -18,7 +19,7 @@ from tfa_ext.training.callbacks import Callback, call_each
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.diagnoses import Diagnoser
 from tfa_ext.training.evaluation import Evaluator
-from tfa_ext.training.metrics import Record, Recorder
+from tfa_ext.training.metrics import Record, Recorder, info_means
 from tfa_ext.training.pace import Pace
 from tfa_ext.training.settings import Settings
 
@@ -138,8 +139,10 @@ class Loop:
         with phases.phase("evaluate"):
             if self._evaluator is not None and self._writer is not None:
                 episodes = self._evaluator.run(count, lambda *_: self._workers.chief_is_busy())
-                mean_return, mean_length = map(statistics.fmean, zip(*episodes, strict=True))
-                result = {"eval_return": mean_return, "eval_length": mean_length}
+                returns, lengths, infos = zip(*episodes, strict=True)
+                mean_return = statistics.fmean(returns)
+                result = {"eval_return": mean_return, "eval_length": statistics.fmean(lengths)}
+                result |= info_means(EVAL_INFO, infos)
                 counters.eval_return, counters.eval_env_steps = mean_return, counters.env_steps
                 console.say(
                     f"eval  at {counters.env_steps:,} steps: return {mean_return:,.5g} "

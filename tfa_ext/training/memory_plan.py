@@ -30,9 +30,14 @@ class MemoryPlan:
     """
 
     def __init__(
-        self, algorithm: Algorithm, info: EnvironmentInfo, settings: Settings, hardware: Hardware
+        self,
+        algorithm: Algorithm,
+        info: EnvironmentInfo,
+        settings: Settings,
+        hardware: Hardware,
+        eval_info: EnvironmentInfo | None = None,
     ) -> None:
-        self._algorithm, self._info = algorithm, info
+        self._algorithm, self._infos = algorithm, (info, eval_info or info)
         self._settings, self._hardware = settings, hardware
         replicas = algorithm.executor.replicas
         self._workers = replicas.num_workers
@@ -87,10 +92,11 @@ class MemoryPlan:
     def _itemize(self, total_envs: int, length: int, chunking: Chunking) -> list[MemoryItem]:
         shape = RolloutShape(total_envs // self._workers, length)
         counts = (shape.num_envs, min(self._settings.num_eval_environments, total_envs))
+        batches = [x.resident_bytes(n) for x, n in zip(self._infos, counts, strict=True) if n]
         merged: dict[str, MemoryItem] = {}
         for item in (
             MemoryItem("runtime", self._runtime + self._in_transit),
-            MemoryItem("environments", sum(self._info.resident_bytes(n) for n in counts if n)),
+            MemoryItem("environments", sum(batches)),
             MemoryItem("rollout", rollout_bytes(self._algorithm.agent.collect_data_spec, *shape)),
             *self._algorithm.memory(shape, chunking),
         ):

@@ -8,7 +8,8 @@ from typing import Any
 import psutil
 
 from tfa_ext import errors
-from tfa_ext.reporting.run_files import RECENT_EPISODES
+from tfa_ext.environments.notices import notify
+from tfa_ext.reporting.run_files import INFO, RECENT_EPISODES
 from tfa_ext.rollout.collector import Episode
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.supervision import phases
@@ -17,6 +18,7 @@ from tfa_ext.training.chief import Workers
 
 Record = dict[str, Any]
 _SECS_BETWEEN_RESOURCE_READINGS = 0.5
+_MOST_INFO_KEYS = 100
 
 
 class Recorder:
@@ -26,6 +28,7 @@ class Recorder:
         self._counters, self._workers = counters, workers
         self._episodes: list[Episode] = []
         self._diagnostics: dict[str, list[float]] = collections.defaultdict(list)
+        self._info_keys = {key for info in counters.recent_infos for key in info}
         self._read_at = -float("inf")
         self._reading: Record = {}
         self.restart_clock()
@@ -58,6 +61,7 @@ class Recorder:
             "episode_return": _mean(counters.recent_returns),
             "episode_length": _mean(counters.recent_lengths),
             "best_episode_return": counters.best_episode_return,
+            **info_means(INFO, counters.recent_infos),
             **{
                 f"secs_{name}": seconds - spent_before.get(name, 0.0)
                 for name, seconds in spent.items()
@@ -86,6 +90,8 @@ class Recorder:
         counters, workers = self._counters, self._workers
         returns = [episode.raw_return for episode in self._episodes]
         lengths = [float(episode.length) for episode in self._episodes]
+        infos = [self._within_limit(episode.info) for episode in self._episodes[-RECENT_EPISODES:]]
+        counters.recent_infos = (counters.recent_infos + infos)[-RECENT_EPISODES:]
         self._episodes.clear()
         best = workers.highest(max(returns, default=None))
         candidates = [best, counters.best_episode_return, *counters.recent_returns]
@@ -96,6 +102,20 @@ class Recorder:
         counters.episodes += len(returns)
         counters.recent_returns = (counters.recent_returns + returns)[-RECENT_EPISODES:]
         counters.recent_lengths = (counters.recent_lengths + lengths)[-RECENT_EPISODES:]
+
+    def _within_limit(self, info: Mapping[str, float]) -> dict[str, float]:
+        for key in [key for key in info if key not in self._info_keys]:
+            if len(self._info_keys) < _MOST_INFO_KEYS:
+                self._info_keys.add(key)
+            else:
+                notify(f"Only the first {_MOST_INFO_KEYS} numbers in `info` are logged.")
+        return {key: value for key, value in info.items() if key in self._info_keys}
+
+
+def info_means(prefix: str, infos: Sequence[Mapping[str, float]]) -> Record:
+    """Each number's mean over the episodes that ended with it."""
+    keys = list(dict.fromkeys(key for info in infos for key in info))[:_MOST_INFO_KEYS]
+    return {prefix + key: _mean([info[key] for info in infos if key in info]) for key in keys}
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -19,7 +19,7 @@ from tfa_ext.reporting.video import Video
 from tfa_ext.run_folder import atomic
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.watch import watch
-from tfa_ext.training.evaluation import Evaluator
+from tfa_ext.training.evaluation import Evaluator, environment_of, look_at_environment
 from tfa_ext.training.load import GinParam, restored
 
 _FRAMES_PER_SEC = {"atari": 15.0}  # real time, at four frames a step
@@ -39,7 +39,8 @@ def replay(
         with phases.phase("start-up"):
             run = stack.enter_context(restored(root, which, gin_param))
             algorithm, settings, info, which, steps, changed = run
-            viewer = stack.enter_context(load_viewer(settings.env_name, seed))
+            info = look_at_environment(settings, info)
+            viewer = stack.enter_context(load_viewer(**environment_of(settings), seed=seed))
             greedy = settings.eval_greedy if greedy is None else greedy
             policy = algorithm.policy("greedy" if greedy else "sample")
             policy.restart_random(seed)
@@ -111,7 +112,7 @@ class _Spectator:
             (step.step_type, step.observation),
         )
         parts = (action, step.step_type, step.reward, step.discount)
-        taken, *outcome = (_two_columns(each, each) for each in parts)
+        taken, *outcome = tf.nest.map_structure(_two_columns, parts, parts)
         rollout = Trajectory(step_type, observation, taken, (), *outcome)
         return float(self._bonus.score(rollout).raw[0, 0])
 

@@ -14,6 +14,7 @@ import tf_keras
 
 from tfa_ext import console, errors
 from tfa_ext.agents.algorithm import RolloutShape
+from tfa_ext.configuration import unused
 from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
@@ -29,7 +30,7 @@ from tfa_ext.run_folder.writer import RunWriter
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import usage
 from tfa_ext.supervision.watch import Watching
-from tfa_ext.training import build, hardware, resuming
+from tfa_ext.training import build, evaluation, hardware, resuming
 from tfa_ext.training.callbacks import Callback
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.diagnoses import Diagnoser
@@ -57,6 +58,10 @@ class Run:
             setting = "train_eval.num_parallel_environments"
             raise errors.refuse(setting, settings.num_parallel_environments, wanted)
         self._num_envs = settings.num_parallel_environments // workers.size
+        eval_info = evaluation.look_at_environment(settings, info)
+        if not settings.num_eval_episodes:
+            apart = ("train_eval.eval_env_name", "train_eval.eval_env_kwargs")
+            unused.declare("it does not evaluate", *apart)
         tf_keras.utils.set_random_seed(settings.random_seed)  # Python's, NumPy's and TensorFlow's
         with self._hardware.strategy.scope():
             self.algorithm = algorithm = build.build_algorithm(settings, info)
@@ -68,7 +73,7 @@ class Run:
         self._evaluator: Evaluator | None = None
         self._writer: RunWriter | None = None
 
-        self._plan = MemoryPlan(algorithm, info, settings, self._hardware)
+        self._plan = MemoryPlan(algorithm, info, settings, self._hardware, eval_info)
         shape = RolloutShape(self._num_envs, settings.rollout_length)
         algorithm.allocate(shape, self._plan.chunking)
         self._check_disk(replaces=True)
@@ -131,6 +136,8 @@ class Run:
             return
         if settings.num_eval_episodes:
             env = self._load(stack, settings.num_eval_environments, 1, 0)
+            if settings.eval_env_name is not None or settings.eval_env_kwargs is not None:
+                console.say(f"Evaluation on {env.protocol}")
             policy = self.algorithm.policy("greedy" if settings.eval_greedy else "sample")
             self._evaluator = Evaluator(policy, env, settings.max_eval_episode_steps)
         folder.follow()  # loading many games takes long enough for it to have moved
@@ -245,7 +252,9 @@ class Run:
         seed, done = self.settings.random_seed, self._steps_taken
         if stream or done:
             seed = int(np.random.SeedSequence([seed, stream, done]).generate_state(1)[0])
-        env = load_environment(self.settings.env_name, count, seed, first_index=first_index)
+        which = {"env_name": self.settings.env_name}
+        which |= evaluation.environment_of(self.settings) if stream else {}
+        env = load_environment(**which, num_envs=count, seed=seed, first_index=first_index)
 
         @stack.callback
         def close() -> None:

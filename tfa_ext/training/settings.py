@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ class Settings:
     random_seed: int = 0
     num_eval_episodes: int = 10
     eval_interval_steps: int | None = None
+    eval_env_name: Any = None
+    eval_env_kwargs: Mapping[str, Any] | None = None
     eval_greedy: bool = True
     max_eval_episode_steps: int = 27_000
     log_interval_steps: int = 2048
@@ -75,6 +77,9 @@ class Settings:
         errors.check_bool("train_eval.dry_run", self.dry_run)
         errors.check_float("train_eval.checkpoint_interval_secs", self.checkpoint_interval_secs)
         errors.check_float("train_eval.stall_timeout_secs", self.stall_timeout_secs, low_open=True)
+        if not isinstance(self.eval_env_kwargs, Mapping | None):
+            wanted = "a dict such as {'size': 10}"
+            raise errors.refuse("train_eval.eval_env_kwargs", self.eval_env_kwargs, wanted)
         if self.memory_limit_gb is not None:
             errors.check_float("train_eval.memory_limit_gb", self.memory_limit_gb, low_open=True)
         if self.root_dir is not None or not self.dry_run:

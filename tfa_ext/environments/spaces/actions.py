@@ -1,6 +1,7 @@
 """Describes a Gymnasium action space as one array, and converts a policy's actions to it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,24 @@ class Actions:
     def num_choices(self) -> int:
         """The length of an action mask: the choices of every discrete component, summed."""
         return int(np.sum(self.high - self.low + 1))
+
+    @property
+    def has_amounts(self) -> bool:
+        return self.is_continuous
+
+    @property
+    def parts(self) -> dict[tuple[Any, ...], "Actions"]:
+        """As a nest has them."""
+        return {(): self}
+
+    def pack(self, values: Sequence[Any]) -> Any:
+        return values[0]
+
+    def flat_mask(self, mask: Any, outer: tuple[int, ...] = ()) -> np.ndarray:
+        """Joins a mask that has one part for each component of a MultiDiscrete action."""
+        if isinstance(mask, tuple | list) and mask:
+            return np.concatenate([self.flat_mask(part, outer) for part in mask], -1)
+        return np.reshape(mask, (*outer, -1))
 
     def check(self, actions: Any, num_envs: int) -> np.ndarray:
         """Returns a batch of actions as an array, if it has the right shape and kind."""
@@ -78,34 +97,34 @@ def integer_bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
 def describe_actions(space: spaces.Space) -> Actions:
     """Returns the description of an action space, or refuses one that no agent can drive."""
     if space.shape is not None and 0 in space.shape:
-        raise _unsupported(space, "It has no elements. Give it at least one")
+        raise unsupported(space, "It has no elements. Give it at least one")
     if isinstance(space, spaces.Box):
         _check_box(space)
         return Actions(space.shape, np.dtype(np.float32), space.low, space.high, space.dtype)
     bounds = integer_bounds(space)
     if bounds is None:
-        raise _unsupported(space, "Use Discrete, MultiDiscrete, MultiBinary or Box")
+        raise unsupported(space, "Use Discrete, MultiDiscrete, MultiBinary, Box, Dict or Tuple")
     low, high = bounds
     if np.sum(high.astype(np.float64) - low + 1) > specs.MAX_CATEGORIES:
         limit = f"{specs.MAX_CATEGORIES:,}"
-        raise _unsupported(space, f"It has over {limit} choices. Split them, or use a Box")
+        raise unsupported(space, f"It has over {limit} choices. Split them, or use a Box")
     if low.min() < -(2**31) or high.max() >= 2**31:
-        raise _unsupported(space, "Its values do not fit int32. Start them at 0")
+        raise unsupported(space, "Its values do not fit int32. Start them at 0")
     return Actions(low.shape, np.dtype(np.int32), low, high, np.dtype(space.dtype))
 
 
 def _check_box(space: spaces.Box) -> None:
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
     if space.dtype.kind != "f" and max(-low.min(), high.max()) > 2**53:
-        raise _unsupported(space, "Floats cannot hold all its integers. Give it real bounds")
+        raise unsupported(space, "Floats cannot hold all its integers. Give it real bounds")
     low, high = low.clip(-2 * _OPEN, 2 * _OPEN), high.clip(-2 * _OPEN, 2 * _OPEN)
     width = np.where((low < -_OPEN) | (high > _OPEN), 2.0, high - low)  # open, it explores by ±1
     distance = np.abs(np.clip(0.0, low, high))
     if ((width > 0) & (width < np.maximum(_NARROWEST * distance, 1 / _OPEN))).any():
-        raise _unsupported(space, "Float32 cannot tell its actions apart. Rescale it to [-1, 1]")
+        raise unsupported(space, "Float32 cannot tell its actions apart. Rescale it to [-1, 1]")
 
 
-def _unsupported(space: spaces.Space, advice: str) -> errors.ConfigError:
+def unsupported(space: spaces.Space, advice: str) -> errors.ConfigError:
     return errors.ConfigError(
         f"The action space {space!s:.300} is not supported. {advice}, for instance by adding a "
         "gymnasium.ActionWrapper to load_environment.wrappers.",

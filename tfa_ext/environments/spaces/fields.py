@@ -1,7 +1,7 @@
 """One array of an observation: how it is read, checked and converted."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,13 @@ def checked(value: Any, shape: tuple[int, ...], label: str, row: int) -> np.ndar
     return array
 
 
+def check_rows(batch: np.ndarray, count: int, label: str) -> None:
+    if batch.shape[:1] != (count,):
+        raise BadValue(0, f"{label} has shape {batch.shape}, but should have {count} rows")
+
+
 def stack_floats(
-    values: Sequence[Any], shape: tuple[int, ...], label: str, is_exact: bool = False
+    values: Any, shape: tuple[int, ...], label: str, is_exact: bool = False
 ) -> np.ndarray:
     """Returns `values` as one finite float32 array of shape `[len(values), *shape]`.
 
@@ -102,7 +107,13 @@ class Field:
         """Returns this field of each environment's observation as a new `[B, *shape]` array."""
         return self.convert(self._pick(observations) if self.path else observations)
 
-    def convert(self, values: Sequence[Any]) -> np.ndarray:
+    def read_batch(self, observation: Any, info: Any, count: int, unasked: Any) -> np.ndarray:
+        """Like `read`, from what a vector environment returns. `unasked` rows need no mask."""
+        values = np.asarray(self._pick([observation])[0])
+        check_rows(values, count, self.label)
+        return self.convert(values)
+
+    def convert(self, values: Any) -> np.ndarray:
         """Like `read`, from this field's own value in each environment."""
         if self.image is not None:
             return self._read_images(values, self.image)
@@ -128,12 +139,17 @@ class Field:
         label = self.label
         for row, value in enumerate(values):
             image = checked(value, self.raw_shape, label, row)
-            image = image.transpose(1, 2, 0) if self.channels_first else np.atleast_3d(image)
             try:
-                batch[row] = convert(image, label)
+                if len(self.raw_shape) == 4:
+                    batch[row] = np.dstack([convert(self._as_image(x), label) for x in image])
+                else:
+                    batch[row] = convert(self._as_image(image), label)
             except preprocessing.Loss as loss:
                 raise BadValue(row, str(loss)) from None
         return batch
+
+    def _as_image(self, image: np.ndarray) -> np.ndarray:
+        return image.transpose(1, 2, 0) if self.channels_first else np.atleast_3d(image)
 
     def _read_integers(self, values: Sequence[Any]) -> np.ndarray:
         label = self.label
@@ -167,6 +183,8 @@ class Field:
 class MaskField(Field):
     """The flat action mask, from a field of the observation or, given no path, from `info`."""
 
+    flatten: Callable[..., np.ndarray] = np.ravel  # the actions' `flat_mask`
+
     @property
     def label(self) -> str:
         return super().label if self.path else "info['action_mask']"
@@ -177,15 +195,25 @@ class MaskField(Field):
         for row, mask in enumerate(masks):
             if mask is None:
                 raise BadValue(row, f"{self.label} is missing")
-            flat = checked(flatten_mask(mask), self.shape, self.label, row)
+            flat = checked(self.flatten(mask), self.shape, self.label, row)
             if flat.dtype.kind in "if" and ((flat < 0) | (flat % 1 != 0)).any():
                 raise BadValue(row, f"{self.label} is {flat}, but should hold only 0 and 1")
             batch[row] = flat != 0
         return batch
 
-
-def flatten_mask(mask: Any) -> np.ndarray:
-    """Joins a mask that has one part for each component of a MultiDiscrete action."""
-    if isinstance(mask, tuple | list) and mask:
-        return np.concatenate([flatten_mask(part) for part in mask])
-    return np.ravel(mask)
+    def read_batch(self, observation: Any, info: Any, count: int, unasked: Any) -> np.ndarray:
+        masks = self._pick([observation])[0] if self.path else info.get("action_mask")
+        is_given = np.full(count, masks is not None)
+        is_given &= True if self.path else np.asarray(info.get("_action_mask", True))
+        if (is_missing := ~(is_given | unasked)).any():
+            raise BadValue(int(is_missing.argmax()), f"{self.label} is missing")
+        batch = np.ones((count, *self.shape), np.uint8)
+        if not isinstance(masks, Mapping | tuple) and np.asarray(masks).dtype == object:
+            for row in np.flatnonzero(is_given):  # Gymnasium keeps tuples and lists as objects
+                batch[row] = self.flatten(masks[row]) != 0
+            return batch
+        flat = checked(self.flatten(masks, (count,)), batch.shape, self.label, 0)
+        if (is_wrong := (flat < 0) | (flat % 1 != 0)).any():
+            raise BadValue(_first_row(is_wrong), f"{self.label} should hold only 0 and 1")
+        batch[is_given] = flat[is_given] != 0
+        return batch

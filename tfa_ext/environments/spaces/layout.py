@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfa_ext import errors, specs
-from tfa_ext.environments.spaces import actions, fields, preprocessing
+from tfa_ext.environments.spaces import actions, fields, nested_actions, preprocessing
 
 _IMAGE_STACK = 4  # frames; Mnih et al. 2015
 MAX_FIELDS = 256
@@ -20,7 +20,7 @@ class Layout:
 
     leaves: tuple[fields.Field, ...]
     structure: Any  # dicts and tuples of positions in `leaves`
-    action: actions.Actions
+    action: nested_actions.AnyActions
     dropped: tuple[str, ...] = ()  # the text fields that were left out
     concerns: tuple[str, ...] = ()  # what the user should be told about the environment
 
@@ -61,9 +61,13 @@ def describe(
     action_space: spaces.Space,
     wanted: preprocessing.Preprocessing,
     first_info: Mapping[str, Any],
+    is_stacked: bool = False,
 ) -> Layout:
-    """Returns the layout of an environment whose first reset gave `first_info`."""
-    action = actions.describe_actions(action_space)
+    """Returns the layout of an environment whose first reset gave `first_info`.
+
+    `is_stacked` says that it is known to stack its own frames.
+    """
+    action = nested_actions.describe(action_space)
     leaves: list[fields.Field] = []
     dropped: list[str] = []
 
@@ -86,7 +90,7 @@ def describe(
                 "for instance with gymnasium.wrappers.FlattenObservation.",
                 "train_eval.env_name",
             )
-        leaves.append(_describe_leaf(space, path, wanted))
+        leaves.append(_describe_leaf(space, path, wanted, is_stacked and not wanted.stack_again))
         return len(leaves) - 1
 
     structure = visit(observation_space, ())
@@ -105,12 +109,15 @@ def describe(
 
 
 def _describe_leaf(
-    space: spaces.Space, path: tuple[Any, ...], wanted: preprocessing.Preprocessing
+    space: spaces.Space,
+    path: tuple[Any, ...],
+    wanted: preprocessing.Preprocessing,
+    is_stacked: bool,
 ) -> fields.Field:
     if space.shape is not None and 0 in space.shape:
         raise _unsupported(space, "it has no elements")
     if isinstance(space, spaces.Box):
-        leaf = _describe_box(space, path, wanted)
+        leaf = _describe_box(space, path, wanted, is_stacked)
         return _as_categories(space, leaf, wanted.grid_categories or ())
     bounds = actions.integer_bounds(space)
     if bounds is None:
@@ -154,31 +161,36 @@ def _within_limit(space: spaces.Space, leaf: fields.Field) -> fields.Field:
 
 
 def _describe_box(
-    space: spaces.Box, path: tuple[Any, ...], wanted: preprocessing.Preprocessing
+    space: spaces.Box, path: tuple[Any, ...], wanted: preprocessing.Preprocessing, is_stacked: bool
 ) -> fields.Field:
     depth = wanted.frame_stack or 1
     scale = _pixel_scale(space)
-    rank = len(space.shape)
+    low, high, frames = space.low, space.high, 1
     large_sides = sum(side >= specs.MIN_IMAGE_SIDE for side in space.shape)
-    if rank > 3 and large_sides >= 2 and scale is not None:
-        raise errors.ConfigError(
-            f"The observation space {space} looks like a stack of images. Remove the wrapper that "
-            "stacks them, and set Preprocessing.frame_stack instead.",
-            "train_eval.env_name",
-        )
-    low, high = space.low, space.high
-    channels_first = preprocessing.has_channels_first(space.shape)
+    is_picture = large_sides >= 2 and scale is not None
+    if is_picture and low.ndim > 3:
+        if low.ndim > 4 or sum(side >= specs.MIN_IMAGE_SIDE for side in low.shape[1:]) < 2:
+            raise _unsupported(space, "a stack of images must have its frames in the first axis")
+        low, high, frames = low[0], high[0], len(low)
+    channels_first = preprocessing.has_channels_first(low.shape)
+    if is_picture and low.ndim == 3 and is_stacked and frames == 1:
+        channels_first |= low.shape[0] < specs.MIN_IMAGE_SIDE
     if channels_first:
         low, high = np.moveaxis(low, 0, -1), np.moveaxis(high, 0, -1)
-    elif (rank == 2 and large_sides == 2) or (rank in (0, 2) and depth > 1):
+    elif (low.ndim == 2 and large_sides == 2) or (low.ndim in (0, 2) and depth > 1):
         low, high = low[..., None], high[..., None]
     shape = low.shape
     image = None
     dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
     if scale is not None and len(shape) == 3 and min(shape[:2]) >= specs.MIN_IMAGE_SIDE:
-        image = preprocessing.ImageConverter.plan(shape, scale, wanted)
-        shape, dtype, depth = image.shape, np.dtype(np.uint8), wanted.frame_stack or _IMAGE_STACK
+        is_stacked |= channels_first and shape[2] == _IMAGE_STACK and not wanted.stack_again
+        has_colours = space.low.ndim == 4 or not is_stacked
+        image = preprocessing.ImageConverter.plan(shape, scale, wanted, has_colours)
+        shape, dtype = (*image.shape[:2], frames * image.shape[2]), np.dtype(np.uint8)
+        depth = wanted.frame_stack or (1 if is_stacked or frames > 1 else _IMAGE_STACK)
         low, high = np.array(0), np.array(255)
+    elif space.low.ndim != low.ndim and is_picture and space.low.ndim > 3:
+        raise _unsupported(space, "its frames are not images")
     return fields.Field(
         path,
         space.shape,
@@ -204,7 +216,7 @@ def _pixel_scale(space: spaces.Box) -> float | None:
 
 
 def _describe_mask(
-    space: spaces.Space, action: actions.Actions, first_info: Mapping[str, Any]
+    space: spaces.Space, action: nested_actions.AnyActions, first_info: Mapping[str, Any]
 ) -> fields.MaskField | None:
     path: tuple[str, ...]
     if isinstance(space, spaces.Dict) and specs.ACTION_MASK in space.spaces:
@@ -218,7 +230,7 @@ def _describe_mask(
             "The observation has an action_mask, but the actions are continuous. Rename the field.",
             "train_eval.env_name",
         )
-    shape = fields.flatten_mask(example).shape
+    shape = action.flat_mask(example).shape
     if shape != (action.num_choices,):
         raise errors.ConfigError(
             f"The action mask has {shape[0]} entries, but the action space has "
@@ -226,7 +238,10 @@ def _describe_mask(
             " To leave action_masks() uncalled, set Preprocessing.call_action_masks = False.",
             "train_eval.env_name",
         )
-    return fields.MaskField(path, shape, shape, np.dtype(np.uint8), np.array(0), np.array(1))
+    bounds = np.array(0), np.array(1)
+    return fields.MaskField(
+        path, shape, shape, np.dtype(np.uint8), *bounds, flatten=action.flat_mask
+    )
 
 
 def _unsupported(space: spaces.Space, reason: str) -> errors.ConfigError:

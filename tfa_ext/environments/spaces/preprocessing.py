@@ -27,6 +27,7 @@ class Preprocessing:
         one_hot_grids: Whether `MultiDiscrete` and `MultiBinary` grids are one-hot, as vectors are.
         call_action_masks: Whether an environment's `action_masks()` masks its actions.
         strict: False lets a run go on where it would lose part of what its environment gives.
+        stack_again: Whether images that an environment has stacked itself count as one frame.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Preprocessing:
         one_hot_grids: bool = True,
         call_action_masks: bool = True,
         strict: bool = True,
+        stack_again: bool = False,
     ) -> None:
         self.grayscale = errors.check_bool("Preprocessing.grayscale", grayscale)
         self.size = None if size is None else _check_size(size)
@@ -53,6 +55,7 @@ class Preprocessing:
             "Preprocessing.call_action_masks", call_action_masks
         )
         self.strict = errors.check_bool("Preprocessing.strict", strict)
+        self.stack_again = errors.check_bool("Preprocessing.stack_again", stack_again)
 
 
 class Loss(Exception):
@@ -92,12 +95,14 @@ class ImageConverter:
     is_strict: bool
 
     @classmethod
-    def plan(cls, shape: tuple[int, ...], scale: float, wanted: Preprocessing) -> "ImageConverter":
+    def plan(
+        cls, shape: tuple[int, ...], scale: float, wanted: Preprocessing, has_colours: bool = True
+    ) -> "ImageConverter":
         """Returns the converter that does what is `wanted` to images of this shape."""
         height, width, channels = shape
         if wanted.size is not None:
             height, width = min(height, wanted.size[0]), min(width, wanted.size[1])
-        channels = 1 if wanted.grayscale and channels == 3 else channels
+        channels = 1 if wanted.grayscale and has_colours and channels == 3 else channels
         return cls((height, width, channels), scale, wanted.strict)
 
     def __call__(self, image: np.ndarray, label: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Spreads a batch of environments over worker processes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -78,10 +79,16 @@ def _outline(layout: layout_lib.Layout) -> tuple[Any, ...]:
 
 
 def _join(parts: Sequence[source.Steps]) -> source.Steps:
-    step_types, rewards, discounts, frames = zip(*parts, strict=True)
+    step_types, rewards, discounts, frames, endings = zip(*parts, strict=True)
+    starts = itertools.accumulate(map(len, step_types), initial=0)
     return source.Steps(
         np.concatenate(step_types),
         np.concatenate(rewards),
         np.concatenate(discounts),
         [np.concatenate(leaf) for leaf in zip(*frames, strict=True)],
+        {
+            start + row: x
+            for own, start in zip(endings, starts, strict=False)
+            for row, x in own.items()
+        },
     )

@@ -1,0 +1,117 @@
+"""A Gymnasium `VectorEnv` gives what its plain environments would."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import vector
+from own_envs import Walk, Walks
+
+from tfa_ext import ConfigError, TrainingError
+from tfa_ext.environments import source
+
+MODES = ["NextStep", "SameStep", "Disabled"]
+COUNT = 5
+
+
+def played(env, choices=3, steps=80):
+    """Each step's arrays and endings, under actions that depend on nothing but the step."""
+    rng, seen = np.random.default_rng(0), [(env.reset(), {})]
+    for _ in range(steps):
+        seen.append((env.step(rng.integers(choices, size=COUNT)), dict(env.endings)))
+    return seen
+
+
+def assert_alike(ours, plain):
+    types = np.array([step.step_type for step, _ in plain])
+    discounts = np.array([step.discount for step, _ in plain])
+    assert set(discounts[types == source.LAST]) == {0, 1}  # both ways to end
+    np.testing.assert_equal(ours, plain)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batched_simulator_gives_the_plain_transitions_in_one_call_a_step(load, mode):
+    env = load(lambda num_envs: Walks(num_envs, mode), COUNT, 3)
+    Walks.steps_by_size.clear()
+    ours, plain = played(env), played(load(Walk, COUNT, 3))
+    assert_alike(ours, plain)
+    assert Walks.steps_by_size == [COUNT] * 80 and "one VectorEnv" in env.protocol
+    assert {"is_success": 1, "at/place": 3} in [x for _, own in ours for x in own.values()]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", [vector.SyncVectorEnv, vector.AsyncVectorEnv])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_gymnasiums_own_give_the_plain_transitions_of_the_same_seed(load, mode, kind):
+    one = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=18)
+    env = load(lambda num_envs: kind([one] * num_envs, autoreset_mode=mode), COUNT, 3)
+    assert_alike(played(env, 2), played(load("CartPole-v1", COUNT, 3, max_episode_steps=18), 2))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_one_inside_a_wrapper_keeps_its_mode(load, mode):
+    def make(num_envs):
+        return vector.VectorWrapper(vector.SyncVectorEnv([Walk] * num_envs, autoreset_mode=mode))
+
+    assert_alike(played(load(make, COUNT, 3)), played(load(Walk, COUNT, 3)))
+
+
+@pytest.mark.parametrize(
+    ("made", "settings", "cause"),
+    [
+        ({"mode": "SameStep", "reads_mask": False}, {}, "does not read options"),
+        ({"mode": "Disabled"}, {"max_episode_steps": 4}, "max_episode_steps is set"),
+        ({"mode": "SameStep"}, {"action_repeat": 2}, "action_repeat is set"),
+        ({}, {"wrappers": [gymnasium.Wrapper]}, "wrappers is set"),
+    ],
+)
+def test_what_a_batch_cannot_do_is_done_row_by_row(load, made, settings, cause, capsys):
+    env = load(Walks, COUNT, 3, env_kwargs=made, **settings)
+    assert_alike(played(env), played(load(Walk, COUNT, 3, **settings)))
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "is_one"),
+    [
+        ("own_envs:Walk-v0", "gymnasium", True),
+        ("own_envs:Walk-v0", "single", False),
+        ("own_envs:Walks-v0", "gymnasium", True),
+        ("own_envs:Walks-v0", "single", False),
+    ],
+)
+def test_an_ids_vector_entry_point_takes_the_time_limit(load, name, backend, is_one):
+    env = load(name, COUNT, 3, backend=backend, max_episode_steps=4)
+    assert_alike(played(env), played(load(Walk, COUNT, 3, max_episode_steps=4)))
+    assert ("one VectorEnv" in env.protocol) == is_one
+
+
+def test_gymnasiums_vector_cartpole_must_be_asked_for(load):
+    assert "in-process" in load("CartPole-v1", 2).protocol
+    assert "one VectorEnv" in load("CartPole-v1", 2, backend="vector").protocol
+
+
+def test_what_cannot_work_is_refused_with_the_line_to_write(load):
+    for given in (Walks(2), lambda: Walks(2)):
+        with pytest.raises(ConfigError, match="env_name=lambda num_envs:"):
+            load(given, 2)
+    with pytest.raises(ConfigError, match="VectorEnv of that many"):
+        load(lambda num_envs: Walks(7), 2)
+    with pytest.raises(ConfigError, match="no vector entry point"):
+        load("Acrobot-v1", 2, backend="vector")
+    with pytest.raises(ConfigError, match="NormalizeObservation keeps running statistics"):
+        load(lambda num_envs: gymnasium.wrappers.vector.NormalizeObservation(Walks(num_envs)), 2)
+    with pytest.raises(TrainingError, match=r"metadata\['autoreset_mode'\]"):
+        played(load(lambda num_envs: Walks(num_envs, "SameStep", says="NextStep"), COUNT))
+
+
+def test_bad_data_names_its_row(load):
+    class Broken(Walks):
+        def step(self, actions):
+            observation, *rest = super().step(actions)
+            observation[-1, 0] = np.nan
+            return observation, *rest
+
+    with pytest.raises(TrainingError, match="Environment 4 returned bad data at step 1: .*NaN"):
+        played(load(Broken, COUNT))

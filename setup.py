@@ -61,6 +61,7 @@ setup(
         "numpy>=2,<2.4",  # 2.4 breaks TF-Agents' CategoricalProjectionNetwork
         "opencv-python-headless>=4.10,<6",
         "packaging>=23",
+        "platformdirs>=3",
         "psutil>=5.9",
         "setuptools>=68",  # provides distutils, which TF-Agents imports, on Python 3.12 and later
         "tensorboard>=2.22,<2.23",

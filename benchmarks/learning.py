@@ -17,14 +17,17 @@ from evidence.tasks import Arm, Task, jobs_of
 
 from tfa_ext.configuration.bindings import run_bindings
 
+CLOCKS = {"clock": "ppo", "ppo_kfac_clock": "ppo_kfac"}  # each times the arms of a claim
+
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    known = [*CLAIMS, "clock"]
+    known = [*CLAIMS, *CLOCKS]
     parser.add_argument("claims", nargs="*", help=f"of {', '.join(known)}; by default all")
     runner.add_arguments(parser)
+    parser.add_argument("--repeats", type=int, default=3, help="of each timing")
     own = parser.add_argument_group("your own configurations, in place of the claims")
     own.add_argument("--gin_file", nargs="+", help="each is one side of the comparison")
     own.add_argument("--algorithm", choices=["rnd", "acktr"], help="if the files do not say")
@@ -62,7 +65,7 @@ def check_claim(claim: str, options: argparse.Namespace) -> None:
     jobs = [job for task in CLAIMS[claim] for job in jobs_of(task) if options.only in job.name]
     runner.train(jobs, results, options.runs / claim, options)
     done = tables.finished(CLAIMS[claim], results)
-    text = tables.table(done)
+    text = tables.table(done) + (tables.against_acktr(done) if claim == "acktr" else "")
     if done:
         picture = Path("pictures", f"{claim}.png")
         plots.draw(done, harness.ROOT / "docs" / picture)
@@ -76,9 +79,11 @@ def main() -> None:
         compare_own(options)
         return
     for claim in options.claims:
-        if claim == "clock":
-            done = tables.finished(CLAIMS["ppo"], harness.Results("learning/ppo"))
-            text = clock.table(done, options.peers, harness.Results("learning/clock"))
+        if timed := CLOCKS.get(claim):
+            done = tables.finished(CLAIMS[timed], harness.Results(f"learning/{timed}"))
+            text = clock.table(
+                done, options.peers, harness.Results(f"learning/{claim}"), options.repeats
+            )
             harness.publish("results.md", claim, text)
         else:
             check_claim(claim, options)

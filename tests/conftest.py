@@ -9,6 +9,7 @@ import tfa_ext  # noqa: F401  (selects Keras 2 before any test imports TensorFlo
 
 # Tests compile much and run little. Their child processes inherit this too.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+os.environ["TFA_EXT_CACHE"] = ""  # no test writes outside its own folders
 gc.set_threshold(50_000)  # tracing makes objects by the million, and frees few
 
 SLOWEST_FILES = (

@@ -43,7 +43,7 @@ def _ppo_title(settings: Mapping[str, str]) -> str:
 
 
 def _acktr_title(settings: Mapping[str, str]) -> str:
-    base = "ACKTR" if any(name.startswith("Kfac.") for name in settings) else "A2C"
+    base = "ACKTR" if "Kfac.learning_rate" in settings else "A2C"
     return _with_bonus(base, "AcktrAgent", settings)
 
 
@@ -86,7 +86,7 @@ TABLE = {
         parts={
             "RndPpoAgent.bonus": (*_BONUS, "RndPpoAgent.bonus_schedule"),
             "RndPpoAgent.network": ("ActorCriticNetwork.",),
-            "RndPpoAgent.optimizer": ("Adam.",),
+            "RndPpoAgent.optimizer": ("Adam.", "Kfac."),
         },
     ),
     "acktr": Entry(
@@ -105,6 +105,7 @@ TABLE = {
                     f"AcktrAgent.{n}"
                     for n in ("fisher_samples", "target_kl", "value_fisher_scale", "fit_step")
                 ),
+                "AcktrAgent.critic_",
             ),
         },
     ),

@@ -1,22 +1,11 @@
 """What is compared with what."""
 
 import dataclasses
-from typing import NamedTuple
 
-import harness
-
-from evidence.tasks import PEER, SEEDS, Arm, Task, preset
+from evidence import kfac
+from evidence.tasks import PEER, SEEDS, Arm, Task, preset, untuned, without_rnd
 
 DEFAULT = "RND-PPO"
-
-
-def without_rnd(arm: Arm) -> Arm:
-    return arm.also("RndPpoAgent.use_rnd=False")
-
-
-def untuned(env_name: str, *bindings: str) -> Arm:
-    """RND-PPO with no gin file."""
-    return Arm((), (f"train_eval.env_name={env_name!r}", *bindings))
 
 
 def with_controls(arm: Arm) -> dict[str, Arm]:
@@ -65,118 +54,9 @@ def ppo_against_sb3(name: str) -> dict[str, Arm]:
     return {"Our PPO": without_rnd(preset(name)), "Stable-Baselines3": Arm(algorithm=PEER)}
 
 
-def race(name: str, threshold: float, steps: int, interval: int) -> Task:
-    """A task whose runs end at the threshold. Its arms come from the search."""
-    return Task(name, {}, threshold, steps, interval, episodes=10, stops_at_threshold=True)
-
-
-class Search(NamedTuple):
-    task: Task
-    agent: str
-    arm: Arm
-    settings: list[str]
-
-    @property
-    def name(self) -> str:
-        return f"{self.task.name}, {self.agent}"
-
-
-def searches(task: Task, name: str, lengths: tuple[int, int], greedy: bool = False) -> list[Search]:
-    """Three values of what sets the size of a step, at each of two rollout lengths.
-
-    For ACKTR that is the damping: on small networks, steps seldom reach the trust region's edge.
-    Only continuous tasks are `greedy`: the likeliest discrete action of a policy that has learnt
-    next to nothing can balance a pole by luck.
-    """
-    acktr = preset(name, f"train_eval.eval_greedy={greedy}")
-    a2c = acktr._replace(gin_files=(*acktr.gin_files, "acktr/a2c.gin"))
-    return [
-        Search(
-            task,
-            agent,
-            arm,
-            [
-                f"train_eval.rollout_length={length}, {setting}={size * factor:.2g}"
-                for factor in (1, 3, 1 / 3)
-                for length in lengths
-            ],
-        )
-        for agent, arm, setting, size in (
-            ("ACKTR", acktr.also("Kfac.kl_clip=0.03"), "Kfac.damping", 0.03),
-            ("A2C", a2c, "tfa_ext.RMSprop.learning_rate", 2e-3),
-        )
-    ]
-
-
-KFAC_SEARCHES = [
-    *searches(race("CartPole-v1", 475, 200_000, 4096), "acktr/cartpole", (32, 8)),
-    *searches(race("Acrobot-v1", -100, 200_000, 4096), "acktr/acrobot", (32, 8)),
-    *searches(race("LunarLander-v3", 200, 1_000_000, 20_480), "acktr/lunar_lander", (64, 16)),
-    *searches(race("Pendulum-v1", -250, 400_000, 8000), "acktr/continuous", (200, 25), greedy=True),
-    *searches(
-        race("InvertedDoublePendulum-v5", 9100, 400_000, 8000),
-        "acktr/mujoco",
-        (200, 25),
-        greedy=True,
-    ),
-]
-ATARI_A2C = Arm(  # the rollout of OpenAI Baselines' A2C
-    ("acktr/atari.gin", "acktr/a2c.gin"),
-    ("train_eval.num_parallel_environments=16", "train_eval.rollout_length=5"),
-    algorithm="acktr",
-)
-BREAKOUT = "train_eval.env_name='BreakoutNoFrameskip-v4'"
-PONG = Task(
-    "Pong",
-    {"ACKTR": preset("acktr/atari"), "A2C": ATARI_A2C},
-    threshold=15,
-    episodes=0,
-    seeds=(11,),
-    stops_at_threshold=True,
-    stops_after=2_200_000,
-)
 MONTEZUMA = game("MontezumaRevenge", 250, 745_472, seeds=5)
 DEEP_SEA = preset("dqn/deep_sea")
 BALL = preset("efficientzero/bouncing_ball")
-
-
-def tuned_tasks() -> list[Task]:
-    """The tasks for which `tuning.py` has found both agents' settings."""
-    winners, tasks = harness.Results("tuning/winners"), {}
-    for search in KFAC_SEARCHES:
-        if search.name in winners:
-            task = tasks.setdefault(search.task.name, dataclasses.replace(search.task, arms={}))
-            task.arms[search.agent] = search.arm.also(*winners[search.name])
-    return [task for task in tasks.values() if len(task.arms) == 2]
-
-
-def check(name: str, agent: str, file: str, threshold: float) -> Task:
-    return Task(name, {agent: preset(file)}, threshold, episodes=50, seeds=(11, 12, 13))
-
-
-def each_update(name: str, *bindings: str) -> Arm:
-    """It logs every update, so that the KL of each is known."""
-    return preset(name, "train_eval.log_interval_steps=1", *bindings)
-
-
-def acktr(name: str, file: str, threshold: float, steps: int) -> Task:
-    arms = {"ACKTR": each_update(file, f"train_eval.env_name={name!r}")}
-    return Task(name, arms, threshold, steps, steps // 10)
-
-
-def mujoco(name: str, threshold: float) -> Task:
-    """The threshold is what CleanRL publishes for its PPO, on the task's fourth version.
-
-    Our PPO has the discount and step size of the PPO paper's MuJoCo runs, and our A2C what won
-    the search on InvertedDoublePendulum.
-    """
-    ppo = preset("rnd/continuous", "RndPpoAgent.gamma=0.99", "tfa_ext.Adam.learning_rate=3e-4")
-    a2c = Arm(("acktr/mujoco.gin", "acktr/a2c.gin"), algorithm="acktr").also(
-        "train_eval.rollout_length=25", "tfa_ext.RMSprop.learning_rate=0.002"
-    )
-    arms = {"ACKTR": each_update("acktr/mujoco"), "Our PPO": without_rnd(ppo), "Our A2C": a2c}
-    arms = {label: arm.also(f"train_eval.env_name={name!r}") for label, arm in arms.items()}
-    return Task(name, arms, threshold, 1_000_000, episodes=0, seeds=(11, 12, 13))
 
 
 def default(algorithm: str, kind: str, env_name: str, *bindings: str) -> Arm:
@@ -259,52 +139,9 @@ CLAIMS = {
             stops_after=12_288,
         ),
     ],
-    "acktr": [
-        acktr("CartPole-v1", "acktr/discrete", 475, 150_000),
-        acktr("Acrobot-v1", "acktr/discrete", -100, 200_000),
-        acktr("LunarLander-v3", "acktr/discrete", 200, 1_000_000),
-        acktr("Pendulum-v1", "acktr/continuous", -250, 300_000),
-        Task(
-            "HiddenCue-v0",
-            {
-                "ACKTR": each_update(
-                    "acktr/discrete",
-                    "train_eval.env_name='HiddenCue-v0'",
-                    "train_eval.use_rnns=True",
-                )
-            },
-            threshold=0.9,
-            steps=150_000,
-            interval=15_000,
-            episodes=100,
-        ),
-    ],
-    "acktr_mujoco": [
-        mujoco("Hopper-v5", 2383),
-        mujoco("Walker2d-v5", 2288),
-        mujoco("HalfCheetah-v5", 1443),
-    ],
-    "acktr_long": [
-        Task(
-            "Pong",
-            {"ACKTR": each_update("acktr/atari")},
-            18,
-            1_500_000,
-            episodes=0,
-            seeds=(11, 12, 13),
-            stops_at_threshold=True,
-        ),
-    ],
-    "acktr_breakout": [
-        Task(
-            "Breakout",
-            {"ACKTR": each_update("acktr/atari", BREAKOUT), "A2C": ATARI_A2C.also(BREAKOUT)},
-            100,
-            2_500_000,
-            episodes=0,
-            seeds=(11,),
-        ),
-    ],
+    "acktr": kfac.acktr_tasks(),
+    "acktr_pong": [kfac.PONG],
+    "ppo_kfac": kfac.ppo_tasks(),
     "memory": [
         Task(
             "HiddenCue-v0",
@@ -324,7 +161,6 @@ CLAIMS = {
         Task("LunarLander-v3", ppo_against_sb3("rnd/lunar_lander"), 200, 1_000_000, 49_152),
         Task("Pendulum-v1", ppo_against_sb3("rnd/pendulum"), -250, 100_000, 4096),
     ],
-    "kfac": [*tuned_tasks(), PONG],
     "sparse": [
         sparse("sparse:PointMaze", has_controls=True),
         sparse("sparse:PixelKey"),

@@ -10,12 +10,10 @@ from pathlib import Path
 import harness
 
 from evidence import runner, tables
-from evidence.tasks import Job
-
-REPEATS = 3
+from evidence.tasks import PEER, Job
 
 
-def table(done: tables.Finished, peers: Path, results: harness.Results) -> str:
+def table(done: tables.Finished, peers: Path, results: harness.Results, repeats: int) -> str:
     jobs = {
         f"{task.name}, {arm}": Job(
             dataclasses.replace(task, steps=steps, episodes=0), arm, task.seeds[0]
@@ -28,7 +26,7 @@ def table(done: tables.Finished, peers: Path, results: harness.Results) -> str:
         if results.get(name, {}).get("steps") != job.task.steps:
             results[name] = {"steps": job.task.steps, "secs": []}
     # The arms take turns, so that a slow spell of the machine falls on all of them.
-    for turn in range(REPEATS):
+    for turn in range(repeats):
         for name, job in jobs.items():
             secs = results[name]["secs"]
             if len(secs) == turn:
@@ -42,7 +40,7 @@ def table(done: tables.Finished, peers: Path, results: harness.Results) -> str:
 
 
 def _time(job: Job, peers: Path) -> float:
-    if job.arm.gin_files:
+    if job.arm.algorithm != PEER:
         command = [sys.executable, "-m", "tfa_ext", *runner.arguments(job)]
     else:
         command = runner.peer_command(job, peers)

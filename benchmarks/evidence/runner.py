@@ -1,6 +1,7 @@
 """Has the sweep's pool train the jobs, and keeps their learning curves."""
 
 import argparse
+import functools
 import math
 import re
 import subprocess
@@ -15,13 +16,13 @@ import harness
 import numpy as np
 
 from evidence.tasks import PEER, Job, Task
+from tfa_ext.configuration import files
 from tfa_ext.reporting import intervals, run_files
 from tfa_ext.supervision.memory import limits
 from tfa_ext.sweeps import pool
 
 Curve = dict[str, Any]
 _MAX_POINTS = 100
-_MAZES_SIDE_BY_SIDE = 64  # in rnd/minigrid.gin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,8 +106,8 @@ def train(
 
 def arguments(job: Job) -> list[str]:
     """Of the `tfa-ext` command that trains the job."""
-    files = [f"--gin_file={name}" for name in job.arm.gin_files]
-    return [job.arm.algorithm, *files, *(f"--gin_param={text}" for text in bindings(job))]
+    given = [f"--gin_file={name}" for name in job.arm.gin_files]
+    return [job.arm.algorithm, *given, *(f"--gin_param={text}" for text in bindings(job))]
 
 
 def _replay(job: Job, folder: Path) -> Curve:
@@ -129,13 +130,19 @@ def _success_rate(time_limit: int, record: dict[str, Any]) -> float | None:
     MiniGrid pays 1 − 0.9 × length / limit for a success. A failure lasts to the limit and pays 0.1
     less than that, so the mean return and the mean length give the share of failures.
     """
-    if record["env_steps"] < 2 * _MAZES_SIDE_BY_SIDE * time_limit:
+    if record["env_steps"] < 2 * _mazes_side_by_side() * time_limit:
         return None
     if_all_succeed = 1 - 0.9 * record["episode_length"] / time_limit
     failures = (if_all_succeed - record[run_files.TRAINING_RETURN]) / 0.1
     if abs(failures - round(failures, 2)) > 1e-3:
         raise RuntimeError(f"The returns do not fit a time limit of {time_limit} steps.")
     return 1 - round(failures, 2)
+
+
+@functools.cache
+def _mazes_side_by_side() -> int:
+    preset = files.read_text(files.PRESETS / "rnd/minigrid.gin")
+    return int(re.findall(r"num_parallel_environments = (\d+)", preset)[0])
 
 
 def _is_over(task: Task, record: dict[str, Any]) -> bool:
@@ -165,14 +172,11 @@ def _read_curve(task: Task, folder: Path) -> Curve:
 
 
 def _kl_shares(task: Task, folder: Path) -> Curve:
-    """Multiples of the target, if each update has a record. Learning ends at the threshold."""
+    """The median and 99th percentile of KL over target, until the threshold, if all are logged."""
     records = list(run_files.read_metrics(folder))
     if "target_kl" not in records[0] or records[-1]["iterations"] != len(records):
         return {}
-    policy, critic = (
-        np.array([each[key] / each["target_kl"] for each in records]) for key in ("kl", "value_kl")
-    )
+    shares = np.array([each["kl"] / each["target_kl"] for each in records])
     solved = (i for i, r in enumerate(records) if (_score(task, r) or -np.inf) >= task.threshold)
-    learning = policy[: 1 + next(solved, len(records))]
-    shares = (*np.quantile(policy + critic, [0.5, 0.99]), np.median(learning))
-    return {"kl": [round(float(share), 3) for share in shares]}
+    learning = shares[: 1 + next(solved, len(records))]
+    return {"kl": [round(float(x), 3) for x in np.quantile(learning, [0.5, 0.99])]}

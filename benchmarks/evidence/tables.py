@@ -1,18 +1,22 @@
 """Learning curves as tables."""
 
+import collections
+import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
 
 import harness
+import numpy as np
 
+from evidence.kfac import A2C, ACKTR, RANDOM_RETURNS
 from evidence.runner import Curve, steps_to_threshold
 from evidence.tasks import Task, jobs_of
 from tfa_ext.reporting import intervals
 
 Finished = list[tuple[Task, dict[str, list[Curve]]]]
 FEWEST_FOR_A_MEAN = 3  # seeds; of one or two, each is shown
-_KL_COLUMNS = ("Median KL", "99th percentile", "Policy's part")
+_KL_COLUMNS = ("Median KL", "99th percentile")
 
 
 def finished(tasks: Sequence[Task], results: harness.Results) -> Finished:
@@ -58,13 +62,32 @@ def table(done: Finished) -> str:
                 row["Diagnoses"] = ", ".join(f"{kinds.count(x)} `{x}`" for x in sorted(set(kinds)))
             if "kl" in curves[0]:
                 shares = zip(*(curve["kl"] for curve in curves), strict=True)
-                for name, worst, own in zip(_KL_COLUMNS, (max, max, min), shares, strict=True):
+                for name, worst, own in zip(_KL_COLUMNS, (min, max), shares, strict=True):
                     row[name] = f"{worst(own):.2f}"
             rows.append(row)
     if not rows:
         return "This comparison has not been run.\n"
     header = list(dict.fromkeys(name for row in rows for name in row))
     return harness.table(header, [[row.get(name, "") for name in header] for row in rows])
+
+
+def against_acktr(done: Finished) -> str:
+    """When ACKTR gets to where A2C ends, and each agent's interquartile mean over all the tasks."""
+    rows, scaled = [], collections.defaultdict(list)
+    for task, arms in (each for each in done if len(each[1]) == len(each[0].arms)):
+        finals = {arm: np.array([c["return"][-1] for c in own]) for arm, own in arms.items()}
+        level = dataclasses.replace(task, threshold=float(np.median(finals[A2C])))
+        ours, theirs = (median_steps(level, arms[arm]) for arm in (ACKTR, A2C))
+        rows.append([task.name, _mean([level.threshold]), _count(theirs), _count(ours)])
+        rows[-1].append(f"{ours / theirs:.2f}")
+        for arm, own in finals.items():
+            low = RANDOM_RETURNS[task.name]
+            scaled[arm].append((own - low) / (max(x.mean() for x in finals.values()) - low))
+    header = ["Task", "A2C's median final return", "A2C's steps to it", "ACKTR's", "Ratio"]
+    means = [
+        f"{intervals.interquartile_mean(own).value:.2f} for {arm}" for arm, own in scaled.items()
+    ]
+    return f"\n{harness.table(header, rows)}\nThe interquartile mean is {', '.join(means)}.\n"
 
 
 def _last_quarter(curve: Curve) -> float:

@@ -61,3 +61,12 @@ def jobs_of(task: Task) -> list[Job]:
 
 def preset(name: str, *bindings: str) -> Arm:
     return Arm((f"{name}.gin",), bindings, algorithm=name.partition("/")[0])
+
+
+def untuned(env_name: str, *bindings: str, algorithm: str = "rnd") -> Arm:
+    """With no gin file."""
+    return Arm((), (f"train_eval.env_name={env_name!r}", *bindings), algorithm=algorithm)
+
+
+def without_rnd(arm: Arm) -> Arm:
+    return arm.also("RndPpoAgent.use_rnd=False")

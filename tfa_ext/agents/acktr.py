@@ -36,24 +36,25 @@ _OF_KFAC = (
     "critic_epochs",
     "critic_learning_rate",
 )
+_OF_ONE_STEP = {"value_coefficient": 0.1, "value_fisher_scale": 0.3}  # with their defaults
 
 
 @dataclasses.dataclass(kw_only=True)
 class AcktrSettings(ActorCriticSettings):
     owner = "AcktrAgent"
-    value_coefficient: Weight = 0.1
+    value_coefficient: Weight | None = None  # type: ignore[assignment]
     reward_transform: Literal["none", "sign", "scale", "bound"] = "scale"
-    value_fisher_scale: Positive = 0.3
+    value_fisher_scale: Positive | None = None
     fisher_samples: Count | None = None
     target_kl: Positive | None = None
     fit_step: Switch = True
-    critic_epochs: Whole = 4
+    critic_epochs: Whole | None = None
     critic_learning_rate: Positive = 3e-3
 
 
 @configurable(AcktrSettings)
 class AcktrAgent(Agent):
-    """ACKTR, or A2C. `train` makes one step on a `[B, T + 1]` trajectory of `collect_policy`.
+    """ACKTR, or A2C. `train` moves the policy once on a `[B, T + 1]` trajectory of `collect_policy`.
 
     docs/configuration.md explains the keywords.
     """
@@ -73,10 +74,8 @@ class AcktrAgent(Agent):
         self.saved.reward_scaler = self._targets.reward_scaler
         self.saved.lowest_value = self._targets.lowest_value
         self.fisher_samples = settings.fisher_samples
-        self._critic = None
-        if isinstance(optimizer, Kfac) and settings.critic_epochs:
-            own = (settings.critic_epochs, settings.critic_learning_rate)
-            self._critic = Critic(model, *own, self._target_kl, self._random)
+        self._critic = self._make_critic() if isinstance(optimizer, Kfac) else None
+        if self._critic:
             self.saved.critic_optimizer = self._critic_optimizer = self._critic.optimizer
         self._objective = Objective(
             self._loss_sums,
@@ -111,6 +110,21 @@ class AcktrAgent(Agent):
         executor.call(self.count_update)
         return metrics
 
+    def _make_critic(self) -> Critic | None:
+        """None if the critic shares the policy's step, as the settings of such a step ask."""
+        settings = self._settings
+        has_weights = any(getattr(settings, name) is not None for name in _OF_ONE_STEP)
+        if settings.critic_epochs == 0 or (settings.critic_epochs is None and has_weights):
+            unused.declare("the critic shares the policy's step", "AcktrAgent.critic_learning_rate")
+            return None
+        unused.declare("the critic has steps of its own", *map(settings.name_of, _OF_ONE_STEP))
+        own = (settings.critic_epochs, settings.critic_learning_rate)
+        return Critic(self.model, *own, self._target_kl, self._random)
+
+    def _of_one_step(self, name: str) -> float:
+        given = getattr(self._settings, name)
+        return _OF_ONE_STEP[name] if given is None else given
+
     def _step(self, experience: Trajectory, targets: Targets) -> Metrics:
         rows = self.executor.call(self.model.every_row, experience.step_type)
         batch = Batch(rows, (experience, targets))
@@ -137,7 +151,7 @@ class AcktrAgent(Agent):
         policy_loss = losses.policy_gradient(samples.log_prob, samples.advantage)
         value_loss = losses.value_error(samples.values, samples.returns)
         entropy = scheduled(settings.entropy_coefficient, self._entropy_schedule) * samples.entropy
-        critic = 0.0 if self._critic else settings.value_coefficient * value_loss
+        critic = 0.0 if self._critic else self._of_one_step("value_coefficient") * value_loss
         loss = policy_loss + critic - entropy + samples.narrowness
         return samples.sums(loss=loss, policy_loss=policy_loss, value_loss=value_loss)
 
@@ -175,7 +189,7 @@ class AcktrAgent(Agent):
         parameters, values = self.model.forward(rows, experience, training=True)
         log_likelihood = self.model.actions.log_prob(parameters, action)
         if not self._critic:
-            scale = self._settings.value_fisher_scale
+            scale = self._of_one_step("value_fisher_scale")
             log_likelihood += scale * tf.reduce_sum(value_noise * values, -1)
         return Sampled(log_likelihood, minibatches.pick_weights(weights, rows), seeds)
 
@@ -185,7 +199,7 @@ class AcktrAgent(Agent):
         old = minibatches.pick(experience.policy_info, rows)
         terms = {"kl": self.model.actions.kl(old["parameters"], parameters)}
         if not self._critic:
-            scale = self._settings.value_fisher_scale
+            scale = self._of_one_step("value_fisher_scale")
             terms["value_kl"] = losses.critic_kl(old["values"], values, scale)
         return weighted_sums(terms, minibatches.pick_weights(weights, rows))
 

@@ -39,5 +39,6 @@ def correction(predicted: tf.Tensor, exact: tf.Tensor, solved: tf.Tensor) -> tf.
 
 def stretch(kl: tf.Tensor, target: tf.Tensor | float, most: tf.Tensor) -> tf.Tensor:
     """The factor on a step that takes its KL, a quadratic, to `target`. It is at most `most`."""
-    factor = tf.minimum(tf.sqrt(target / tf.maximum(kl, target / _MOST_GROWTH**2)), most)
+    ratio = tf.math.divide_no_nan(target, tf.maximum(kl, target / _MOST_GROWTH**2))
+    factor = tf.minimum(tf.sqrt(ratio), most)
     return tf.where(tf.math.is_finite(kl), factor, 0.0)

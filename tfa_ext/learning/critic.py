@@ -33,14 +33,15 @@ class Critic:
     def __init__(
         self,
         model: ActorCritic,
-        epochs: int,
+        epochs: int | None,
         rate: float,
         target_kl: Callable[[], tf.Tensor],
         random: RandomStream,
     ) -> None:
-        self._model, self._count, self._target_kl, self._random = model, epochs, target_kl, random
+        self._model, self._target_kl, self._random = model, target_kl, random
         of_policy, of_values = model.variables_by_output()
         self.moves_policy = not set(map(id, of_policy)).isdisjoint(map(id, of_values))
+        self._count = epochs or (2 if self.moves_policy else 4)  # shared layers cost more
         self.policys_share = POLICYS_SHARE if self.moves_policy else 1.0
         self.optimizer = kfac_for_part(model.network, rate, of_values)
         objective = Objective(self._loss_sums, model.penalties, self._is_near)

@@ -171,3 +171,37 @@ def test_users_text_stays_text_in_every_format(tmp_path):
     report(tmp_path, f"--output={tmp_path / 'paper.PDF'}")
     paper = (tmp_path / "paper.PDF").read_bytes()
     assert len(re.findall(rb"/Type /Page\b", paper)) == 4 and b"/Type3" not in paper
+
+
+def test_default_runs_are_named_by_their_agent_alone_on_every_environment(tmp_path):
+    """The two environments have other defaults, and each has one run that departs from them."""
+    runs = {
+        "a": ("CartPole-v1", "0.1", "0.99", ""),
+        "b": ("Pendulum-v1", "None", "0.9", ""),
+        "c": ("CartPole-v1", "0.1", "0.5", "RndPpoAgent.gamma"),
+        "d": ("Pendulum-v1", "2.0", "0.9", "ActorCriticNetwork.value_gain"),
+    }
+    for name, (environment, gain, gamma, chosen) in runs.items():
+        others = {"ActorCriticNetwork.value_gain": gain, "RndPpoAgent.gamma": gamma}
+        write(tmp_path / name, environment, 1, [1, 2], others)
+        config = tmp_path / name / "operative_config.gin"
+        config.write_text(f"# Chosen: train_eval.env_name {chosen}\n{config.read_text()}")
+    found = {group.label: [run.name for run in group.runs] for group in groups(tmp_path)}
+    assert found == {
+        "RND-PPO": ["a", "b"],
+        "RND-PPO, gamma = 0.5": ["c"],
+        "RND-PPO, value_gain = 2.0": ["d"],
+    }
+
+    labels = {row["group"] for row in table(tmp_path, f"--name=Short-sighted={tmp_path / 'c'}")}
+    assert labels == {"RND-PPO", "Short-sighted", "RND-PPO, value_gain = 2.0"}
+    report(tmp_path / "a", f"--name=Other={tmp_path / 'c'}", status=2)
+
+    report(
+        tmp_path / "c",
+        tmp_path / "d",
+        f"--name=One={tmp_path / 'c'}",
+        f"--output={tmp_path / 'r.html'}",
+    )
+    page = (tmp_path / "r.html").read_text()
+    assert "did not finish on every" in page and "Interquartile mean</th>" not in page

@@ -353,3 +353,10 @@ def test_the_learning_benchmark_compares_gin_files_through_the_pool(tmp_path, mo
     runpy.run_module("learning", run_name="__main__")
     assert "| Yours | mine.gin |" in capsys.readouterr().out
     assert (tmp_path / "runs/learning/own.png").exists()
+
+
+def test_another_objective_ranks_the_trials_and_is_part_of_the_sweep(sweep):
+    sweep(RATES, "--seeds=1", "--objective=-eval_return")
+    assert "Adam.learning_rate = 0.001" in (sweep.root / "best.gin").read_text()
+    assert "objective" in sweep(RATES, "--seeds=1", status=2)
+    assert "info/<key>" in sweep(RATES, "--objective=loss", status=2)

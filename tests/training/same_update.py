@@ -39,6 +39,14 @@ def acktr():
     return make_agent(tfa_ext.AcktrAgent, IMAGE, network=NETWORK, optimizer=kfac, fisher_samples=24)
 
 
+def ppo_with_kfac():
+    bonus = tfa_ext.RndBonus(feature_size=3, optimizer="kfac")
+    options = {"num_epochs": 1, "num_minibatches": 2, "chunk_size": 8}
+    return make_agent(
+        tfa_ext.RndPpoAgent, network=NETWORK, optimizer=tfa_ext.Kfac, bonus=bonus, **options
+    )
+
+
 def dqn():
     gin.parse_config(["DqnNetwork.hidden_sizes = (8,)", "DqnNetwork.conv_layers = [(4, 8, 8)]"])
     gin.parse_config(["DqnNetwork.noisy = True", "ReplayBuffer.capacity = 500"])
@@ -62,7 +70,7 @@ def update(agent, experience):
     algorithm.learn(experience._replace(step_type=starts), 0.0, 1.0)
 
 
-AGENTS = (rnd_ppo, acktr, dqn)
+AGENTS = (rnd_ppo, acktr, ppo_with_kfac, dqn)
 
 
 def main(output, num_devices):

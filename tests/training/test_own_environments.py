@@ -6,10 +6,13 @@ import numpy as np
 import own_envs
 import pytest
 import tensorflow as tf
+import tf_keras
 from commands import TINY_NETWORK
+from rollouts import make_agent
 
 import tfa_ext
 from tfa_ext.cli import main
+from tfa_ext.configuration import saved
 from tfa_ext.sweeps import objective
 from tfa_ext.training import play
 
@@ -37,7 +40,7 @@ def test_nested_actions_are_learnt_and_come_out_as_the_environment_takes_them(
     assert last["eval_info/is_success"] == 1 and last["eval_info/miss"] < 0.4
     assert result.metrics[0]["info/is_success"] < 0.7 < last["info/is_success"]
 
-    run, saved = tfa_ext.load(tmp_path), tf.saved_model.load(str(tmp_path / "best_policy"))
+    run, exported = tfa_ext.load(tmp_path), tf.saved_model.load(str(tmp_path / "best_policy"))
     env = run.make_env()
     observation, _ = env.reset(seed=0)
     action = run.act(observation)
@@ -46,12 +49,12 @@ def test_nested_actions_are_learnt_and_come_out_as_the_environment_takes_them(
         "observation": np.int64([observation]),
         "action_mask": np.uint8([[1, 1, 0, 1, 1, 0, 1]]),
     }
-    theirs = saved.greedy(batch)
+    theirs = exported.greedy(batch)
     tf.nest.map_structure(
         lambda x, y: np.testing.assert_allclose(x[0], y, atol=1e-5), theirs, action
     )
     assert theirs["force"].dtype == tf.float64
-    names = set(saved.signatures["serving_default"].structured_outputs)
+    names = set(exported.signatures["serving_default"].structured_outputs)
     assert names == {"action_tool", "action_force", "action_also_0", "action_also_1"}
 
 
@@ -93,6 +96,8 @@ def test_an_evaluation_has_its_own_environment_and_numbers(tmp_path, capsys):
 
     tfa_ext.train_eval(root, eval_env_kwargs={"goal": 1}, **options)
     assert (root / "earlier/until-512/checkpoints/best.npz").exists()
+    chosen = saved.chosen((root / "operative_config.gin").read_text())
+    assert "ActorCriticNetwork.shared" in chosen and "RndPpoAgent.gamma" not in chosen
     (change,) = json.loads((root / "summary.json").read_text())["changes"]
     assert change["after"] == {"train_eval.eval_env_kwargs": "{'goal': 1}"}
 
@@ -110,3 +115,10 @@ def test_an_evaluation_that_cannot_work_is_refused_before_training(given, messag
     with pytest.raises(tfa_ext.ConfigError, match=message):
         tfa_ext.train_eval(tmp_path, env_name="CartPole-v1", use_rnd=False, **given)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_keras_model_as_the_network_is_pointed_to_encoder_fn():
+    model = tf_keras.Sequential([tf_keras.layers.Dense(3)])
+    for network in (model, lambda *_: model):
+        with pytest.raises(tfa_ext.ConfigError, match="ActorCriticNetwork.encoder_fn"):
+            make_agent(tfa_ext.RndPpoAgent, network=network)

@@ -54,7 +54,7 @@ class AcktrSettings(ActorCriticSettings):
 
 @configurable(AcktrSettings)
 class AcktrAgent(Agent):
-    """ACKTR, or A2C. `train` moves the policy once on a `[B, T + 1]` trajectory of `collect_policy`.
+    """ACKTR, or A2C. `train` makes one update on a `[B, T + 1]` trajectory of `collect_policy`.
 
     docs/configuration.md explains the keywords.
     """

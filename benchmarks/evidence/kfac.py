@@ -34,9 +34,9 @@ PONG = Task(
     {ACKTR: untuned("PongNoFrameskip-v4", EACH_UPDATE, algorithm="acktr")},
     threshold=18,
     episodes=0,
-    seeds=(11, 12, 13),
+    steps=995_328,  # with the warm-up, under a million
+    seeds=(12, 13, 14),
     stops_at_threshold=True,
-    stops_after=1_000_000,
 )
 
 

@@ -54,7 +54,7 @@ def install_peers(folder: Path) -> Path:
     python = folder / "bin/python"
     if not python.exists():
         venv.create(folder, with_pip=True)
-    if subprocess.run([python, "-c", "import stable_baselines3"], capture_output=True).returncode:
+    if subprocess.run([python, "-c", "import rejax, sbx"], capture_output=True).returncode:
         subprocess.check_call(
             [python, "-m", "pip", "install", "-r", HERE / "peers/requirements.txt"]
         )

@@ -5,6 +5,7 @@ Run it on an idle machine. It resumes; delete benchmarks/results/speed.json to m
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -20,9 +21,8 @@ BFLOAT16 = "train_eval.precision='bfloat16'"
 CNN = harness.ours("rnd/atari.gin", *harness.NATURE_RND, *PONG, "--num-timesteps=8192")
 PPO = [*CNN, "--nouse_rnd"]
 RND = [*CNN, "--gin_param=RndBonus.warm_up_steps=1", "--gin_param=RndBonus.update_proportion=0.25"]
-ACKTR = harness.ours(
-    "acktr/atari.gin", *PONG, "--num-timesteps=13440", "train_eval.log_interval_steps=1"
-)
+ACKTR = harness.ours("acktr", *PONG, "--num-timesteps=16384", "train_eval.log_interval_steps=1")
+ACKTR_CNN = [*ACKTR, "--gin_file=acktr/nature_cnn.gin", "--num-timesteps=8320"]
 CARTPOLE = harness.ours(
     "rnd/cartpole.gin",
     *("--nouse_rnd", "--num_eval_episodes=0", "--num_parallel_environments=8", "--num_epochs=4"),
@@ -84,11 +84,14 @@ RATIOS = (  # numerator, denominator
     ("Atari PPO", "Atari PPO, Stable-Baselines3"),
     ("Atari PPO", "Atari PPO, stock TF-Agents"),
     ("Atari RND-PPO", "Atari RND-PPO, floor"),
-    ("CartPole PPO", "CartPole PPO, Stable-Baselines3"),
+)
+CARTPOLE_RATIOS = (
+    *(("CartPole PPO", f"CartPole PPO, {peer}") for peer in ("Stable-Baselines3", "SBX", "rejax")),
+    *(("CartPole PPO, EnvPool", f"CartPole PPO, {x}") for x in ("Stable-Baselines3", "rejax")),
 )
 ACKTR_RATIOS = (
     ("Atari ACKTR", "Atari A2C, Stable-Baselines3"),
-    ("Atari ACKTR", "Atari A2C"),
+    ("Atari ACKTR, convolutions", "Atari A2C, Stable-Baselines3"),
 )
 EXPLORATION_RATIOS = (
     ("Montezuma", "Montezuma, emulator alone"),
@@ -109,15 +112,24 @@ def workloads(peers: Path) -> dict[str, list[str]]:
         "Atari RND-PPO": RND,
         "Atari RND-PPO, bfloat16": [*RND, f"--gin_param={BFLOAT16}"],
         "Atari RND-PPO, floor": FLOOR,
+    }
+
+
+def cartpole_workloads(peers: Path) -> dict[str, list[str]]:
+    in_jax = [str(harness.install_peers(peers)), str(HERE / "peers/in_jax.py")]
+    return {
         "CartPole PPO": CARTPOLE,
+        "CartPole PPO, EnvPool": [*CARTPOLE, "--gin_param=load_environment.backend='envpool'"],
         "CartPole PPO, Stable-Baselines3": harness.sb3(peers, "cartpole", "30720"),
+        "CartPole PPO, SBX": [*in_jax, "sbx", "30720"],
+        "CartPole PPO, rejax": [*in_jax, "rejax", "307200"],
     }
 
 
 def acktr_workloads(peers: Path) -> dict[str, list[str]]:
     return {
         "Atari ACKTR": ACKTR,
-        "Atari A2C": [*ACKTR, "--gin_file=acktr/a2c.gin"],
+        "Atari ACKTR, convolutions": ACKTR_CNN,
         "Atari A2C, Stable-Baselines3": harness.sb3(peers, "a2c", "6400"),
     }
 
@@ -133,6 +145,7 @@ def dqn_workloads(peers: Path) -> dict[str, list[str]]:
 
 TABLES = {
     "speed": (workloads, RATIOS),
+    "cartpole": (cartpole_workloads, CARTPOLE_RATIOS),
     "acktr": (acktr_workloads, ACKTR_RATIOS),
     "dqn": (dqn_workloads, DQN_RATIOS),
     "exploration": (lambda _: EXPLORATION, EXPLORATION_RATIOS),
@@ -163,7 +176,11 @@ def measure(name: str, command: list[str]) -> dict[str, Any]:
         floor = json.loads(subprocess.check_output(command).splitlines()[-1])
         return {"steps_per_sec": floor.get("rnd", floor["emulator"]), "parts": floor}
     run = harness.measure(command)
+    spent = {
+        x: sum(each.get(f"secs_{x}", 0) for each in run.metrics[1:]) for x in ("collect", "train")
+    }
     return {
+        "collecting": spent["collect"] / (sum(spent.values()) or math.inf),
         "steps_per_sec": run.steps_per_sec(),
         "first": run.secs_to_first_update,
         "peak": run.peak_bytes,

@@ -43,7 +43,7 @@ def _ppo_title(settings: Mapping[str, str]) -> str:
 
 
 def _acktr_title(settings: Mapping[str, str]) -> str:
-    base = "ACKTR" if "Kfac.learning_rate" in settings else "A2C"
+    base = "ACKTR" if any(name.startswith("Kfac.") for name in settings) else "A2C"
     return _with_bonus(base, "AcktrAgent", settings)
 
 

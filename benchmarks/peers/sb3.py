@@ -49,7 +49,7 @@ class NativeAtari(VecEnv):
 
 
 class NarrowCnn(BaseFeaturesExtractor):
-    """The network of our ACKTR preset: the Nature CNN with 32 filters in its third layer."""
+    """The network of acktr/nature_cnn.gin: the Nature CNN with 32 filters in its third layer."""
 
     def __init__(self, observation_space: Any) -> None:
         super().__init__(observation_space, 512)

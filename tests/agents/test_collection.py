@@ -68,7 +68,7 @@ def test_rollouts_replay_the_environment(name, options):
         for b in np.flatnonzero(step.is_last()):
             expected.append(tuple(totals[b]))
             totals[b] = 0
-    assert episodes == expected != []
+    assert [each[:2] for each in episodes] == expected != []
     held = size_in_bytes(tf.nest.flatten(experience, expand_composites=True))
     assert held == pytest.approx(
         storage.rollout_bytes(agent.collect_data_spec, 3, length), rel=0.03

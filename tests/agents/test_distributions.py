@@ -57,6 +57,7 @@ def test_a_blank_gaussian_covers_the_action_range():
     np.testing.assert_allclose([mean, np.exp(log_std)], [[200, 0], [100, 1]], rtol=1e-5)
 
 
-def test_nested_actions_are_refused():
-    with pytest.raises(tfa_ext.ConfigError, match="flatten nested actions"):
-        distribution_for({"a": BoundedArraySpec((), np.int32, 0, 1)})
+def test_an_action_without_bounds_or_parts_is_refused():
+    for spec in ({}, {"a": tf.TensorSpec((), tf.int32)}):
+        with pytest.raises(tfa_ext.ConfigError, match="bounded integer spec"):
+            distribution_for(spec)

@@ -24,6 +24,7 @@ def make(agent_class=AcktrAgent, **options):
 @pytest.mark.parametrize(("transform", "slow"), [("none", lambda x: x), ("sign", np.sign)])
 def test_acktrs_loss_is_a2cs_on_the_transformed_rewards(transform, slow):
     options = {"gamma": 0.9, "entropy_coefficient": 0.3, "value_coefficient": 0.7}
+    options |= {"gae_lambda": 1.0, "normalize_advantages": False}
     agent = make(reward_transform=transform, **options)
     experience = random_rollout(agent, 3, 7)
     for variable in agent.network.trainable_weights:
@@ -57,7 +58,7 @@ def test_target_kl_sizes_the_step_in_place_of_kl_clip():
     agent = make(optimizer=kfac, target_kl=1e-4)
     updates = [update(agent, random_rollout(agent, 16, 16, seed)) for seed in range(9)]
     assert [each["target_kl"] for each in updates] == pytest.approx([1e-4] * 9)
-    assert 5e-5 < np.median([each["kl"] + each["value_kl"] for each in updates]) < 2e-4
+    assert 5e-5 < np.median([each["kl"] for each in updates]) < 2e-4
 
 
 @pytest.mark.parametrize(("noise", "deviation"), [(1e-3, 5e-4), (30.0, 1.0)])

@@ -23,6 +23,7 @@ from test_returns import slow_continuing, slow_episodic
 import tfa_ext
 from tfa_ext import AcktrAgent, RndBonus, RndPpoAgent
 
+ONE_RAW_STEP = {"critic_epochs": 0, "reward_transform": "none", "normalize_advantages": False}
 SMALL = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(16,))
 RECURRENT = functools.partial(SMALL, recurrent=True, shared=True)
 
@@ -150,7 +151,7 @@ def test_a_checkpoint_misses_no_variable():
 
 @pytest.mark.usefixtures("_once_without_xla")
 def test_boundary_rows_enter_neither_the_gradient_nor_the_factors():
-    clean, spoilt = (acktr(normalize_observations=False) for _ in range(2))
+    clean, spoilt = (acktr(normalize_observations=False, critic_epochs=0) for _ in range(2))
     experience = random_rollout(clean, 4, 9)
     boundary = experience.is_boundary()
     assert boundary.numpy()[:, :-1].any()
@@ -167,9 +168,9 @@ def test_boundary_rows_enter_neither_the_gradient_nor_the_factors():
 
 
 @pytest.mark.usefixtures("_once_without_xla")
-def test_acktr_steps_stay_near_the_trust_region_whatever_the_rewards():
+def test_a_joint_step_stays_near_the_trust_region_whatever_the_rewards():
     kfac = functools.partial(tfa_ext.Kfac, inverse_period=1, momentum=0.0, kl_clip=0.002)
-    agent = make_agent(AcktrAgent, network=SMALL, optimizer=kfac)
+    agent = make_agent(AcktrAgent, network=SMALL, optimizer=kfac, **ONE_RAW_STEP)
     for seed, scale in enumerate([1e3, 1e6, 1e12, 1e3]):
         experience = random_rollout(agent, 16, 16, seed)
         metrics = update(agent, experience._replace(reward=experience.reward * scale))
@@ -181,7 +182,7 @@ def test_acktr_steps_stay_near_the_trust_region_whatever_the_rewards():
 
 @pytest.mark.parametrize("agent_class", [RndPpoAgent, AcktrAgent])
 def test_gradients_that_overflow_are_skipped_and_then_stop_the_run(agent_class):
-    options = {"use_rnd": False} if agent_class is RndPpoAgent else {}
+    options = {"use_rnd": False} if agent_class is RndPpoAgent else {"reward_transform": "none"}
     agent = make_agent(agent_class, VECTOR, DISCRETE, network=SMALL, **options)
     agent.executor.suits_xla = False
     before = state_of(agent)

@@ -170,7 +170,7 @@ def test_actions(load, space, low, high, sent, received):
     [
         (lambda: Shows(spaces.Sequence(spaces.Discrete(2))), "Sequence.*ObservationWrapper"),
         (lambda: Shows(spaces.Text(3)), "no numbers"),
-        (lambda: Shows(spaces.Box(0, 1, (4, 40, 40, 3))), "Preprocessing.frame_stack"),
+        (lambda: Shows(spaces.Box(0, 1, (40, 40, 3, 4))), "frames in the first axis"),
         (lambda: Shows(spaces.Discrete(2), None, spaces.Text(2)), "Text.*ActionWrapper"),
         (lambda: Shows(spaces.Discrete(2), info={"action_mask": [1, 1, 1]}), "3 entries"),
     ],

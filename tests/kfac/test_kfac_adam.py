@@ -100,6 +100,11 @@ def test_every_kind_of_block_learns_and_no_matrix_keeps_a_diagonal(capsys):
         ({"damping": 0.1}, "natural"),
         ({"learning_rate": 0.5}, "natural"),
         ({"scaling": "natural"}, "natural"),
+        (
+            {"learning_rate": tf_keras.optimizers.schedules.CosineDecay(0.0, 99, 0, None, 0.3, 9)},
+            "natural",
+        ),
+        ({"learning_rate": tf_keras.optimizers.schedules.CosineDecay(0.01, 99)}, "adam"),
     ],
 )
 def test_fit_takes_adams_scaling_unless_the_settings_are_the_natural_gradients(given, scaling):
@@ -146,6 +151,10 @@ def test_the_natural_gradients_settings_are_refused():
     model = model_of(layers.Dense(2))
     with pytest.raises(ConfigError, match="Kfac.kl_clip"):
         Kfac(model, scaling="adam", kl_clip=0.1)
+    model.compile(Kfac(model), "mse", run_eagerly=True)
+    model.optimizer.learning_rate = 0.25  # as a callback for the natural gradient would
+    with pytest.raises(tf.errors.InvalidArgumentError, match="scaling='natural'"):
+        model.train_on_batch(X, Y)
     with pytest.raises(ConfigError, match="needs a trust region"):
         Kfac(model, scaling="adam").resize_step({}, 0.0)
     with pytest.raises(ConfigError, match="needs Kfac.scaling = 'adam'"):

@@ -221,7 +221,7 @@ def test_what_cannot_work_is_refused():
         other.compile(kfac, "mse")
     with pytest.raises(ConfigError, match="jit_compile"):
         model.compile(Kfac(model), "mse", jit_compile=True)
-    model.compile(Kfac(model), "hinge", run_eagerly=True)
+    model.compile(Kfac(model, scaling="natural"), "hinge", run_eagerly=True)
     with pytest.raises(ConfigError, match="likelihood behind the loss hinge"):
         model.train_on_batch(X, X[:, 0])
     with pytest.raises(ConfigError, match="no labels"):

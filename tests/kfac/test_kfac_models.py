@@ -11,6 +11,7 @@ from tf_agents.networks import actor_distribution_network, value_network
 from tf_agents.specs import BoundedTensorSpec
 
 from tfa_ext.errors import ConfigError
+from tfa_ext.kfac import tuning
 from tfa_ext.kfac.likelihoods import sampled_gaussian_log_likelihood
 from tfa_ext.kfac.optimizer import Kfac
 
@@ -82,6 +83,7 @@ class NeedsTwoArguments(Subclassed):
 def test_other_layers_train_by_an_announced_fallback(shape, make_layer, reason, capsys):
     model = sequential(shape, make_layer(), layers.Flatten(), layers.Dense(2))
     kfac = Kfac(model, inverse_period=1)
+    kfac.settle(tuning.NATURAL)  # as its first step does
     assert reason in kfac.describe() and reason in capsys.readouterr().err
     x = np.random.uniform(0, 2.9, (9, *shape)).astype("float32")
     assert_trains(model.trainable_variables, kfac, lambda: model(x, training=True))

@@ -36,7 +36,7 @@ class Regression:
             penalties=lambda: [PENALTY * tf.reduce_sum(self.model.weights[0] ** 2)],
             log_likelihood=self.log_likelihood,
             kl=self.kl,
-            target_kl=TARGET,
+            target_kl=lambda: TARGET,
             subsample=lambda old: (Batch(PARTS[0], (old,)), [Batch(x, (old,)) for x in PARTS[1:]]),
         )
         self.objective = dataclasses.replace(objective, **changes)

@@ -63,6 +63,8 @@ class BrightnessBonus(tfa_ext.Bonus):
 def update(agent, experience):
     if not isinstance(agent, tfa_ext.DqnAgent):
         agent.update(experience)
+        if getattr(agent.optimizer, "scaling", None) == "adam":  # now in the bases of the first
+            agent.update(experience)
         return
     algorithm, (count, columns) = OffPolicy(agent), experience.step_type.shape
     algorithm.allocate(RolloutShape(count, columns - 1), Chunking(agent.executor.chunk_size, False))

@@ -190,6 +190,7 @@ def test_a_preset_of_the_other_algorithm_is_refused():
 
 
 NEED_PICTURES = (
+    "acktr/pixels.gin",
     "dqn/pixels.gin",
     "efficientzero/pixels.gin",
     "rnd/pixels.gin",
@@ -207,6 +208,8 @@ def test_every_preset_builds_and_uses_all_it_binds(preset, monkeypatch):
         again.append("WorldModel.residual_channels = None")
     if preset == "dqn/discrete.gin":  # it has a setting for any bonus that is added
         again.append("DqnAgent.bonus = @RndBonus()")
+    if preset in ("acktr/atari.gin", "acktr/continuous.gin", "acktr/pixels.gin"):
+        again.append("AcktrAgent.bonus = @RndBonus()")
     pictures = {"env_name": "fault_envs:Pictures-v0"} if preset in NEED_PICTURES else {}
     rehearsal = train_eval.rehearse(build.Sources([preset], again, pictures))
     assert rehearsal.unused == set()

@@ -130,6 +130,7 @@ def test_a_stock_checkpointers_file_restores_every_variable(name, tmp_path):
         network=functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(4,)),
         bonus=tfa_ext.RndBonus(feature_size=4),
         reward_transform="scale",
+        **{"critic_epochs": 0} if name == "acktr" else {},
     )
     common.Checkpointer(str(folder), agent=agent).initialize_or_restore().assert_consumed()
     expected = migrations.upgrade_state(

@@ -160,7 +160,8 @@ class Executor:
             lambda i, done: done.write(i, run(chunks, i, args)),
             tf.TensorArray(tf.float32, dim(chunks, 0)),
         ).stack()
-        return tf.reshape(results, [-1, *results.shape[2:]])[: dim(rows, 0)]
+        inner = [dim(results, axis) for axis in range(2, results.shape.rank)]
+        return tf.reshape(results, [-1, *inner])[: dim(rows, 0)]
 
     def trace_count(self) -> int:
         """How many graphs have been built. It must stop growing after the first update."""

@@ -18,9 +18,13 @@ from tfa_ext import compat
 from tfa_ext.errors import ConfigError, refuse
 from tfa_ext.kfac.keras_step import KerasStep
 from tfa_ext.kfac.optimizer import Kfac
-from tfa_ext.kfac.tuning import ADAM
+from tfa_ext.kfac.tuning import ADAM, LEAST_NATURAL_RATE
 
 _schedules = tf_keras.optimizers.schedules
+_RATE_IS_NATURAL = (
+    "The learning rate was set to one that suits the natural gradient, and this Kfac has Adam's "
+    "scaling. Give it scaling='natural', or scaling='adam' if you mean that."
+)
 
 
 @tf_keras.saving.register_keras_serializable("tfa_ext")
@@ -87,6 +91,8 @@ class CompiledKfac(tf_keras.optimizers.Optimizer):
             )
             self._unsaved.last_rate.assign(rate)
             kfac.learning_rate_scale.assign(rate / given)
+        if kfac.scaling == "adam" and not kfac.names_its_scaling:
+            tf.debugging.assert_less(rate, LEAST_NATURAL_RATE, _RATE_IS_NATURAL)
         kfac.shorten_momentum(last / rate)  # a higher rate makes the same momentum go further
 
 

@@ -129,6 +129,10 @@ class Kfac(tf.Module):
         return self._rule.tuning.scaling
 
     @property
+    def names_its_scaling(self) -> bool:
+        return self._given.scaling is not None
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The keywords that make a Kfac like this one."""
         return vars(self._rule.tuning) | vars(self._of_the_plan)

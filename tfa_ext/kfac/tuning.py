@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import tensorflow as tf
 
 from tfa_ext import errors
 from tfa_ext.keywords import Count, Keywords, Positive
 
-_LEAST_NATURAL_RATE = 0.05  # no model trains at such a rate under Adam's scaling
+_STEPS = (0, 1, 3, 10, 100, 1000, 10_000)  # at which a schedule is looked at
+LEAST_NATURAL_RATE = 0.05  # no model trains at such a rate under Adam's scaling
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -40,10 +42,12 @@ class Tuning(Keywords):
     @property
     def asked_scaling(self) -> str | None:
         """The scaling that is named, or else the only one that these settings suit."""
+        if self.scaling or self.damping or self.kl_clip:
+            return self.scaling or "natural"
         rate = self.learning_rate
-        is_high = isinstance(rate, float) and rate >= _LEAST_NATURAL_RATE
-        is_natural = self.damping or self.kl_clip or is_high
-        return self.scaling or ("natural" if is_natural else None)
+        rates = [rate(tf.constant(x, tf.int64)) for x in _STEPS] if callable(rate) else [rate or 0]
+        known = [tf.get_static_value(tf.cast(each, tf.float32)) or 0 for each in rates]
+        return "natural" if max(known) >= np.float32(LEAST_NATURAL_RATE) else None
 
     def completed(self, preferred: "Tuning") -> "Tuning":
         """With the rest from `preferred`, unless another scaling than its own is asked for."""

@@ -91,8 +91,9 @@ class ActorCritic(Model):
         inputs = (spec.observation, spec.step_type, self.network.state_spec)
         with tf.GradientTape(persistent=True) as tape:
             outputs = self.run(*tensor_spec.zero_spec_nest(inputs, [1]))[:2]
+        firsts = [self.executor.replicas.strategy.experimental_local_results(x)[0] for x in trained]
         return tuple(
-            [x for x, g in zip(trained, tape.gradient(own, trained), strict=True) if g is not None]
+            [x for x, g in zip(trained, tape.gradient(own, firsts), strict=True) if g is not None]
             for own in outputs
         )
 

@@ -56,7 +56,9 @@ class Critic:
         if self.moves_policy:
             rows = executor.call(self._model.every_row, experience.step_type)
             held = executor.map(self._parameters, rows, experience)
-            held = executor.call(_by_row, held, experience.step_type)
+            held = executor.call(
+                _by_row, held, experience.step_type, self._model.actions.num_parameters
+            )
         errors = executor.replicas.sum_over_workers(executor.call(_errors, experience, targets))
         count = MINIBATCHES
         if self._model.is_recurrent:
@@ -98,8 +100,8 @@ class Critic:
         return self._model.shuffled(step_type, self._random.next_seed(), count)
 
 
-def _by_row(parameters: tf.Tensor, step_type: tf.Tensor) -> tf.Tensor:
-    shape = [dim(step_type, 0), dim(step_type, 1) - 1, -1]
+def _by_row(parameters: tf.Tensor, step_type: tf.Tensor, size: int) -> tf.Tensor:
+    shape = [dim(step_type, 0), dim(step_type, 1) - 1, size]
     return minibatches.with_bootstrap_column(tf.reshape(parameters, shape))
 
 

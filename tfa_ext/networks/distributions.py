@@ -89,7 +89,7 @@ class Categoricals(ActionDistribution):
     def forbid(parameters: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Gives no probability to the actions whose `mask` is zero."""
         allowed = tf.cast(mask, tf.bool)
-        if others := parameters.shape[-1] - mask.shape[-1]:  # those of continuous parts
+        if others := parameters.shape[-1] - allowed.shape[-1]:  # those of continuous parts
             allowed = tf.concat([allowed, tf.ones_like(parameters[..., -others:], tf.bool)], -1)
         return tf.where(allowed, parameters, _FORBIDDEN)
 

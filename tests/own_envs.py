@@ -105,5 +105,6 @@ class Aim(gymnasium.Env):
 
 gymnasium.register("Walk-v0", Walk, vector_entry_point=Walks)
 gymnasium.register("Walks-v0", vector_entry_point=Walks, max_episode_steps=LIMIT)
+gymnasium.register("Mismatched-v0", Aim, vector_entry_point=Walks)
 gymnasium.register("PlainWalk-v0", Walk)
 gymnasium.register("Aim-v0", Aim)

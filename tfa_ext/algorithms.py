@@ -129,9 +129,10 @@ TABLE = {
         "tfa_ext.agents.efficientzero:EfficientZeroAgent",
         "tfa_ext.agents.off_policy:OffPolicy",
         "efficientzero",
-        title=lambda _: "EfficientZero",
+        title=lambda settings: _with_bonus("EfficientZero", "EfficientZeroAgent", settings),
         is_discrete_only=True,
         parts={
+            "EfficientZeroAgent.bonus": (*_BONUS, "EfficientZeroAgent.bonus_refresh"),
             "EfficientZeroAgent.optimizer": ("Adam.",),
             "EfficientZeroAgent.search": ("EfficientZeroAgent.num_considered",),
             "WorldModel.residual_channels": ("WorldModel.conv_layers", "WorldModel.latent_size"),

@@ -74,7 +74,7 @@ def table(done: Finished) -> str:
 def against_acktr(done: Finished) -> str:
     """When ACKTR gets to where A2C ends, and each agent's interquartile mean over all the tasks."""
     rows, scaled = [], collections.defaultdict(list)
-    for task, arms in (each for each in done if len(each[1]) == len(each[0].arms)):
+    for task, arms in (each for each in done if len(each[1]) == 3):
         finals = {arm: np.array([c["return"][-1] for c in own]) for arm, own in arms.items()}
         level = dataclasses.replace(task, threshold=float(np.median(finals[A2C])))
         ours, theirs = (median_steps(level, arms[arm]) for arm in (ACKTR, A2C))

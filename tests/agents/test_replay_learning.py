@@ -4,8 +4,11 @@ import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
+from rollouts import make_agent, random_outcomes
 
 import tfa_ext
+from tfa_ext.agents.algorithm import Chunking, RolloutShape
+from tfa_ext.agents.off_policy import OffPolicy
 
 COMBINATION = [1, 0, 0, 1]
 
@@ -62,3 +65,28 @@ def test_the_saved_policy_opens_the_lock(algorithm, tmp_path):
         np.testing.assert_allclose(values, 7 * 0.8 ** np.arange(3, -1, -1), atol=0.3)
     else:
         assert b"While" in (tmp_path / "policy/saved_model.pb").read_bytes()  # it searches
+
+
+def test_efficientzero_replays_each_steps_transformed_reward_plus_its_bonus():
+    class Height(tfa_ext.Bonus):
+        def visit(self, observation, memory):
+            return 3 + observation[:, 0]
+
+    bonus, options = Height(coefficient=0.5), {"unroll_steps": 1, "n_steps": 1}
+    agent = make_agent(tfa_ext.EfficientZeroAgent, bonus=bonus, reward_transform="sign", **options)
+    rng = np.random.default_rng(0)
+    rollout = random_outcomes(rng, 1, 9)._replace(
+        step_type=tf.constant([[0] + [1] * 8]),
+        next_step_type=tf.ones([1, 9], tf.int32),
+        reward=tf.constant(rng.normal(size=(1, 9)), tf.float32),
+        observation=tf.constant(rng.random((1, 9, 3)), tf.float32),
+        action=tf.zeros([1, 9], tf.int32),
+        policy_info={"policy": tf.fill([1, 9, 3], 1 / 3)},
+    )
+    algorithm = OffPolicy(agent)
+    algorithm.allocate(RolloutShape(1, 8), Chunking(8, False))
+    algorithm.warm_up(rollout)
+    paid = 0.5 * bonus.scaler.scale(3 + rollout.observation[0, 1:, 0])
+    expected = (tf.sign(rollout.reward[0, :-1]) + paid).numpy()
+    windows = agent.read(algorithm.replay, np.array([0, 4]))
+    np.testing.assert_allclose(windows.reward[:, :-1], [expected[:2], expected[4:6]], rtol=1e-5)

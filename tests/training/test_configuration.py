@@ -208,6 +208,8 @@ def test_every_preset_builds_and_uses_all_it_binds(preset, monkeypatch):
         again.append("WorldModel.residual_channels = None")
     if preset == "dqn/discrete.gin":  # it has a setting for any bonus that is added
         again.append("DqnAgent.bonus = @RndBonus()")
+    if preset == "efficientzero/discrete.gin":
+        again.append("EfficientZeroAgent.bonus = @RndBonus()")
     if preset in ("acktr/atari.gin", "acktr/continuous.gin", "acktr/pixels.gin"):
         again.append("AcktrAgent.bonus = @RndBonus()")
     pictures = {"env_name": "fault_envs:Pictures-v0"} if preset in NEED_PICTURES else {}

@@ -117,6 +117,11 @@ def test_an_evaluation_that_cannot_work_is_refused_before_training(given, messag
     assert not list(tmp_path.iterdir())
 
 
+def test_a_vector_entry_point_with_other_spaces_is_refused():
+    with pytest.raises(tfa_ext.ConfigError, match="backend = 'single'"):
+        tfa_ext.train_eval(env_name="own_envs:Mismatched-v0", use_rnd=False, dry_run=True)
+
+
 def test_a_keras_model_as_the_network_is_pointed_to_encoder_fn():
     model = tf_keras.Sequential([tf_keras.layers.Dense(3)])
     for network in (model, lambda *_: model):

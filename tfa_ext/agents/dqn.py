@@ -13,7 +13,6 @@ from tf_agents.typing.types import NestedSpec, NestedTensor
 
 from tfa_ext import errors
 from tfa_ext.agents.agent import Agent
-from tfa_ext.bonuses.base import Bonus
 from tfa_ext.compute.executor import Metrics
 from tfa_ext.compute.random_stream import substream, uniform
 from tfa_ext.configuration import unused
@@ -37,8 +36,6 @@ _TERMS = ("loss", "q_value", "td_error", "clipped_values")
 @dataclasses.dataclass(kw_only=True)
 class DqnSettings(ReplaySettings):
     owner = "DqnAgent"
-    bonus: Bonus | None = None
-    bonus_refresh: Count = 16
     head: Literal["quantile", "categorical", "scalar"] = "quantile"
     num_atoms: Several = 32
     value_range: Sequence[float] = (-10.0, 10.0)
@@ -73,10 +70,6 @@ class DqnAgent(Agent):
         cost = model.footprint(self.q_values, model.time_step_spec.observation)
         cost = cost._replace(bytes_per_sample=2 * cost.bytes_per_sample + 16 * self._head.atoms**2)
         super().__init__(model, optimizer, cost, settings.bonus, 2, settings.n_steps + 1)
-        if self.explorer:
-            unused.declare("DQN has one value for both rewards", *self.explorer.against_the_task)
-        else:
-            unused.declare("it has no bonus", "DqnAgent.bonus_refresh")
         self._target = model.target
         self.saved.target, self.saved.epsilon = numbered(model.target_weights), self._decay
         loss = WindowLoss(self._loss_terms, _TERMS, "DqnAgent.value_range")
@@ -90,8 +83,7 @@ class DqnAgent(Agent):
 
     def read(self, buffer: ReplayBuffer, keys: np.ndarray) -> Trajectory:
         """The windows that start at `keys`, with the rewards to learn from."""
-        transform = np.sign if self._settings.reward_transform == "sign" else np.asarray
-        return buffer.transitions(keys, self._settings.gamma, transform, packed=True)
+        return buffer.transitions(keys, self._settings.gamma, self.steps.transform, packed=True)
 
     def _loss_terms(self, rows: tf.Tensor, turn: Turn) -> Metrics:
         model, head, experience = self.model, self._head, turn.experience

@@ -90,7 +90,7 @@ class EfficientZeroAgent(Agent):
         model.make_policies(self._choose, [self._temperature], info)
         trained = model.network.trainable_weights
         optimizer = FirstOrder(settings.optimizer, trained, "EfficientZeroAgent.optimizer")
-        super().__init__(model, optimizer, self._cost(), passes=4, sequence_length=self.columns)
+        super().__init__(model, optimizer, self._cost(), settings.bonus, 4, self.columns)
         self._target = model.target
         self.schedules.append(Schedule(self._temperature, _TEMPERATURES))
         self.saved.target, self.saved.temperature = (
@@ -98,7 +98,7 @@ class EfficientZeroAgent(Agent):
             self._temperature,
         )
         loss = WindowLoss(self._loss_terms, _TERMS, "WorldModel.support", self._policy_targets)
-        self.steps = ReplaySteps(model, optimizer, None, self._random, loss)
+        self.steps = ReplaySteps(model, optimizer, self.explorer, self._random, loss)
 
     def update(self, experience: Trajectory, weights: tf.Tensor | None = None) -> Metrics:
         return self.steps.train(experience, weights)
@@ -108,9 +108,7 @@ class EfficientZeroAgent(Agent):
 
     def read(self, buffer: ReplayBuffer, keys: np.ndarray) -> Trajectory:
         """The windows that start at `keys`, with the rewards to learn from."""
-        windows = buffer.sequences(keys, packed=True)
-        takes_sign = self._settings.reward_transform == "sign"
-        return windows._replace(reward=np.sign(windows.reward)) if takes_sign else windows
+        return buffer.sequences(keys, self.steps.transform, packed=True)
 
     def _initialize(self) -> None:
         self.model.copy_to_target()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tf_agents.environments import py_environment
 from tf_agents.specs import array_spec
 from tf_agents.trajectories import time_step as ts
@@ -143,6 +144,26 @@ def action_spec(layout: layout_lib.Layout) -> Any:
         low, high = _compact(part.low, part.dtype), _compact(part.high, part.dtype)
         found[name] = array_spec.BoundedArraySpec(part.shape, part.dtype, low, high, name)
     return layout.action.pack(list(found.values()))
+
+
+def misfit(given: tuple[Any, Any], of_training: tuple[Any, Any]) -> str | None:
+    """How the specs of observations and of actions differ from those of training."""
+    for part, *both in zip(("observations", "actions"), given, of_training, strict=True):
+        theirs, ours = (_outline(each, part == "actions") for each in both)
+        if theirs != ours:
+            return f"{part} are {theirs:.300}, where training has {ours:.300}"
+    return None
+
+
+def _outline(spec: Any, is_action: bool) -> str:
+    """A network reads an observation's bounds, unless it holds floats."""
+
+    def describe(leaf: Any) -> str:
+        ends = [np.asarray(getattr(leaf, end, None)).tolist() for end in ("minimum", "maximum")]
+        matter = is_action or leaf.dtype.kind != "f"
+        return f"{leaf.dtype} {leaf.shape}" + " from {} to {}".format(*ends) * matter
+
+    return str(tf.nest.map_structure(describe, spec))
 
 
 def _safe_name(path: tuple[Any, ...], start: str = "observation") -> str:

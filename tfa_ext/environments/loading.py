@@ -175,6 +175,11 @@ class EnvironmentInfo:
         return self._footprint.resident_bytes(num_envs)
 
     @property
+    def specs(self) -> tuple[Any, Any]:
+        """Of an observation and of an action."""
+        return self.time_step_spec.observation, self.action_spec
+
+    @property
     def raw_forms(self) -> list[tuple[fields.Field, ...]]:
         """The leaves, for each form of raw observation. An Atari screen may be grey already."""
         first, *others = self.layout.leaves

@@ -12,6 +12,7 @@ from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import NO_ROW, Metrics, add, dim, means, repeat, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
+from tfa_ext.configuration import unused
 from tfa_ext.learning.replay_model import ReplayModel
 from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Batch, Objective, Step
@@ -56,6 +57,11 @@ class ReplaySteps:
         self._model, self._settings, self._executor = model, model.settings, model.executor
         self._optimizer, self._explorer, self._random = optimizer, explorer, random
         self._loss, self._objective = loss, Objective(self._loss_sums, model.penalties)
+        self.transform: Any = np.sign if model.settings.reward_transform == "sign" else np.asarray
+        if explorer:
+            unused.declare("the agent has one value for both rewards", *explorer.against_the_task)
+        else:
+            unused.declare("it has no bonus", model.settings.name_of("bonus_refresh"))
 
     def run(self, experience: Trajectory, batches: Batches, room: int) -> tuple[tf.Tensor, Metrics]:
         """Makes a step on each batch, of the `room` that `experience` holds.

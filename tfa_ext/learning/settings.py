@@ -40,6 +40,8 @@ class ActorCriticSettings(AgentSettings):
 
 @dataclasses.dataclass(kw_only=True)
 class ReplaySettings(AgentSettings):
+    bonus: Bonus | None = None
+    bonus_refresh: Count = 16
     batch_size: Count = 64
     updates_per_step: Positive = 0.25
     target_period: Count = 100

@@ -120,9 +120,21 @@ class ReplayBuffer:
         pair.next_step_type[:, 0] = pair.step_type[:, 1]
         return pair
 
-    def sequences(self, keys: np.ndarray, packed: bool = False) -> Trajectory:
-        """Returns `[N, horizon + 1]` steps. Past an episode's end, its last observation repeats."""
-        return self.ring.trajectory(self._window(keys), packed)
+    def sequences(
+        self,
+        keys: np.ndarray,
+        transform: Callable[[np.ndarray], np.ndarray] = np.asarray,
+        packed: bool = False,
+    ) -> Trajectory:
+        """Returns `[N, horizon + 1]` steps, with transformed rewards plus any bonus.
+
+        Past an episode's end, its last observation repeats.
+        """
+        window = self._window(keys)
+        steps = self.ring.trajectory(window, packed)
+        steps.reward[:] = transform(steps.reward)
+        steps.reward[:, :-1] += self._bonus[self.ring.slots(window[:, :-1])]
+        return steps
 
     def update_priorities(self, keys: np.ndarray, errors: np.ndarray) -> None:
         """Passes over steps that have been overwritten, and errors that are not finite."""

@@ -10,6 +10,7 @@ from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors
+from tfa_ext.environments import batched
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment, load_environment
 from tfa_ext.policies.policy import Policy
 from tfa_ext.rollout.actor import Actor
@@ -36,31 +37,13 @@ def look_at_environment(settings: Settings, training: EnvironmentInfo) -> Enviro
         info = inspect_environment(**environment_of(settings))
     except errors.ConfigError as error:
         raise errors.ConfigError(f"For the evaluation: {error}", *_SETTINGS) from error
-    for part in ("observations", "actions"):
-        theirs, ours = (_outline(each, part) for each in (info, training))
-        if theirs != ours:
-            raise errors.ConfigError(
-                f"The policy cannot act in the evaluation's environment, whose {part} are "
-                f"{theirs:.300}, where training has {ours:.300}. Give both the same spaces.",
-                *_SETTINGS,
-            )
+    if difference := batched.misfit(info.specs, training.specs):
+        raise errors.ConfigError(
+            f"The policy cannot act in the evaluation's environment, whose {difference}. Give both "
+            "the same spaces.",
+            *_SETTINGS,
+        )
     return info
-
-
-def _outline(info: EnvironmentInfo, part: str) -> str:
-    """A network reads an observation's bounds, unless it holds floats."""
-    spec = info.action_spec if part == "actions" else info.time_step_spec.observation
-
-    def describe(leaf: Any) -> str:
-        is_free = part != "actions" and leaf.dtype.kind == "f"
-        bounds = "" if is_free else " from {} to {}".format(*_bounds(leaf))
-        return f"{leaf.dtype} {leaf.shape}{bounds}"
-
-    return str(tf.nest.map_structure(describe, spec))
-
-
-def _bounds(leaf: Any) -> list[Any]:
-    return [np.asarray(getattr(leaf, end, None)).tolist() for end in ("minimum", "maximum")]
 
 
 class Evaluator:

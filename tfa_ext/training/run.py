@@ -16,7 +16,7 @@ from tfa_ext import console, errors
 from tfa_ext.agents.algorithm import RolloutShape
 from tfa_ext.configuration import unused
 from tfa_ext.configuration.bindings import Bindings
-from tfa_ext.environments.batched import BatchedEnvironment
+from tfa_ext.environments.batched import BatchedEnvironment, misfit
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
 from tfa_ext.environments.notices import notify
 from tfa_ext.reporting import run_files
@@ -261,6 +261,11 @@ class Run:
             with phases.phase("close"):
                 env.close()
 
+        if difference := misfit((env.observation_spec(), env.action_spec()), self._info.specs):
+            raise errors.ConfigError(
+                f"A batch of the environment is not like one copy of it: its {difference}. If "
+                "that is its vector entry point, set load_environment.backend = 'single'."
+            )
         return env
 
     def _begin(self, writer: RunWriter) -> None:

@@ -94,7 +94,9 @@ CONFIGS = {
     ),
     "A2C, Atari, 32 × 20": ours("acktr/a2c.gin", "--env=PongNoFrameskip-v4", *sized(32, 20, 6)),
     "ACKTR, 224×240×3 images, default preprocessing": ours("acktr", PICTURES, *sized(16, 20, 12)),
-    "ACKTR, 224×240×3 images as they are, 8 × 20": ours("acktr", PICTURES, *RAW, *sized(8, 20, 12)),
+    "ACKTR, 224×240×3 images as they are, 8 × 20": ours(
+        "acktr/nature_cnn.gin", PICTURES, *RAW, *sized(8, 20, 12)
+    ),
     "DQN, Atari": ours("dqn", BREAKOUT, "--num-timesteps=1024", SHORT_EVAL),
     "DQN, DrQ(ε)'s preset": ours("dqn/drq_100k.gin", "--num-timesteps=128", SHORT_EVAL),
     "DQN, Data-Efficient Rainbow's preset": ours(

@@ -89,14 +89,12 @@ def objects(text: str) -> dict[str, str]:
 
 def presets(text: str) -> set[str] | None:
     """The presets that the run has read, if it says."""
-    lines = _comments(text, _PRESETS)
-    return set(lines[0].split()) if lines else None
+    return _listed(text, _PRESETS)
 
 
 def chosen(text: str) -> set[str] | None:
     """The settings that were not left to the defaults, if it says."""
-    lines = _comments(text, _CHOSEN)
-    return set(lines[0].split()) if lines else None
+    return _listed(text, _CHOSEN)
 
 
 def added_names(text: str) -> set[str]:
@@ -105,6 +103,11 @@ def added_names(text: str) -> set[str]:
     written = {each.name for each in parsed if isinstance(each, Assignment)}
     known = {"", *_sections(text)}  # a macro has no owner
     return {name for name in written if name.rpartition(".")[0] not in known}
+
+
+def _listed(text: str, prefix: str) -> set[str] | None:
+    lines = _comments(text, prefix)
+    return set(lines[0].split()) if lines else None
 
 
 def _sections(text: str) -> set[str]:

@@ -10,6 +10,7 @@ from tfa_ext.kfac import inverses
 from tfa_ext.kfac.blocks import GradientBlock
 from tfa_ext.kfac.frames import Frame, frames_of
 from tfa_ext.kfac.rule import Gradients, Rule, descend
+from tfa_ext.kfac.trust_region import dot
 
 SECOND_DECAY = 0.99
 FACTOR_PERIOD = 4  # steps; the factors only choose the bases, so a sample of the steps is enough
@@ -41,7 +42,7 @@ class AdamRule(Rule):
 
     def apply(self, gradients: Gradients) -> Metrics:
         rate = self.rate()
-        squares = tf.stack([tf.add_n([tf.reduce_sum(g * g) for g in own]) for own in gradients])
+        squares = tf.stack([dot(own, own) for own in gradients])
         total = tf.reduce_sum(squares)
         tf.cond(
             tf.math.is_finite(total + rate),

@@ -287,17 +287,11 @@ class GruBlock:
 
 
 @dataclass(eq=False)
-class DiagonalBlock:
-    """The diagonal of the Fisher matrix for one variable.
-
-    Without a `fallback_reason`, each sample's gradient is squared. With one, the square of the
-    batch's summed gradient stands in: sampled gradients are independent with mean zero, so it has
-    the same expectation, costs no extra pass and is noisier.
-    """
+class _VariableBlock:
+    """A block of one variable."""
 
     key: str
     variable: tf.Variable
-    fallback_reason: str | None
 
     @property
     def name(self) -> str:
@@ -306,6 +300,18 @@ class DiagonalBlock:
     @property
     def variables(self) -> list[tf.Variable]:
         return [self.variable]
+
+
+@dataclass(eq=False)
+class DiagonalBlock(_VariableBlock):
+    """The diagonal of the Fisher matrix for one variable.
+
+    Without a `fallback_reason`, each sample's gradient is squared. With one, the square of the
+    batch's summed gradient stands in: sampled gradients are independent with mean zero, so it has
+    the same expectation, costs no extra pass and is noisier.
+    """
+
+    fallback_reason: str | None
 
     @property
     def factor_name(self) -> str:
@@ -331,23 +337,13 @@ class DiagonalBlock:
 
 
 @dataclass(eq=False)
-class GradientBlock:
+class GradientBlock(_VariableBlock):
     """For Adam's scaling: any other variable. A matrix D has the factors DDᵀ and DᵀD.
 
     With more than two axes, it counts as the matrix that is nearest to a square.
     """
 
-    key: str
-    variable: tf.Variable
     sides: Mapping[str, BlockDiagonal]  # of the rows and the columns, by factor; none for a vector
-
-    @property
-    def name(self) -> str:
-        return self.variable.name.removesuffix(":0")
-
-    @property
-    def variables(self) -> list[tf.Variable]:
-        return [self.variable]
 
     @property
     def matrix_shapes(self) -> dict[str, Shape]:

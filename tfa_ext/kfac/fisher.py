@@ -22,7 +22,9 @@ class Recording:
 
     def gradients(self, loss: tf.Tensor) -> list[tf.Tensor]:
         """Dense, for each of the plan's variables."""
-        gradients = self.tape.gradient(loss, self.plan.variables)
+        return self._dense(self.tape.gradient(loss, self.plan.variables))
+
+    def _dense(self, gradients: list[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Tensor]:
         pairs = zip(gradients, self.plan.variables, strict=True)
         require_gradients([variable for gradient, variable in pairs if gradient is None])
         return [tf.convert_to_tensor(gradient) for gradient in gradients]
@@ -41,8 +43,7 @@ class Recording:
         gradients, derivatives = self.tape.gradient(
             loss, (plan.variables, _sources(plan, self.calls))
         )
-        pairs = zip(gradients, plan.variables, strict=True)
-        require_gradients([variable for gradient, variable in pairs if gradient is None])
+        gradients = self._dense(gradients)
         mask = tf.cast(rows >= 0, tf.float32)
         seeds = self.first_seed + tf.maximum(rows, 0)
         samples = Samples(tf.size(rows), None, tf.reduce_sum(mask), seeds, mask)
@@ -53,7 +54,7 @@ class Recording:
             ),
             lambda: _all_sums(plan, {}, tf.zeros([])),
         )
-        return [tf.convert_to_tensor(gradient) for gradient in gradients], factors
+        return gradients, factors
 
     def factor_sums(
         self,

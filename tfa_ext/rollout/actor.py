@@ -46,7 +46,7 @@ class Actor:
         self.numpy_graph: NumpyGraph | None = None
         if use_xla and not self._state:
             with contextlib.suppress(Unsupported):
-                self.numpy_graph = NumpyGraph(trace, len(self._arrays))
+                self.numpy_graph = NumpyGraph(trace, self._arrays)
                 seeding = tf.function(lambda: [policy.next_seed()], autograph=False)
                 self._next_seed = compat.direct_call(seeding.get_concrete_function())
 
@@ -75,7 +75,7 @@ class Actor:
         for array, value in zip(self._arrays, (step_type, *observation), strict=True):
             array[...] = value
         if self.numpy_graph is not None:
-            return self.numpy_graph(self._arrays)
+            return self.numpy_graph()
         outputs = self._call(self._inputs())
         if advance:
             self._state = outputs[self._num_decisions :]

@@ -4,7 +4,7 @@ Between two environment steps, even an empty call into TensorFlow takes longer t
 a whole small network. The graph stays the one definition of the policy: this only walks its ops.
 """
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +18,7 @@ SAMPLING_SCOPE = "action_sampling"
 
 _MAX_OPS = 400  # a longer graph is quicker with XLA
 _MAX_PRODUCT = 2**18  # multiplications; above it, NumPy's BLAS starts threads of its own
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_UFUNCS: dict[str, np.ufunc] = {
     "AddV2": np.add,
     "BiasAdd": np.add,
     "Sub": np.subtract,
@@ -33,12 +33,21 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Exp": np.exp,
     "Log": np.log,
     "Tanh": np.tanh,
-    "Relu": lambda x: np.maximum(x, 0),
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Cast": np.asarray,
+    "ArgMax": np.ndarray.argmax,
     "Rsqrt": lambda x: 1 / np.sqrt(x),
     "SelectV2": np.where,
     "ZerosLike": np.zeros_like,
     "ConcatV2": lambda *parts: np.concatenate(parts[:-1], parts[-1]),
 }
+_DRAWS: dict[str, Callable[..., Any]] = {
+    "StatelessRandomUniformV2": np.random.Generator.random,
+    "StatelessRandomNormalV2": np.random.Generator.standard_normal,
+}
+
+_Call = Callable[[], Any]
 
 
 class Unsupported(Exception):
@@ -46,15 +55,16 @@ class Unsupported(Exception):
 
 
 class NumpyGraph:
-    """A concrete function with static shapes, as a list of NumPy calls.
+    """A concrete function with static shapes, as a list of NumPy calls on arrays that are kept.
 
-    Variables are read by `refresh`, which also computes whatever depends on them alone.
+    Each call reads `inputs` as they then are. Variables are read by `refresh`, which also computes
+    whatever depends on them alone.
 
     Raises:
         Unsupported: If the results, or the side effects, might differ from TensorFlow's.
     """
 
-    def __init__(self, function: Any, num_inputs: int) -> None:
+    def __init__(self, function: Any, inputs: Sequence[np.ndarray]) -> None:
         ops = function.graph.get_operations()
         if len(ops) > _MAX_OPS:
             raise Unsupported(f"{len(ops)} ops")
@@ -63,85 +73,90 @@ class NumpyGraph:
             if uses_state and SAMPLING_SCOPE not in op.name:
                 raise Unsupported(op.type)
         self._variables_by_input = compat.variables_by_input(function)
-        self._values: list[Any] = [None] * num_inputs
-        self._slots = {x.name: slot for slot, x in enumerate(function.inputs[:num_inputs])}
-        self._changing = set(range(num_inputs))  # slots that get a new value in every call
-        self._variables: dict[int, tf.Variable] = {}
-        self._at_refresh: list[Any] = []
-        self._at_call: list[Any] = []
-        self._outputs = [self._slot(output) for output in function.outputs]
-        read = tf.function(
-            lambda: list(map(tf.identity, self._variables.values())), autograph=False
-        )
+        self._arrays = {x.name: array for x, array in zip(function.inputs, inputs, strict=False)}
+        self._changing = set(self._arrays)  # tensors that get a new value in every call
+        self._variables: list[tuple[np.ndarray, tf.Variable]] = []
+        self._at_refresh: list[_Call] = []
+        self._at_call: list[_Call] = []
+        self._outputs = list(map(self._array, function.outputs))
+        read = tf.function(lambda: [tf.identity(x) for _, x in self._variables], autograph=False)
         self._read = compat.direct_call(read.get_concrete_function())
 
     def refresh(self, seed: Sequence[int]) -> None:
         """Takes the variables' present values, and restarts the random numbers from `seed`."""
         self._random = np.random.default_rng(seed)
-        for slot, value in zip(self._variables, self._read([]) or (), strict=True):
-            self._values[slot] = value.numpy()
-        self._run(self._at_refresh)
+        for (array, _), value in zip(self._variables, self._read([]) or (), strict=True):
+            array[...] = value
+        _run(self._at_refresh)
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        self._values[: len(inputs)] = inputs
-        self._run(self._at_call)
-        return [self._values[slot] for slot in self._outputs]
+    def __call__(self) -> list[np.ndarray]:
+        _run(self._at_call)
+        return [output.copy() for output in self._outputs]
 
-    def _run(self, calls: list[Any]) -> None:
-        values = self._values
-        value_of = values.__getitem__
-        with np.errstate(all="ignore"):  # as in TensorFlow; the update reports what is not finite
-            for result, function, arguments in calls:
-                values[result] = function(*map(value_of, arguments))
-
-    def _slot(self, tensor: tf.Tensor) -> int:
+    def _array(self, tensor: tf.Tensor) -> np.ndarray:
         """Where a tensor's value is kept. The first use adds the calls that compute it."""
-        if tensor.name not in self._slots:
-            self._slots[tensor.name] = self._add(tensor)
-        return self._slots[tensor.name]
+        if tensor.name not in self._arrays:
+            self._arrays[tensor.name] = self._add(tensor)
+        return self._arrays[tensor.name]
 
-    def _add(self, tensor: tf.Tensor) -> int:
+    def _add(self, tensor: tf.Tensor) -> np.ndarray:
         op = tensor.op
         is_plain = tensor.dtype.is_integer or tensor.dtype in (tf.float32, tf.float64, tf.bool)
         if not (is_plain and tensor.shape.is_fully_defined()):
             raise Unsupported(tensor.name)
-        if op.type in ("Identity", "Reshape") and op.inputs[0].shape == tensor.shape:
-            return self._slot(op.inputs[0])
-        slot = len(self._values)
-        self._values.append(tf.get_static_value(tensor))
-        if op.type == "ReadVariableOp" and op.inputs[0].name in self._variables_by_input:
-            self._variables[slot] = self._variables_by_input[op.inputs[0].name]
-        elif self._values[slot] is None:
-            function, inputs = self._translate(tensor)
-            arguments = [self._slot(x) for x in inputs]
-            if arguments and self._changing.isdisjoint(arguments):
-                self._at_refresh.append((slot, function, arguments))
+        out = np.zeros(tensor.shape, tensor.dtype.as_numpy_dtype)
+        if (constant := tf.get_static_value(tensor)) is not None:
+            out[...] = constant
+        elif op.type in ("Identity", "Reshape"):
+            out = self._array(op.inputs[0]).reshape(out.shape)  # a view, so it needs no call
+            if op.inputs[0].name in self._changing:
+                self._changing.add(tensor.name)
+        elif op.type == "ReadVariableOp" and op.inputs[0].name in self._variables_by_input:
+            self._variables.append((out, self._variables_by_input[op.inputs[0].name]))
+        else:
+            call = self._translate(tensor, out)
+            if op.type in _DRAWS or any(x.name in self._changing for x in op.inputs):
+                self._changing.add(tensor.name)
+                self._at_call.append(call)
             else:
-                self._at_call.append((slot, function, arguments))
-                self._changing.add(slot)
-        return slot
+                self._at_refresh.append(call)
+        return out
 
-    def _translate(self, tensor: tf.Tensor) -> tuple[Callable[..., Any], Sequence[tf.Tensor]]:
-        """Returns a NumPy function that computes `tensor`, and the tensors that it takes."""
-        op, shape, dtype = tensor.op, tuple(tensor.shape), tensor.dtype.as_numpy_dtype
-        inputs = list(op.inputs)
+    def _translate(self, tensor: tf.Tensor, out: np.ndarray) -> _Call:
+        """Returns a call that computes `tensor` in `out`."""
+        op = tensor.op
+        if op.type in _DRAWS and SAMPLING_SCOPE in op.name:
+            draw = _DRAWS[op.type]
+            return lambda: draw(self._random, None, out.dtype, out)
+        if op.type in _UFUNCS:
+            operands = [self._spread(x, out.shape) for x in op.inputs]
+            return functools.partial(_UFUNCS[op.type], *operands, out=out)
+        arrays = list(map(self._array, op.inputs))
         match op.type:
-            case "Reshape":
-                return lambda x: x.reshape(shape), inputs[:1]
-            case "Cast":
-                return lambda x: x.astype(dtype), inputs
-            case "ArgMax":
-                return lambda x, axis: x.argmax(axis).astype(dtype), inputs
+            case "Relu":
+                return functools.partial(np.maximum, arrays[0], np.zeros((), out.dtype), out=out)
             case "Split":
-                count, index = len(op.outputs), tensor.value_index
-                return lambda axis, x: np.split(x, count, axis)[index], inputs
+                count, index, (axis, whole) = len(op.outputs), tensor.value_index, arrays
+                return lambda: np.copyto(out, np.split(whole, count, int(axis))[index])
             case "MatMul" if not (op.get_attr("transpose_a") or op.get_attr("transpose_b")):
-                if math.prod(shape) * inputs[1].shape[0] <= _MAX_PRODUCT:
-                    return np.dot, inputs
-            case "StatelessRandomUniformV2" if SAMPLING_SCOPE in op.name:
-                return lambda: self._random.random(shape, dtype), []
-            case "StatelessRandomNormalV2" if SAMPLING_SCOPE in op.name:
-                return lambda: self._random.standard_normal(shape, dtype), []
+                if out.size * len(arrays[1]) <= _MAX_PRODUCT:
+                    return functools.partial(arrays[0].dot, arrays[1], out)
             case name if name in _FUNCTIONS:
-                return _FUNCTIONS[name], inputs
+                function = _FUNCTIONS[name]
+                return lambda: out.__setitem__(..., function(*arrays))
         raise Unsupported(op.type)
+
+    def _spread(self, tensor: tf.Tensor, shape: tuple[int, ...]) -> np.ndarray:
+        """Broadcasts such as a bias once, since that takes a small op longer than its sums do."""
+        array = self._array(tensor)
+        if array.shape in (shape, ()) or tensor.name in self._changing:
+            return array
+        spread = np.zeros(shape, array.dtype)
+        self._at_refresh.append(functools.partial(np.copyto, spread, array))
+        return spread
+
+
+@np.errstate(all="ignore")  # as in TensorFlow; the update reports what is not finite
+def _run(calls: list[_Call]) -> None:
+    for call in calls:
+        call()

@@ -79,8 +79,9 @@ def uses_tf32(details: Mapping[str, Any]) -> bool:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "tfa-ext": tfa_ext.__version__}
-    installed = {d.name.lower().replace("_", "-"): d for d in metadata.distributions()}
-    return found | {name: installed[name].version for name in _PACKAGES if name in installed}
+    for name in _PACKAGES:
+        found |= {name: each.version for each in list(metadata.distributions(name=name))[:1]}
+    return found
 
 
 def _choose_devices(count: int) -> int | None:

@@ -40,6 +40,7 @@ def check_rows(batch: np.ndarray, count: int, label: str) -> None:
         raise BadValue(0, f"{label} has shape {batch.shape}, but should have {count} rows")
 
 
+@np.errstate(over="ignore")  # the checks name it
 def stack_floats(
     values: Any, shape: tuple[int, ...], label: str, is_exact: bool = False
 ) -> np.ndarray:
@@ -48,16 +49,14 @@ def stack_floats(
     With `is_exact`, they are whole numbers that must not be rounded.
     """
     try:
-        with np.errstate(over="ignore"):  # the check below names it
-            batch = np.array(values, np.float32)
+        batch = np.array(values, np.float32)
         is_small = np.abs(batch) < _WHOLE_IN_FLOAT32  # which NaN is not
         if batch.shape[1:] == shape and np.count_nonzero(is_small) == batch.size:
             return batch
     except (TypeError, ValueError):
         pass  # Some value is malformed. The slower loop below names it.
     given = np.array([checked(value, shape, label, row) for row, value in enumerate(values)])
-    with np.errstate(over="ignore"):
-        batch = given.astype(np.float32)
+    batch = given.astype(np.float32)
     if not np.isfinite(batch).all():
         raise BadValue(
             _first_row(~np.isfinite(batch)), f"{label} holds a number too large for float32"

@@ -12,9 +12,12 @@ def blank(size: int, *fields: Any) -> np.ndarray:
 
 def mark(memory: np.ndarray, rows: np.ndarray, features: np.ndarray) -> np.ndarray:
     """Marks `[n, k]` features as seen in n `rows` of the memory. Returns which were new."""
-    seen, bits = memory["seen"], np.left_shift(1, features & 7).astype(np.uint8)
-    is_new = seen[rows[:, None], features >> 3] & bits == 0
-    np.bitwise_or.at(seen, (rows[is_new.nonzero()[0]], features[is_new] >> 3), bits[is_new])
+    # As one run of bytes, which NumPy indexes several times as fast as it does rows of records.
+    seen, start = memory.view(np.uint8), memory.dtype.fields["seen"][1]
+    places = (features >> 3).astype(np.intp) + (start + memory.itemsize * rows)[:, None]
+    bits = np.left_shift(np.uint8(1), features.astype(np.uint8) & 7)
+    is_new = seen.take(places) & bits == 0
+    np.bitwise_or.at(seen, places[is_new], bits[is_new])
     return is_new
 
 

@@ -14,10 +14,10 @@ from tfa_ext import errors, specs
 from tfa_ext.bonuses import episodic
 from tfa_ext.bonuses.base import Bonus, BonusSettings
 from tfa_ext.bonuses.parts import block_levels
+from tfa_ext.bonuses.screens import Screens
 from tfa_ext.configuration import unused
 from tfa_ext.keywords import Count, Positive, Several, configurable
 from tfa_ext.networks.encoder import is_categorical
-from tfa_ext.normalization import scenes
 from tfa_ext.supervision.memory.usage import require_memory
 
 _FOCUS = "FactoredCountBonus.focus"
@@ -45,7 +45,7 @@ class FactoredCountBonus(Bonus):
 
     title = "count bonus"
     _Settings = CountSettings
-    _scenes: scenes.Scenes | None = None
+    _scenes: Screens | None = None
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(episodic=True, **keywords)
@@ -106,8 +106,7 @@ class FactoredCountBonus(Bonus):
             raise errors.refuse("FactoredCountBonus.block", self._block, wanted)
         blocks = self._grid[0] * self._grid[1] * self._channels
         if self._settings.scenes > 1:
-            shape = tf.TensorShape([*self._grid, self._channels])
-            self._scenes = scenes.Scenes(self._settings.scenes, shape, 1, 0.0, scenes.LEVELS)
+            self._scenes = Screens(self._settings.scenes, blocks)
         return self._settings.scenes * blocks * self._settings.levels
 
     def reset(self) -> np.ndarray:

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tfa_ext import specs
 from tfa_ext.bonuses.coordinates import Coordinates
+from tfa_ext.bonuses.screens import Screens
 from tfa_ext.networks.encoder import is_categorical
-from tfa_ext.normalization import scenes
 from tfa_ext.normalization.pixels import block_sums
 from tfa_ext.state import State, nest_state
 
@@ -75,9 +75,8 @@ class _Blocks:
     def __init__(self, leaf: tf.TensorSpec) -> None:
         self._block = tuple(side // _BLOCKS_A_SIDE for side in leaf.shape[:2])
         grid = [side // size for side, size in zip(leaf.shape[:2], self._block, strict=True)]
-        shape = tf.TensorShape([*grid, leaf.shape[2] // specs.stack_depth(leaf)])
-        self.count = shape.num_elements()
-        self.scenes = scenes.Scenes(_SCENES, shape, 1, 0.0, scenes.LEVELS)
+        self.count = math.prod(grid) * leaf.shape[2] // specs.stack_depth(leaf)
+        self.scenes = Screens(_SCENES, self.count)
 
     def __call__(self, images: np.ndarray, learn: bool) -> np.ndarray:
         levels = block_levels(images, self._block, _LEVELS)

@@ -1,15 +1,10 @@
 """The backgrounds of a game's screens, found by streaming k-means."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-
-class Measure(NamedTuple):
-    distances: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # from `[N, pixels]` to backgrounds
-    far: float  # how far a frame must be from every background to begin a scene
+_FAR = 20.0  # grey levels that a frame must be from every background to begin a scene
 
 
 def _root_mean_square(frames: tf.Tensor, backgrounds: tf.Tensor) -> tf.Tensor:
@@ -19,15 +14,6 @@ def _root_mean_square(frames: tf.Tensor, backgrounds: tf.Tensor) -> tf.Tensor:
         + tf.reduce_sum(tf.square(backgrounds), 1)
     )
     return tf.sqrt(tf.maximum(squares / frames.shape[1], 0.0))
-
-
-def _percent_unlike(frames: tf.Tensor, backgrounds: tf.Tensor) -> tf.Tensor:
-    return 100 * tf.reduce_mean(tf.cast(tf.abs(frames[:, None] - backgrounds) > 0.5, tf.float32), 2)
-
-
-GREY = Measure(_root_mean_square, 20.0)
-LEVELS = Measure(_percent_unlike, 12.0)
-"""For a few levels of grey. It tells rooms of thin walls apart, and passes over bright sprites."""
 
 
 class SceneSums(NamedTuple):
@@ -47,18 +33,15 @@ class Scenes(tf.Module):
     `trace` of a background is left in, and tells the network which scene it sees.
     """
 
-    def __init__(
-        self, count: int, shape: tf.TensorShape, depth: int, trace: float, measure: Measure = GREY
-    ) -> None:
+    def __init__(self, count: int, shape: tf.TensorShape, depth: int, trace: float) -> None:
         super().__init__(name="scenes")
         self._depth, self._frame = depth, (*shape[:2], shape[2] // depth)
-        self._trace, (self._distances, self._far) = trace, measure
+        self._trace = trace
         pixels = shape.num_elements() // depth
         self.counts = tf.Variable(tf.zeros([count], tf.float64), trainable=False, name="counts")
         self.backgrounds = tf.Variable(
             tf.zeros([count, pixels]), trainable=False, name="backgrounds"
         )
-        self._look = tf.function(self._looked, [tf.TensorSpec([None, pixels])], autograph=False)
 
     def without_background(self, stacks: tf.Tensor) -> tf.Tensor:
         """From float `[..., H, W, C]` to the same."""
@@ -67,20 +50,11 @@ class Scenes(tf.Module):
         background = tf.reshape(tf.gather((1 - self._trace) * self.backgrounds, nearest), shape)
         return stacks - tf.concat([background] * self._depth, -1)
 
-    def place(self, frames: np.ndarray, learn: bool = True) -> np.ndarray:
-        """The scene of each of `[N, pixels]`. A stray begins one at once, which never moves."""
-        while True:
-            nearest, is_new = map(np.asarray, self._look(frames.astype(np.float32)))
-            if not (learn and is_new.any()):
-                return nearest
-            first = tf.reshape(tf.cast(frames[is_new.argmax()], tf.float32), [1, *self._frame])
-            self.merge(self.sums(first, tf.constant([True]))[0])
-
     def sums(self, stacks: tf.Tensor, included: tf.Tensor) -> tuple[SceneSums, tf.Tensor]:
         """Sums the `included` rows of `[N, H, W, C]`, and says which of them have a scene."""
         frames = self._newest(stacks)
         nearest, distance = self._find(frames)
-        is_stray = included & self._is_stray(distance)
+        is_stray = included & (distance > _FAR) & (self.counts[-1] == 0)
         is_placed = included & ~is_stray
         members = tf.one_hot(tf.where(is_placed, nearest, -1), self.counts.shape[0])
         # So steep a weight makes the mean the farthest stray, which sums alone could not pick.
@@ -113,14 +87,7 @@ class Scenes(tf.Module):
 
     def _find(self, frames: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The nearest scene to each frame, and how far it is. Until there is one, it is black."""
-        distances = self._distances(frames, self.backgrounds)
+        distances = _root_mean_square(frames, self.backgrounds)
         exists = (self.counts > 0) | (tf.range(distances.shape[1]) == 0)
         distances = tf.where(exists, distances, 256.0)
         return tf.argmin(distances, 1, tf.int32), tf.reduce_min(distances, 1)
-
-    def _is_stray(self, distance: tf.Tensor) -> tf.Tensor:
-        return (distance > self._far) & (self.counts[-1] == 0)
-
-    def _looked(self, frames: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        nearest, distance = self._find(frames)
-        return nearest, self._is_stray(distance) | (self.counts[0] == 0)

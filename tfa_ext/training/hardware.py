@@ -79,9 +79,8 @@ def uses_tf32(details: Mapping[str, Any]) -> bool:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "tfa-ext": tfa_ext.__version__}
-    for name in _PACKAGES:
-        found |= {name: each.version for each in list(metadata.distributions(name=name))[:1]}
-    return found
+    first = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
+    return found | {name: each.version for name, each in first.items() if each}
 
 
 def _choose_devices(count: int) -> int | None:

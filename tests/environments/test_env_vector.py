@@ -57,6 +57,46 @@ def test_one_inside_a_wrapper_keeps_its_mode(load, mode):
     assert_alike(played(load(make, COUNT, 3)), played(load(Walk, COUNT, 3)))
 
 
+class Levels(Walk):
+    """Each reset takes the next of four levels."""
+
+    level = -1
+
+    def reset(self, **keywords):
+        self.level = (self.level + 1) % 4
+        return super().reset(**keywords)
+
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, info | {"level": self.level}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_list_of_levels_is_visited_evenly(load, mode):
+    def make(num_envs):
+        return vector.VectorWrapper(vector.SyncVectorEnv([Levels] * num_envs, autoreset_mode=mode))
+
+    seen = played(load(make, COUNT, 3), steps=600)
+    levels = [int(each["level"]) for _, endings in seen for each in endings.values()]
+    np.testing.assert_allclose(np.bincount(levels, minlength=4) / len(levels), 0.25, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("mask", "problem"), [((1, 0.5, 1), "only 0 and 1"), ((1, np.nan, 1), "NaN"), ((1,), "shape")]
+)
+def test_masks_that_a_batch_keeps_as_objects_are_checked(load, mask, problem):
+    class Wrong(Walk):
+        def reset(self, **keywords):
+            return super().reset(**keywords)[0], {"action_mask": (1, 1, 1)}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": mask}
+
+    env = load(lambda num_envs: vector.SyncVectorEnv([Wrong] * num_envs), COUNT, 3)
+    with pytest.raises(TrainingError, match=f"Environment 0 .*action_mask.*{problem}"):
+        played(env)
+
+
 @pytest.mark.parametrize(
     ("made", "settings", "cause"),
     [

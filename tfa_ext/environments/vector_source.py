@@ -20,7 +20,8 @@ class VectorSource:
     """A `Source`, whose step after an episode's last is only a restart.
 
     That is Gymnasium's `NEXT_STEP`. In the other two modes, such a row takes that step in an
-    episode that nobody sees, and is then reset through its mask.
+    episode that nobody sees, and is then reset through its mask. By the toss of a coin it is reset
+    twice, or an environment that goes round a list of levels would show only every other one.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class VectorSource:
         self._mode = vector_env.mode_of(self._env)
         takes_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self._seed: Any = list(seeds.values()) if takes_list else first
-        self._was_last = np.zeros(len(seeds), bool)
+        self._was_last, self._coin = np.zeros(len(seeds), bool), np.random.default_rng(first)
 
     def reset(self) -> source.Steps:
         seed, self._seed = self._seed, None
@@ -63,6 +64,9 @@ class VectorSource:
                 self._check_is_next_step(has_ended & was_last, is_last, info)
             else:
                 needs_reset = has_ended & (self._mode == AutoresetMode.DISABLED)
+                if was_last.any():
+                    again = was_last & (self._coin.random(shape) < 0.5)
+                    self._restart(frames, again, shown=np.zeros_like(again))
                 self._restart(frames, was_last | needs_reset, shown=was_last)
         self._was_last = is_last
         discount = (was_last | ~terminated).astype(np.float32)

@@ -192,12 +192,7 @@ class MaskField(Field):
         masks = self._pick(observations) if self.path else [i.get("action_mask") for i in infos]
         batch = np.empty((len(masks), *self.shape), np.uint8)
         for row, mask in enumerate(masks):
-            if mask is None:
-                raise BadValue(row, f"{self.label} is missing")
-            flat = checked(self.flatten(mask), self.shape, self.label, row)
-            if flat.dtype.kind in "if" and ((flat < 0) | (flat % 1 != 0)).any():
-                raise BadValue(row, f"{self.label} is {flat}, but should hold only 0 and 1")
-            batch[row] = flat != 0
+            batch[row] = self._read_row(mask, row)
         return batch
 
     def read_batch(self, observation: Any, info: Any, count: int, unasked: Any) -> np.ndarray:
@@ -208,11 +203,19 @@ class MaskField(Field):
             raise BadValue(int(is_missing.argmax()), f"{self.label} is missing")
         batch = np.ones((count, *self.shape), np.uint8)
         if not isinstance(masks, Mapping | tuple) and np.asarray(masks).dtype == object:
-            for row in np.flatnonzero(is_given):  # Gymnasium keeps tuples and lists as objects
-                batch[row] = self.flatten(masks[row]) != 0
+            for row in np.flatnonzero(is_given).tolist():  # Gymnasium keeps tuples as objects
+                batch[row] = self._read_row(masks[row], row)
             return batch
         flat = checked(self.flatten(masks, (count,)), batch.shape, self.label, 0)
         if (is_wrong := (flat < 0) | (flat % 1 != 0)).any():
             raise BadValue(_first_row(is_wrong), f"{self.label} should hold only 0 and 1")
         batch[is_given] = flat[is_given] != 0
         return batch
+
+    def _read_row(self, mask: Any, row: int) -> np.ndarray:
+        if mask is None:
+            raise BadValue(row, f"{self.label} is missing")
+        flat = checked(self.flatten(mask), self.shape, self.label, row)
+        if flat.dtype.kind in "if" and ((flat < 0) | (flat % 1 != 0)).any():
+            raise BadValue(row, f"{self.label} is {flat}, but should hold only 0 and 1")
+        return flat != 0

@@ -23,7 +23,7 @@ def model_of(*stack, shape=(3,)):
     return tf_keras.Sequential([layers.Input(shape), *stack])
 
 
-def slow_steps(weights, batches, from_gradient):
+def slow_steps(weights, batches, from_gradient, nesterov):
     """A linear model's weights, with the bias as their last row. The bases are one full matrix."""
     first = second = np.zeros(weights.size)
     basis, factors, refreshed, counted = np.eye(weights.size), [0, 0], 0, 0
@@ -44,13 +44,14 @@ def slow_steps(weights, batches, from_gradient):
         rotated, count = basis.T @ gradient.ravel(), done + 1
         first, second = 0.9 * first + 0.1 * rotated, 0.99 * second + 0.01 * rotated**2
         size = RATE * min(1, count / 10) * np.sqrt(1 - 0.99**count) / (1 - 0.9**count)
-        step = basis @ (first / np.sqrt(second + 1e-4 * second.mean()))
+        ahead = 0.9 * first + 0.1 * rotated if nesterov else first
+        step = basis @ (ahead / np.sqrt(second + 1e-4 * second.mean()))
         weights = weights - size * step.reshape(weights.shape)
     return weights
 
 
-@pytest.mark.parametrize("from_gradient", [False, True])
-def test_its_steps_are_adams_in_the_full_eigenbasis(from_gradient):
+@pytest.mark.parametrize(("from_gradient", "nesterov"), [(False, True), (True, False)])
+def test_its_steps_are_adams_in_the_full_eigenbasis(from_gradient, nesterov):
     batches = [(X[i : i + 20 + i], Y[i : i + 20 + i]) for i in range(13)]
     if from_gradient:
         matrix = tf.Variable(RNG.normal(size=(3, 2)), dtype=tf.float32)
@@ -62,12 +63,26 @@ def test_its_steps_are_adams_in_the_full_eigenbasis(from_gradient):
         inputs = [(np.hstack([x, np.ones((len(x), 1))]), y) for x, y in batches]
     start = read()
     kfac = Kfac(
-        model, scaling="adam", learning_rate=RATE, inverse_period=PERIOD, factor_decay=DECAY
+        model, nesterov=nesterov, learning_rate=RATE, inverse_period=PERIOD, factor_decay=DECAY
     )
     for x, y in batches:
         kfac.minimize(lambda x=x, y=y: tf.reduce_mean((predict(tf.constant(x)) - y) ** 2))
-    expected = slow_steps(start.astype("f8"), inputs, from_gradient)
+    expected = slow_steps(start.astype("f8"), inputs, from_gradient, nesterov)
     np.testing.assert_allclose(read() - start, expected - start, rtol=5e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rate"), [((8, 2), 0.01), ((900, 64), 0.01), ((300, 256, 5), 0.005)]
+)
+def test_the_default_rate_falls_with_the_root_of_the_width(sizes, rate):
+    model = model_of(*map(layers.Dense, sizes))
+    assert Kfac(model, scaling="adam").settings["learning_rate"] == pytest.approx(rate)
+    assert Kfac(model, scaling="adam", learning_rate=0.0).settings["learning_rate"] == 0
+
+
+def test_nesterovs_momentum_is_refused_for_the_natural_gradient():
+    with pytest.raises(ConfigError, match="Kfac.nesterov"):
+        Kfac(model_of(layers.Dense(2)), nesterov=True, kl_clip=0.01)
 
 
 def test_every_kind_of_block_learns_and_no_matrix_keeps_a_diagonal(capsys):

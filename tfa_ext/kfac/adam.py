@@ -88,6 +88,8 @@ class AdamRule(Rule):
             rotated = frame.rotate(bases, frame.gather(given))
             first, second = (state[f"{frame.key}/{name}"] for name in ("first", "second"))
             mean = first.assign(memory * first + (1 - memory) * rotated)
+            if self.tuning.nesterov:
+                mean = memory * mean + (1 - memory) * rotated
             square = second.assign(SECOND_DECAY * second + (1 - SECOND_DECAY) * rotated * rotated)
             scaled = mean * tf.math.rsqrt(square + (FLOOR * tf.reduce_mean(square) + 1e-36))
             parts = frame.scatter(frame.unrotate(bases, scaled))

@@ -8,7 +8,7 @@ import tf_keras
 
 from tfa_ext import errors
 from tfa_ext.kfac.optimizer import Kfac
-from tfa_ext.kfac.tuning import ADAM, Tuning
+from tfa_ext.kfac.tuning import FOR_PPO, Tuning
 
 
 def names_kfac(given: Any) -> bool:
@@ -40,8 +40,8 @@ def kfac_for_part(
     variables: Sequence[tf.Variable] | None = None,
     input_spec: Any = None,
 ) -> Kfac:
-    """With Adam's scaling. Gin's `Kfac` settings that size a step are for the agent's own."""
-    tuning: dict[str, Any] = vars(ADAM) | {"learning_rate": rate}
+    """Tuned as for PPO. Gin's `Kfac` settings that size a step are for the agent's own."""
+    tuning: dict[str, Any] = vars(FOR_PPO) | {"learning_rate": rate}
     kfac = Kfac(model, input_spec=input_spec, variables=variables, **tuning)
-    kfac.settle(ADAM)
+    kfac.settle(FOR_PPO)
     return kfac

@@ -46,11 +46,12 @@ class Kfac(tf.Module):
       model: A built Keras 2 model or layer, a TF-Agents network, or a list of these and of
         variables. The variables that are trainable now are the ones trained.
       scaling: "natural" divides by the factors' eigenvalues, and "adam" by the gradient's running
-        size along their eigenvectors. docs/kfac.md says what None is for this and the next six.
+        size along their eigenvectors. docs/kfac.md says what None is for this and the next seven.
       learning_rate: A number, or a schedule or function of the update count.
       damping: Added to every eigenvalue of the Fisher matrix.
       kl_clip: Twice the largest KL divergence that a step is predicted to cause.
       momentum: Decay of the running average of steps, or of gradients under "adam".
+      nesterov: Under "adam", whether a step takes that average as it will be one step on.
       factor_decay: Decay of the running average of factors.
       inverse_period: Updates between two decompositions of a factor.
       max_factor_width: A layer's inputs or outputs get a cheaper structure if they are wider.
@@ -71,6 +72,7 @@ class Kfac(tf.Module):
         damping: float | None = None,
         kl_clip: float | None = None,
         momentum: float | None = None,
+        nesterov: bool | None = None,
         factor_decay: float | None = None,
         inverse_period: int | None = None,
         max_factor_width: int = 1024,
@@ -87,6 +89,7 @@ class Kfac(tf.Module):
             damping=damping,
             kl_clip=kl_clip,
             momentum=momentum,
+            nesterov=nesterov,
             factor_decay=factor_decay,
             inverse_period=inverse_period,
         )
@@ -103,7 +106,7 @@ class Kfac(tf.Module):
         self._is_distributed, self._is_settled = tf.distribute.has_strategy(), False
         # The keys of this attribute are those of users' `tf.train.Checkpoint` files.
         self._state: dict[str, tf.Variable] = {}
-        self._use(self._given.completed(NATURAL))
+        self._use(NATURAL)
         self._stepper = functools.cache(self._make_stepper)
         from tfa_ext.kfac.keras_fit import hook_model  # that module imports this one
 
@@ -118,7 +121,7 @@ class Kfac(tf.Module):
         with tf.init_scope():
             is_restored = tf.executing_eagerly() and bool(self._rule.state["factor_updates"] > 0)
             if not (is_restored and preferred.scaling != self.scaling):
-                self._use(self._given.completed(preferred))
+                self._use(preferred)
         self._is_settled = True
         for block in self._rule.plan.diagonal_blocks:
             if block.fallback_reason:
@@ -320,8 +323,9 @@ class Kfac(tf.Module):
         """
         self._rule.raise_if_failing()
 
-    def _use(self, tuning: Tuning) -> None:
+    def _use(self, preferred: Tuning) -> None:
         """Makes the state, unless this scaling has it already."""
+        tuning = self._given.completed(preferred, self._natural_plan.variables)
         if self._state and tuning.scaling == self.scaling:
             self._rule.tuning = tuning
             return

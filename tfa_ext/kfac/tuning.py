@@ -1,16 +1,17 @@
 """The numbers that size a step, and their defaults, which depend on the scaling and the use."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
 
 from tfa_ext import errors
-from tfa_ext.keywords import Count, Keywords, Positive
+from tfa_ext.keywords import Count, Keywords, Positive, Switch
 
 _STEPS = (0, 1, 3, 10, 100, 1000, 10_000)  # at which a schedule is looked at
+_NARROW, _RATE_WHEN_NARROW = 64, 0.01
 LEAST_NATURAL_RATE = 0.05  # no model trains at such a rate under Adam's scaling
 
 
@@ -24,6 +25,7 @@ class Tuning(Keywords):
     damping: Positive | None = None
     kl_clip: Positive | None = None
     momentum: float | None = None
+    nesterov: Switch | None = None
     factor_decay: float | None = None
     inverse_period: Count | None = None
 
@@ -38,6 +40,9 @@ class Tuning(Keywords):
             if self.scaling == "adam" and getattr(self, name) is not None:
                 wanted = "None under Kfac.scaling = 'adam', whose steps the learning rate sizes"
                 raise errors.refuse(f"Kfac.{name}", getattr(self, name), wanted)
+        if self.nesterov is not None and (self.asked_scaling == "natural"):
+            wanted = "None under the natural gradient, whose steps a trust region bounds"
+            raise errors.refuse("Kfac.nesterov", self.nesterov, wanted)
 
     @property
     def asked_scaling(self) -> str | None:
@@ -47,15 +52,25 @@ class Tuning(Keywords):
         rate = self.learning_rate
         rates = [rate(tf.constant(x, tf.int64)) for x in _STEPS] if callable(rate) else [rate or 0]
         known = [tf.get_static_value(tf.cast(each, tf.float32)) or 0 for each in rates]
-        return "natural" if max(known) >= np.float32(LEAST_NATURAL_RATE) else None
+        if max(known) >= np.float32(LEAST_NATURAL_RATE):
+            return "natural"
+        return None if self.nesterov is None else "adam"
 
-    def completed(self, preferred: "Tuning") -> "Tuning":
+    def completed(self, preferred: "Tuning", variables: Sequence[tf.Variable]) -> "Tuning":
         """With the rest from `preferred`, unless another scaling than its own is asked for."""
         scaling = self.asked_scaling or preferred.scaling
         if scaling != preferred.scaling:
             preferred = NATURAL if scaling == "natural" else ADAM
         given = {name: value for name, value in vars(self).items() if value is not None}
-        return dataclasses.replace(preferred, **given)
+        rate = preferred.learning_rate or _rate_for(variables)
+        return dataclasses.replace(preferred, **{"learning_rate": rate} | given)
+
+
+def _rate_for(variables: Sequence[tf.Variable]) -> float:
+    """Adam's steps of one size change a wider layer's output more. A width is the shorter side."""
+    sides = [(x.shape[:-1].num_elements(), x.shape[-1]) for x in variables if x.shape.rank > 1]
+    width = max([_NARROW, *map(min, sides)])
+    return _RATE_WHEN_NARROW * (_NARROW / width) ** 0.5
 
 
 NATURAL = Tuning(
@@ -67,8 +82,8 @@ NATURAL = Tuning(
     factor_decay=0.99,
     inverse_period=10,
 )
-ADAM = Tuning(scaling="adam", learning_rate=5e-3, momentum=0.9, factor_decay=0.8, inverse_period=20)
-FOR_PPO = dataclasses.replace(ADAM, learning_rate=1e-3)
+ADAM = Tuning(scaling="adam", momentum=0.9, nesterov=True, factor_decay=0.8, inverse_period=20)
+FOR_PPO = dataclasses.replace(ADAM, learning_rate=1e-3, nesterov=False)
 FOR_ACKTR = Tuning(
     scaling="natural",
     learning_rate=1.0,

@@ -11,7 +11,7 @@ from tfa_ext.state import size_in_bytes
 # These allowances come from measured runs. benchmarks/memory_plan.py checks them.
 _RECURRENT_BYTES = 64 * MIB  # compiling the loop over time and its gradient
 _XLA_KFAC_BYTES = 24 * MIB  # for each variable: compiling its factors and its rotations
-_BYTES_PER_ROW = 256  # advantages, returns, shuffles and their temporaries
+_BYTES_PER_ROW = 512  # advantages, returns, shuffles and their temporaries
 
 
 class OnPolicy(AlgorithmBase):

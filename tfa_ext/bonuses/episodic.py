@@ -12,8 +12,8 @@ def blank(size: int, *fields: Any) -> np.ndarray:
 
 def mark(memory: np.ndarray, rows: np.ndarray, features: np.ndarray) -> np.ndarray:
     """Marks `[n, k]` features as seen in n `rows` of the memory. Returns which were new."""
-    # As one run of bytes, which NumPy indexes several times as fast as it does rows of records.
-    seen, start = memory.view(np.uint8), memory.dtype.fields["seen"][1]
+    # NumPy indexes one run of bytes faster than it does records. Each of those ends with its bits.
+    seen, start = memory.view(np.uint8), memory.itemsize - memory["seen"].shape[1]
     places = (features >> 3).astype(np.intp) + (start + memory.itemsize * rows)[:, None]
     bits = np.left_shift(np.uint8(1), features.astype(np.uint8) & 7)
     is_new = seen.take(places) & bits == 0

@@ -15,11 +15,13 @@ import psutil
 
 from tfa_ext.reporting import run_files
 
-KILLS = 50
+KILLS, ROLLOUT = 50, 512
 COMMAND = harness.ours(
     "acktr/cartpole.gin",
     "--num-timesteps=1e9",
     "--num_eval_episodes=1",
+    "--num_parallel_environments=16",
+    f"train_eval.rollout_length={ROLLOUT // 16}",
     "train_eval.checkpoint_interval_secs=0",
     "train_eval.log_interval_steps=1",
     "train_eval.eval_interval_steps=2048",
@@ -53,8 +55,8 @@ def kill_once(root: Path, rng: random.Random, victims: slice, early: bool) -> bo
 def check_metrics(root: Path) -> int:
     """Every rollout must be logged exactly once. Returns the step count."""
     steps = [record["env_steps"] for record in run_files.read_metrics(root)]
-    assert steps == [512 * (i + 1) for i in range(len(steps))], steps
-    return 512 * len(steps)
+    assert steps == [ROLLOUT * (i + 1) for i in range(len(steps))], steps
+    return ROLLOUT * len(steps)
 
 
 def main() -> None:
@@ -65,7 +67,7 @@ def main() -> None:
             victims = (slice(1), slice(1, 2), slice(2))[count % 3]
             during_save += kill_once(root, rng, victims, early=count % 5 == 0)
             print(f"kill {count + 1}: {check_metrics(root):,} steps", flush=True)
-        budget = check_metrics(root) + 1024
+        budget = check_metrics(root) + 2 * ROLLOUT
         last = harness.measure([*COMMAND, f"--num-timesteps={budget}"], root)
         assert check_metrics(root) == budget and last.summary["status"] == "finished"
         for line in (root / run_files.METRICS).read_text().splitlines():

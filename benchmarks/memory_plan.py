@@ -48,19 +48,24 @@ CONFIGS = {
         "BonusSum.parts=[@FactoredCountBonus(), @RndBonus()]",
         *sized(32, 64, 2),
     ),
-    "PPO, fast Atari, 32 × 64": ours("rnd/fast_atari.gin", *sized(32, 64, 3)),
     "RND-PPO, CartPole, 16 × 128": ours("rnd/cartpole.gin", *sized(16, 128, 5)),
     "PPO, CartPole, 512 × 512": ours(
         "rnd/cartpole.gin", "--nouse_rnd", "--num_epochs=1", *sized(512, 512, 2)
     ),
+    "RND-PPO with K-FAC for both, CartPole, 16 × 128": ours(
+        "rnd/cartpole.gin",
+        *("RndPpoAgent.optimizer=@Kfac", "RndBonus.optimizer='kfac'"),
+        *sized(16, 128, 3),
+    ),
+    "RND-PPO, KeyCorridor, 64 × 64": ours("rnd/minigrid.gin", *sized(64, 64, 3)),
     "RND-PPO with a GRU, Pendulum, 16 × 128": ours(
         "rnd/continuous.gin", "--use_rnns", *sized(16, 128, 3)
     ),
     "PPO, LunarLander, 4 workers": ours(
         "rnd/lunar_lander.gin", "--nouse_rnd", "load_environment.num_workers=4", *sized(16, 128, 3)
     ),
-    "PPO, Atari, 8 × 64": ours("rnd/atari.gin", *CNN, "--nouse_rnd", *sized(8, 64, 3)),
-    "PPO, Atari, 16 × 128 in one chunk": ours(
+    "PPO, convolutions, 8 × 64": ours("rnd/atari.gin", *CNN, "--nouse_rnd", *sized(8, 64, 3)),
+    "PPO, convolutions, 16 × 128 in one chunk": ours(
         "rnd/atari.gin",
         *CNN,
         "--nouse_rnd",
@@ -77,8 +82,8 @@ CONFIGS = {
         "ActorCriticNetwork.hidden_sizes=(1024, 1024)",
         *sized(32, 128, 3),
     ),
-    "RND-PPO, Atari, 32 × 128": ours("rnd/atari.gin", *CNN, *sized(32, 128, 2)),
-    "RND-PPO, Atari, 16 × 64, limit 1.3 GiB": ours(
+    "RND-PPO, convolutions, 16 × 128": ours("rnd/atari.gin", *CNN, *sized(16, 128, 2)),
+    "RND-PPO, convolutions, 16 × 64, limit 1.3 GiB": ours(
         "rnd/atari.gin", *CNN, "train_eval.memory_limit_gb=1.3", *sized(16, 64, 2)
     ),
     "RND-PPO, the paper's 128 × 128": ours("rnd/montezuma_paper.gin", *sized(128, 128, 2)),

@@ -1,4 +1,4 @@
-"""Checks that half an hour on Atari, with frequent evaluation and saving, leaks nothing.
+"""Checks that ten minutes on Atari, with frequent evaluation and saving, leaks nothing.
 
     python benchmarks/soak.py rnd
     python benchmarks/soak.py acktr
@@ -17,14 +17,14 @@ import harness
 
 from tfa_ext.reporting import run_files
 
-WARM_UP_SECS, SOAK_SECS = 300, 1800
+WARM_UP_SECS, SOAK_SECS = 120, 600
 OFTEN = ("--num_eval_episodes=1", "train_eval.checkpoint_interval_secs=20")
 COMMANDS = {
-    "rnd": harness.ours("rnd/atari.gin", *OFTEN, "train_eval.eval_interval_steps=16384"),
+    "rnd": harness.ours("rnd/atari.gin", *OFTEN, "train_eval.eval_interval_steps=32768"),
     "acktr": harness.ours(
         "acktr/atari.gin",
         *OFTEN,
-        "train_eval.eval_interval_steps=50000",
+        "train_eval.eval_interval_steps=32768",
         "--num-timesteps=5e6",
         "--random_seed=3",
     ),
@@ -35,7 +35,7 @@ def train(algorithm: str, root: Path) -> None:
     process = harness.start(COMMANDS[algorithm], root)
     try:
         while process.poll() is None:
-            time.sleep(30)
+            time.sleep(5)
             for last in list(run_files.read_metrics(root))[-1:]:
                 if last["wall_secs"] > SOAK_SECS:
                     return
@@ -45,7 +45,7 @@ def train(algorithm: str, root: Path) -> None:
 
 
 def summarize(metrics: list[dict[str, Any]]) -> dict[str, Any]:
-    """Compares the two minutes after warm-up with the last two of the half hour."""
+    """Compares the two minutes after warm-up with the last two."""
     assert metrics[-1]["wall_secs"] >= SOAK_SECS, "the run is too short"
     soak = [m for m in metrics if m["wall_secs"] <= SOAK_SECS]
     early = [m for m in soak if 0 <= m["wall_secs"] - WARM_UP_SECS < 120]

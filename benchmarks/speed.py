@@ -5,7 +5,7 @@ Run it on an idle machine. It resumes; delete benchmarks/results/speed.json to m
 
 import argparse
 import json
-import math
+import os
 import statistics
 import subprocess
 import sys
@@ -17,7 +17,6 @@ import harness
 from harness import HERE, gib
 
 PONG = ("--env=PongNoFrameskip-v4", "--num_eval_episodes=0")
-BFLOAT16 = "train_eval.precision='bfloat16'"
 CNN = harness.ours("rnd/atari.gin", *harness.NATURE_RND, *PONG, "--num-timesteps=8192")
 PPO = [*CNN, "--nouse_rnd"]
 RND = [*CNN, "--gin_param=RndBonus.warm_up_steps=1", "--gin_param=RndBonus.update_proportion=0.25"]
@@ -85,9 +84,10 @@ RATIOS = (  # numerator, denominator
     ("Atari PPO", "Atari PPO, stock TF-Agents"),
     ("Atari RND-PPO", "Atari RND-PPO, floor"),
 )
-CARTPOLE_RATIOS = (
-    *(("CartPole PPO", f"CartPole PPO, {peer}") for peer in ("Stable-Baselines3", "SBX", "rejax")),
-    *(("CartPole PPO, EnvPool", f"CartPole PPO, {x}") for x in ("Stable-Baselines3", "rejax")),
+CARTPOLE_RATIOS = tuple(
+    (f"Our PPO, {cores}", f"{peer}, {cores}")
+    for cores in ("one core", "two cores")
+    for peer in ("Stable-Baselines3", "SBX", "rejax")
 )
 ACKTR_RATIOS = (
     ("Atari ACKTR", "Atari A2C, Stable-Baselines3"),
@@ -106,23 +106,26 @@ DQN_RATIOS = (
 def workloads(peers: Path) -> dict[str, list[str]]:
     return {
         "Atari PPO": PPO,
-        "Atari PPO, bfloat16": [*PPO, f"--gin_param={BFLOAT16}"],
         "Atari PPO, Stable-Baselines3": harness.sb3(peers, "ppo", "8192"),
         "Atari PPO, stock TF-Agents": [*STOCK, "128", "2"],
         "Atari RND-PPO": RND,
-        "Atari RND-PPO, bfloat16": [*RND, f"--gin_param={BFLOAT16}"],
         "Atari RND-PPO, floor": FLOOR,
     }
 
 
 def cartpole_workloads(peers: Path) -> dict[str, list[str]]:
     in_jax = [str(harness.install_peers(peers)), str(HERE / "peers/in_jax.py")]
+    commands = {
+        "Our PPO": CARTPOLE,
+        "Stable-Baselines3": harness.sb3(peers, "cartpole", "20480"),
+        "SBX": [*in_jax, "sbx", "20480"],
+        "rejax": [*in_jax, "rejax", "204800"],
+    }
+    usable = list(map(str, sorted(os.sched_getaffinity(0))))
     return {
-        "CartPole PPO": CARTPOLE,
-        "CartPole PPO, EnvPool": [*CARTPOLE, "--gin_param=load_environment.backend='envpool'"],
-        "CartPole PPO, Stable-Baselines3": harness.sb3(peers, "cartpole", "30720"),
-        "CartPole PPO, SBX": [*in_jax, "sbx", "30720"],
-        "CartPole PPO, rejax": [*in_jax, "rejax", "307200"],
+        f"{name}, {cores}": ["taskset", "-c", ",".join(usable[:count]), *command]
+        for count, cores in enumerate(("one core", "two cores"), 1)
+        for name, command in commands.items()
     }
 
 
@@ -176,11 +179,7 @@ def measure(name: str, command: list[str]) -> dict[str, Any]:
         floor = json.loads(subprocess.check_output(command).splitlines()[-1])
         return {"steps_per_sec": floor.get("rnd", floor["emulator"]), "parts": floor}
     run = harness.measure(command)
-    spent = {
-        x: sum(each.get(f"secs_{x}", 0) for each in run.metrics[1:]) for x in ("collect", "train")
-    }
     return {
-        "collecting": spent["collect"] / (sum(spent.values()) or math.inf),
         "steps_per_sec": run.steps_per_sec(),
         "first": run.secs_to_first_update,
         "peak": run.peak_bytes,

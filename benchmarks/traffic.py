@@ -18,10 +18,12 @@ from tfa_ext.compute.replicas import Replicas
 from tfa_ext.state import size_in_bytes
 
 WORKERS, BITS_PER_SEC = 8, (1e9, 1e10)
+_NATURE = {"gin_file": ["rnd/atari.gin", "rnd/nature_cnn.gin", "rnd/paper.gin"]}
+_QUARTER = ["RndBonus.warm_up_steps = 1", "RndBonus.update_proportion = 0.25"]
 WORK = {  # the settings, and one worker's steps per update in the speed benchmark
-    "Atari PPO": ({"use_rnd": False}, 4096),
-    "Atari RND-PPO": ({"gin_param": "RndBonus.warm_up_steps = 1"}, 4096),
-    "Atari ACKTR": ({"algorithm": "acktr"}, 640),
+    "Atari PPO": (_NATURE | {"use_rnd": False}, 4096),
+    "Atari RND-PPO": (_NATURE | {"gin_param": _QUARTER}, 4096),
+    "Atari ACKTR": ({"algorithm": "acktr"}, 2048),
 }
 
 

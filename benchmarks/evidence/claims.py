@@ -40,8 +40,7 @@ def dense(env_name: str, threshold: float, steps: int, seeds: int = 3) -> Task:
 
 def game(name: str, threshold: float, steps: int, seeds: int = 2) -> Task:
     arms = {DEFAULT: untuned(f"ALE/{name}-v5")}
-    replays = 10 * (name == "MontezumaRevenge")
-    return Task(name, arms, threshold, steps, episodes=0, seeds=SEEDS[:seeds], replays=replays)
+    return Task(name, arms, threshold, steps, episodes=0, seeds=SEEDS[:seeds], shows_scenes=True)
 
 
 def fine_steps(name: str) -> Task:
@@ -66,7 +65,8 @@ def default(algorithm: str, kind: str, env_name: str, *bindings: str) -> Arm:
 def dqn(name: str, threshold: float, steps: int, stops_at_threshold: bool = False) -> Task:
     """With the warm-up, `steps` stays within the round number above it."""
     arms, interval = {"DQN": default("dqn", "discrete", name)}, min(steps // 10, 10_000)
-    return Task(name, arms, threshold, steps, interval, stops_at_threshold=stops_at_threshold)
+    options = {"seeds": SEEDS[:3], "stops_at_threshold": stops_at_threshold}
+    return Task(name, arms, threshold, steps, interval, **options)
 
 
 def atari_100k(game: str, threshold: float, kind: str = "atari") -> Task:
@@ -76,13 +76,13 @@ def atari_100k(game: str, threshold: float, kind: str = "atari") -> Task:
 
 def maze(name: str, time_limit: int, backend: str = "envpool") -> Task:
     arm = untuned(f"MiniGrid-{name}-v0", f"load_environment.{backend=}")
-    options = {"seeds": (11, 12, 13), "time_limit": time_limit}
+    options = {"seeds": (12, 13, 14), "time_limit": time_limit}  # 11 was used to choose yields_at
     return Task(name, {DEFAULT: arm}, 0.9, 2_994_176, episodes=0, **options)
 
 
 CLAIMS = {
-    "dqn": [
-        dqn("CartPole-v1", 475, 48_896),
+    "dqn": [dqn("CartPole-v1", 475, 48_896)],
+    "dqn_atari": [
         atari_100k("Freeway", 25),
         atari_100k("Breakout", 20),
         atari_100k("Boxing", 9, "atari_100k"),
@@ -92,17 +92,12 @@ CLAIMS = {
         dqn("LunarLander-v3", 200, 198_912, stops_at_threshold=True),
         Task(
             "Deep Sea 20",
-            {
-                "DQN with RND": DEEP_SEA,
-                "Noisy layers, no bonus": DEEP_SEA._replace(num_seeds=3).also(
-                    "DqnAgent.bonus=None"
-                ),
-                "ε-greedy alone": DEEP_SEA.also("DqnAgent.bonus=None", "DqnNetwork.noisy=False"),
-            },
+            {"DQN with RND": DEEP_SEA, "No bonus": DEEP_SEA.also("DqnAgent.bonus=None")},
             threshold=0.9,
             steps=80_000,
             interval=2016,
             episodes=1,
+            seeds=SEEDS[:3],
             stops_at_threshold=True,
         ),
     ],

@@ -23,7 +23,9 @@ def draw(done: Finished, path: Path) -> None:
     for index, (task, arms) in enumerate(done):
         axes = figure.add_subplot(rows, columns, index + 1)
         for arm, curves in arms.items():
-            has_no_mean = task.stops_at_threshold or task.replays or len(curves) < FEWEST_FOR_A_MEAN
+            has_no_mean = (
+                task.stops_at_threshold or task.shows_scenes or len(curves) < FEWEST_FOR_A_MEAN
+            )
             draw_arm = _each_seed if has_no_mean else _mean_of_seeds
             handles[arm] = draw_arm(axes, curves, colours[arm])
         scores = [task.threshold, *(x for cs in arms.values() for c in cs for x in c["return"])]

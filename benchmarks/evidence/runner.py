@@ -67,7 +67,7 @@ def train(
 
     def keep(folder: Path) -> None:
         job = folders[folder]
-        curve = _read_curve(job.task, folder) | (_replay(job, folder) if job.task.replays else {})
+        curve = _read_curve(job.task, folder)
         results[job.name] = curve
         reached = steps_to_threshold(curve, job.task.threshold)
         print(f"{job.name}: ends at {curve['return'][-1]}, threshold at {reached}", flush=True)
@@ -108,13 +108,6 @@ def arguments(job: Job) -> list[str]:
     """Of the `tfa-ext` command that trains the job."""
     given = [f"--gin_file={name}" for name in job.arm.gin_files]
     return [job.arm.algorithm, *given, *(f"--gin_param={text}" for text in bindings(job))]
-
-
-def _replay(job: Job, folder: Path) -> Curve:
-    flags = ["--policy=latest", f"--num_eval_episodes={job.task.replays}"]
-    subprocess.run([sys.executable, "-m", "tfa_ext", "evaluate", folder, *flags], check=True)
-    played = run_files.read_json(folder / run_files.EVALUATION)
-    return {"rooms": played["rooms"], "scores": played["returns"]}
 
 
 def _score(task: Task, record: dict[str, Any]) -> float | None:

@@ -51,9 +51,7 @@ def table(done: Finished) -> str:
                 row["Steps"] = _count(curves[0]["steps"][-1])
                 row["Final return"] = _mean([curve["return"][-1] for curve in curves])
                 row["Over the last quarter"] = _mean(list(map(_last_quarter, curves)))
-            if "rooms" in curves[0]:
-                row["Rooms"] = "; ".join(str(len(curve["rooms"])) for curve in curves)
-                row["Replayed scores"] = "; ".join(_mean(curve["scores"]) for curve in curves)
+            if task.shows_scenes:
                 row["Scenes in training"] = "; ".join(str(curve["scenes"]) for curve in curves)
             row["Threshold"] = f"{task.threshold:g}"
             row["Median steps to it"] = _count(median_steps(task, curves))

@@ -36,7 +36,7 @@ class Task:
     threads: int = 1  # fixed, because the count changes rounding, and so a seed's result
     stops_at_threshold: bool = False
     stops_after: int | None = None  # steps; unlike `steps`, it leaves the rate's schedule alone
-    replays: int = 0  # episodes that the last policy plays on one emulator, to count its rooms
+    shows_scenes: bool = False  # the screens seen in training, which stand for a game's rooms
     time_limit: int | None = None  # of a MiniGrid maze, whose curves then show the success rate
 
 

@@ -70,17 +70,3 @@ def test_the_critic_stops_at_its_own_region_in_any_units():
         assert 0.5 * moved(agent, rollout)[1] / unit**2 == pytest.approx(critic.VALUE_KL, rel=0.2)
         steps.append(metrics["critic_steps"])
     assert all(4 < each < 20 * critic.MINIBATCHES for each in steps)
-
-
-@pytest.mark.parametrize(("epochs", "pace"), [(0, 1), (1, 4)])
-def test_the_deviations_count_as_flatter_where_the_policy_has_its_own_region(epochs, pace):
-    network = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(4,))
-    agent = make_agent(tfa_ext.AcktrAgent, action=CONTINUOUS, network=network, critic_epochs=epochs)
-    rollout = random_rollout(agent, 5, 13)
-    is_real = ~rollout.is_boundary().numpy()
-    is_real[:, -1] = False
-    mean, log_std = np.split(rollout.policy_info["parameters"].numpy()[is_real], 2, 1)
-    scores = ((rollout.action.numpy()[is_real] - mean) / np.exp(log_std)) ** 2 - 1
-    agent.update(rollout)
-    (fisher,) = [x for k, x in agent.optimizer.state_variables().items() if k.endswith("diagonal")]
-    np.testing.assert_allclose(fisher, np.mean(scores**2, 0) / pace, rtol=1e-4)

@@ -37,9 +37,6 @@ _OF_KFAC = (
     "critic_learning_rate",
 )
 _OF_ONE_STEP = {"value_coefficient": 0.1, "value_fisher_scale": 0.3}  # with their defaults
-# The noise in the many weights of the means fills the trust region, and would leave the few log
-# deviations, whose gradient is far surer, almost standing still.
-DEVIATIONS_PACE = 4.0
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -190,8 +187,6 @@ class AcktrAgent(Agent):
         log-likelihood of a sample has the gradient of scale × noise × value."""
         action, (value_noise, seeds) = minibatches.pick((experience.action, noise), rows)
         parameters, values = self.model.forward(rows, experience, training=True)
-        if self._critic and (count := self.model.actions.num_deviations):
-            parameters = _with_less_curvature(parameters, count)
         log_likelihood = self.model.actions.log_prob(parameters, action)
         if not self._critic:
             scale = self._of_one_step("value_fisher_scale")
@@ -213,13 +208,6 @@ class AcktrAgent(Agent):
         targets, metrics = self._targets(experience, weights, novelty, learn=False)
         rows, data = self.model.every_row(experience.step_type), (experience, targets, training)
         return metrics | means(self.executor.sum(self._loss_sums, rows, *data))
-
-
-def _with_less_curvature(parameters: tf.Tensor, count: int) -> tf.Tensor:
-    """The same values. The Fisher matrix of the last `count` is `DEVIATIONS_PACE` times smaller."""
-    others, own = parameters[:, :-count], parameters[:, -count:]
-    fixed = tf.stop_gradient(own)
-    return tf.concat([others, fixed + (own - fixed) * DEVIATIONS_PACE**-0.5], 1)
 
 
 def _make_optimizer(optimizer: Any, network: Network) -> Kfac | FirstOrder:

@@ -26,7 +26,7 @@ class Layout:
 
     def pack(self, values: Sequence[Any]) -> Any:
         """Nests one value for each leaf as the observation is nested."""
-        return _pack(self.structure, values)
+        return nested_actions.nest(self.structure, values)
 
     def summary(self) -> str:
         """Says what preprocessing does to this environment."""
@@ -46,14 +46,6 @@ class Layout:
             elif steps:
                 parts.append((f"{leaf.label} " if leaf.path else "") + ", ".join(steps))
         return "; ".join(parts) or "no preprocessing"
-
-
-def _pack(structure: Any, values: Sequence[Any]) -> Any:
-    if isinstance(structure, int):
-        return values[structure]
-    if isinstance(structure, dict):
-        return {key: _pack(child, values) for key, child in structure.items()}
-    return tuple(_pack(child, values) for child in structure)
 
 
 def describe(

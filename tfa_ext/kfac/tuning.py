@@ -62,8 +62,8 @@ class Tuning(Keywords):
         if scaling != preferred.scaling:
             preferred = NATURAL if scaling == "natural" else ADAM
         given = {name: value for name, value in vars(self).items() if value is not None}
-        rate = preferred.learning_rate or _rate_for(variables)
-        return dataclasses.replace(preferred, **{"learning_rate": rate} | given)
+        given.setdefault("learning_rate", preferred.learning_rate or _rate_for(variables))
+        return dataclasses.replace(preferred, **given)
 
 
 def _rate_for(variables: Sequence[tf.Variable]) -> float:

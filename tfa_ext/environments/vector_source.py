@@ -64,9 +64,7 @@ class VectorSource:
                 self._check_is_next_step(has_ended & was_last, is_last, info)
             else:
                 needs_reset = has_ended & (self._mode == AutoresetMode.DISABLED)
-                if was_last.any():
-                    again = was_last & (self._coin.random(shape) < 0.5)
-                    self._restart(frames, again, shown=np.zeros_like(again))
+                self._skip_some_episodes(was_last)
                 self._restart(frames, was_last | needs_reset, shown=was_last)
         self._was_last = is_last
         discount = (was_last | ~terminated).astype(np.float32)
@@ -93,6 +91,10 @@ class VectorSource:
             except fields.BadValue as bad:
                 raise fields.BadValue(row, str(bad)) from None
         return last
+
+    def _skip_some_episodes(self, rows: np.ndarray) -> None:
+        if rows.any() and (again := rows & (self._coin.random(len(rows)) < 0.5)).any():
+            self._env.reset(options={RESET_MASK: again})
 
     def _restart(self, frames: list[np.ndarray], rows: np.ndarray, shown: np.ndarray) -> None:
         if rows.any():

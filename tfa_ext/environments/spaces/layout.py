@@ -26,7 +26,7 @@ class Layout:
 
     def pack(self, values: Sequence[Any]) -> Any:
         """Nests one value for each leaf as the observation is nested."""
-        return nested_actions.nest(self.structure, values)
+        return nested_actions.fill(self.structure, values)
 
     def summary(self) -> str:
         """Says what preprocessing does to this environment."""

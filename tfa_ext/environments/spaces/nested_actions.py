@@ -47,7 +47,7 @@ class NestedActions:
 
     def pack(self, values: Sequence[Any], key: Any = str) -> Any:
         """Nests a value for each part. An agent's keys are text."""
-        return nest(self.structure, values, key)
+        return fill(self.structure, values, key)
 
     def check(self, nest: Any, num_envs: int) -> np.ndarray:
         columns = []
@@ -140,12 +140,12 @@ def _follow(nest: Any, path: Path, key: Any, absent: bool = False) -> Any:
     return nest
 
 
-def nest(structure: Any, values: Sequence[Any], key: Any = _same) -> Any:
+def fill(structure: Any, values: Sequence[Any], key: Any = _same) -> Any:
     """Puts `values` in the place of their positions, in dicts and tuples of those."""
     if isinstance(structure, dict):
-        return {key(name): nest(child, values, key) for name, child in structure.items()}
+        return {key(name): fill(child, values, key) for name, child in structure.items()}
     if isinstance(structure, tuple):
-        return tuple(nest(child, values, key) for child in structure)
+        return tuple(fill(child, values, key) for child in structure)
     return values[structure]
 
 

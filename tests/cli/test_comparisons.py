@@ -1,6 +1,7 @@
 """What a report says of several runs."""
 
 import csv
+import itertools
 import re
 
 import numpy as np
@@ -128,6 +129,22 @@ def test_each_environment_has_axes_that_fit_its_seeds(sweep):
     assert all(seed in drawn for seed in CURVES["0.01", "CartPole-v1"]) and [20, 404, 500] in drawn
     assert (len(arm.collections), len(pole.collections)) == (0, 1)  # only five seeds get a band
     assert set(pole.collections[0].get_paths()[0].vertices[:, 1]) == {20, 500}  # their range
+
+
+@pytest.mark.parametrize("gap", [0.01, 1, 5, 40, 300])
+def test_close_standings_have_ticks_that_can_be_read(tmp_path, gap):
+    for name, score in (("a rather long name for a setting", 500), ("another", 500 - gap)):
+        for task in ("A-v0", "B-v0"):
+            write(tmp_path / f"{name}{task}", task, 0, [0, score], {"Mine.value": repr(name)})
+    with charts.style():
+        figure = charts.standings(score_groups(groups(tmp_path), None, {}, {}))
+        figure.draw_without_rendering()
+        for axes in figure.axes:
+            low, high = axes.get_xlim()
+            shown = [x for x in axes.get_xticklabels() if low <= x.get_position()[0] <= high]
+            assert len(shown) >= 2 and not axes.xaxis.get_offset_text().get_text()
+            boxes = [label.get_window_extent() for label in shown]
+            assert all(left.x1 < right.x0 for left, right in itertools.pairwise(boxes))
 
 
 def test_groups_are_named_by_what_differs(tmp_path):

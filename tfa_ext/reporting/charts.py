@@ -110,6 +110,8 @@ def standings(scores: Scores) -> Any:
             _interval(chances[0], row, entry.chance_of_leader, colour)
     means.set_yticks(range(len(entries)), [entry.group.label for entry in entries])
     means.set(ylim=(len(entries) - 0.5, -0.5), xlabel="Interquartile mean\nof scaled scores")
+    means.locator_params(axis="x", nbins=2)  # close scores have long labels
+    means.ticklabel_format(axis="x", useOffset=False)
     for axes in (means, *chances):
         axes.tick_params(axis="y", length=0)
     for axes in chances:

@@ -12,10 +12,10 @@ from tf_agents.specs import tensor_spec
 from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
-from tfa_ext import errors, specs
+from tfa_ext import errors
 from tfa_ext.bonuses.base import Bonus, BonusSettings
-from tfa_ext.bonuses.coordinates import Waves
 from tfa_ext.bonuses.rarity import Rarity
+from tfa_ext.bonuses.rnd_inputs import RndInputs
 from tfa_ext.bonuses.runner import Novelty
 from tfa_ext.bonuses.search import Search
 from tfa_ext.compute import minibatches
@@ -25,12 +25,11 @@ from tfa_ext.keywords import Count, Positive, Switch, Weight, configurable
 from tfa_ext.kfac.choice import kfac_for_part
 from tfa_ext.networks import encoder, rnd
 from tfa_ext.networks.footprint import measure_footprint
-from tfa_ext.normalization.observations import ObservationNormalizer
-from tfa_ext.normalization.pixels import Pool, StandardizedPixels
+from tfa_ext.normalization.pixels import Pool
 from tfa_ext.optimizers.epochs import Epochs
 from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Objective
-from tfa_ext.rollout.frames import gather_newest, on_host
+from tfa_ext.rollout.frames import on_host
 from tfa_ext.state import TrackedArrays, nest_state, numbered
 
 _Proportion = Annotated[float, functools.partial(errors.check_float, high=1, low_open=True)]
@@ -75,26 +74,13 @@ class RndBonus(Bonus):
             raise errors.ConfigError("This RndBonus is already in use. Give each agent its own.")
         settings, runner = self._settings, self._runner
         leaves = tf.nest.flatten(encoder.without_mask(tensor_spec.from_spec(observation_spec)))
-        self._depths = tuple(specs.stack_depth(leaf) for leaf in leaves)
-        frames = [_newest_frame_spec(leaf) for leaf in leaves]
-        self._widths = tuple(frame.shape[-1] if frame.shape.rank else 1 for frame in frames)
         self._rarity = rarity = Rarity(leaves, runner.executor.replicas)
         self._search = Search(runner.executor.replicas) if settings.new_parts else None
         self.task_weight = self._search.weight if self._search else 1.0
-        self._vectors: tuple[int, ...] = ()
-        self._waves = None
-        if settings.new_parts and rarity.parts.coordinates:
-            self._vectors = tuple(rarity.parts.vectors)
-            self._waves = Waves(rarity.parts.coordinates.size)
-        # With one scene, since a new background is novel.
-        pixels = StandardizedPixels(settings.pool, None, scenes=1) if settings.pool else None
-        spec = [
-            pixels.reduced_spec(x) if pixels and specs.is_image(x) else encoder.float_spec(x)
-            for x in self._others(frames)
-        ]
-        self.normalizer = ObservationNormalizer(spec, 5.0, pixels, self._others(frames))
-        spec += [tf.TensorSpec([Waves.size])] if self._waves else []
-        convolutions = () if pixels else encoder.NATURE_CONVOLUTIONS
+        vectors = rarity.parts.vectors if settings.new_parts else ()
+        self._inputs = inputs = RndInputs(leaves, settings.pool, vectors)
+        spec, self.normalizer, self._waves = inputs.spec, inputs.normalizer, inputs.waves
+        convolutions = () if settings.pool else encoder.NATURE_CONVOLUTIONS
         is_deep = bool(convolutions) and encoder.has_picture(spec)
         self.feature_size = settings.feature_size or (512 if is_deep else 64)
         self.target = rnd.Embedding(spec, convolutions, self.feature_size, 0, "target")
@@ -112,7 +98,7 @@ class RndBonus(Bonus):
         objective = Objective(self._loss_sums)
         self._epochs = Epochs(runner.executor, self.optimizer, objective, ["loss"], self._shuffle)
         self._scoring = types.SimpleNamespace(frames=(), embedded=None)
-        runner.costs.append(measure_footprint(self._embed, frames))
+        runner.costs.append(measure_footprint(self._embed, inputs.frames))
         runner.optimizers.append(self.optimizer)
         runner.saved |= {
             "target": numbered(self.target.weights),
@@ -179,13 +165,10 @@ class RndBonus(Bonus):
     def novelty_of(self, observation: NestedTensor) -> tf.Tensor:
         """The raw bonus `[N]` for arriving at a batch of observations, or their newest frames."""
         leaves = tf.nest.flatten(encoder.without_mask(observation))
-        if list(map(id, leaves)) == list(
-            map(id, self._scoring.frames)
-        ):  # they are embedded already
+        are_embedded = list(map(id, leaves)) == list(map(id, self._scoring.frames))
+        if are_embedded:
             return rnd.novelty(*self._scoring.embedded)
-        parts = zip(leaves, self._depths, self._widths, strict=True)
-        frames = [x[..., -width:] if depth > 1 else x for x, depth, width in parts]
-        return rnd.novelty(*self._embed(frames))
+        return rnd.novelty(*self._embed(self._inputs.newest(leaves)))
 
     def _warm_at_first(self, experience: Trajectory, learn: bool) -> None:
         if learn:
@@ -223,25 +206,9 @@ class RndBonus(Bonus):
                     variable.assign(variable.read_value())
         return weights
 
-    def _others(self, frames: list[Any]) -> list[Any]:
-        """The leaves that do not become waves."""
-        return [frames[i] for i in range(len(frames)) if i not in self._vectors]
-
-    def _inputs(self, frames: list[tf.Tensor]) -> list[tf.Tensor]:
-        inputs = self.normalizer(self._others(frames))
-        if self._waves is None:
-            return inputs
-        vectors = [tf.cast(frames[i], tf.float32) for i in self._vectors]
-        flat = [tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in vectors]
-        return [*inputs, self._waves(tf.concat(flat, 1))]
-
     def _embed(self, frames: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         inputs = self._inputs(frames)
         return self.predictor(inputs), self.target(inputs)
-
-    def _next_frames(self, rows: tf.Tensor, experience: Trajectory) -> list[tf.Tensor]:
-        leaves = tf.nest.flatten(encoder.without_mask(experience.observation))
-        return [gather_newest(x, rows + 1, d) for x, d in zip(leaves, self._depths, strict=True)]
 
     def _errors(self, experience: Trajectory) -> tuple[tf.Tensor, tf.Tensor]:
         rows = self._runner.executor.call(minibatches.flat_rows, experience.step_type)
@@ -251,7 +218,7 @@ class RndBonus(Bonus):
 
     def _score_chunk(self, rows: tf.Tensor, experience: Trajectory) -> tf.Tensor:
         """`[n, 1 + D]`: the bonus, then the target's features."""
-        self._scoring.frames = frames = self._next_frames(rows, experience)
+        self._scoring.frames = frames = self._inputs.next_frames(rows, experience)
         self._scoring.embedded = embedded = self._embed(frames)
         observation = tf.nest.pack_sequence_as(encoder.without_mask(experience.observation), frames)
         return tf.concat([self.novelty_of(observation)[:, None], embedded[1]], 1)
@@ -283,7 +250,7 @@ class RndBonus(Bonus):
         weights: tf.Tensor,
         _: Any,
     ) -> Metrics:
-        inputs, row = self._inputs(self._next_frames(rows, experience)), tf.maximum(rows, 0)
+        inputs, row = self._inputs(self._inputs.next_frames(rows, experience)), tf.maximum(rows, 0)
         if features is None:  # an override scored the rollout
             target = self.target(inputs)
         else:
@@ -295,20 +262,6 @@ class RndBonus(Bonus):
     def _merge_moments(self, experience: Trajectory) -> None:
         executor = self._runner.executor
         rows = executor.call(minibatches.flat_rows, experience.step_type)
-        executor.call(self.normalizer.merge, executor.sum(self._moment_sums, rows, experience))
+        sums = executor.sum(self._inputs.moment_sums, rows, experience)
+        executor.call(self.normalizer.merge, sums)
         self._is_warm.assign(True)
-
-    def _moment_sums(self, rows: tf.Tensor, experience: Trajectory) -> dict[str, Any]:
-        is_real_step = minibatches.pick_weights(
-            tf.cast(~experience.is_boundary(), tf.float32), rows
-        )
-        frames = self._others(self._next_frames(rows, experience))
-        return self.normalizer.sums(frames, is_real_step > 0)
-
-
-def _newest_frame_spec(leaf: tf.TensorSpec) -> tf.TensorSpec:
-    depth = specs.stack_depth(leaf)
-    if depth == 1:
-        return leaf
-    dtype = leaf.dtype if specs.is_image(leaf) else tf.float32
-    return tf.TensorSpec([*leaf.shape[:-1], leaf.shape[-1] // depth], dtype)

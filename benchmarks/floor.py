@@ -11,6 +11,7 @@ process.load_package()  # the same allocator and TensorFlow settings as a run
 
 # isort: split
 import json  # noqa: E402
+import os  # noqa: E402
 import sys  # noqa: E402
 import time  # noqa: E402
 from collections.abc import Callable  # noqa: E402
@@ -60,7 +61,8 @@ def fastest(model: Sequential, backward: bool, sizes: tuple[int, ...] = CHUNKS) 
 
 
 def emulator_secs(game: str, seconds: float) -> float:
-    games = AtariVectorEnv(game, GAMES, stack_num=1, use_fire_reset=False)
+    cores = len(os.sched_getaffinity(0))
+    games = AtariVectorEnv(game, GAMES, stack_num=1, use_fire_reset=False, num_threads=cores)
     games.reset(seed=0)
     rng, actions = np.random.default_rng(0), games.single_action_space.n
     return secs_per_sample(lambda: games.step(rng.integers(actions, size=GAMES)), GAMES, seconds)

@@ -65,13 +65,13 @@ MAZE = harness.ours(
     "train_eval.log_interval_steps=1",
 )
 FLOOR = [sys.executable, str(HERE / "floor.py")]
-EXPLORATION = {
-    "Montezuma": harness.ours(
-        "rnd",
-        "--env=ALE/MontezumaRevenge-v5",
-        *("--num_eval_episodes=0", "--num-timesteps=16384", "train_eval.log_interval_steps=1"),
-    ),
-    "Montezuma, emulator alone": [*FLOOR, "montezuma_revenge"],
+MONTEZUMA = harness.ours(
+    "rnd",
+    "--env=ALE/MontezumaRevenge-v5",
+    *("--num_eval_episodes=0", "--num-timesteps=16384", "train_eval.log_interval_steps=1"),
+)
+EMULATOR = [*FLOOR, "montezuma_revenge"]
+MAZES = {
     "Maze, EnvPool": [
         *MAZE,
         *("--num-timesteps=81920", "--gin_param=load_environment.backend='envpool'"),
@@ -79,6 +79,7 @@ EXPLORATION = {
     "Maze, Gymnasium": [*MAZE, "--num-timesteps=20480"],
 }
 STOCK = [sys.executable, str(HERE / "peers/stock_tf_agents.py")]
+CORES = ("one core", "two cores")
 RATIOS = (  # numerator, denominator
     ("Atari PPO", "Atari PPO, Stable-Baselines3"),
     ("Atari PPO", "Atari PPO, stock TF-Agents"),
@@ -86,7 +87,7 @@ RATIOS = (  # numerator, denominator
 )
 CARTPOLE_RATIOS = tuple(
     (f"Our PPO, {cores}", f"{peer}, {cores}")
-    for cores in ("one core", "two cores")
+    for cores in CORES
     for peer in ("Stable-Baselines3", "SBX", "rejax")
 )
 ACKTR_RATIOS = (
@@ -94,7 +95,7 @@ ACKTR_RATIOS = (
     ("Atari ACKTR, convolutions", "Atari A2C, Stable-Baselines3"),
 )
 EXPLORATION_RATIOS = (
-    ("Montezuma", "Montezuma, emulator alone"),
+    *((f"Montezuma, {cores}", f"The emulator alone, {cores}") for cores in CORES),
     ("Maze, EnvPool", "Maze, Gymnasium"),
 )
 DQN_RATIOS = (
@@ -121,10 +122,18 @@ def cartpole_workloads(peers: Path) -> dict[str, list[str]]:
         "SBX": [*in_jax, "sbx", "20480"],
         "rejax": [*in_jax, "rejax", "204800"],
     }
+    return on_each_count_of_cores(commands)
+
+
+def exploration_workloads(_: Path) -> dict[str, list[str]]:
+    return on_each_count_of_cores({"Montezuma": MONTEZUMA, "The emulator alone": EMULATOR}) | MAZES
+
+
+def on_each_count_of_cores(commands: dict[str, list[str]]) -> dict[str, list[str]]:
     usable = list(map(str, sorted(os.sched_getaffinity(0))))
     return {
         f"{name}, {cores}": ["taskset", "-c", ",".join(usable[:count]), *command]
-        for count, cores in enumerate(("one core", "two cores"), 1)
+        for count, cores in enumerate(CORES, 1)
         for name, command in commands.items()
     }
 
@@ -151,7 +160,7 @@ TABLES = {
     "cartpole": (cartpole_workloads, CARTPOLE_RATIOS),
     "acktr": (acktr_workloads, ACKTR_RATIOS),
     "dqn": (dqn_workloads, DQN_RATIOS),
-    "exploration": (lambda _: EXPLORATION, EXPLORATION_RATIOS),
+    "exploration": (exploration_workloads, EXPLORATION_RATIOS),
 }
 
 
@@ -175,7 +184,7 @@ def bytes_per_step(results: harness.Results) -> str:
 
 
 def measure(name: str, command: list[str]) -> dict[str, Any]:
-    if command[: len(FLOOR)] == FLOOR:
+    if FLOOR[-1] in command:
         floor = json.loads(subprocess.check_output(command).splitlines()[-1])
         return {"steps_per_sec": floor.get("rnd", floor["emulator"]), "parts": floor}
     run = harness.measure(command)

@@ -35,7 +35,7 @@ AT_REST = {"bonus_scaled": 0.0, "entropy": 0.0, "kl": 0.0, "explained_variance_e
 OUTCOMES = random_outcomes(np.random.default_rng(0), 3, 9)
 
 
-def diagnose(changes, reward=OUTCOMES.reward, gain=0.0, dtype=tf.int32, growth=0):
+def diagnose(changes, reward=OUTCOMES.reward, gain=0.0, dtype=tf.int32, growth=0, paid_until=60):
     """Of a made-up run, whose return rises by `gain` after its first record."""
     counters, workers = Counters(), Workers(tf.distribute.get_strategy())
     diagnoser = Diagnoser(counters, 300_000, SETTINGS, tf.TensorSpec([], dtype), workers)
@@ -44,7 +44,8 @@ def diagnose(changes, reward=OUTCOMES.reward, gain=0.0, dtype=tf.int32, growth=0
         counters.recent_returns = [gain * (number > 1) + each % 2 for each in range(50)]
         record = {"env_steps": counters.env_steps, "episode_return": 0.5 + gain * (number > 1)}
         record |= HEALTHY | {"coverage": 500 + growth * number} | (changes if number > 1 else {})
-        diagnoser.hear(OUTCOMES._replace(reward=reward, discount=tf.ones([3, 9])))
+        paid = reward * float(number <= paid_until)
+        diagnoser.hear(OUTCOMES._replace(reward=paid, discount=tf.ones([3, 9])))
         diagnoser.examine(record)
     return counters.diagnoses
 
@@ -81,6 +82,14 @@ def test_a_run_without_rewards_says_whether_it_still_finds_anything(cost, option
     (found,) = diagnose({}, tf.fill([3, 9], cost), **options)
     assert (found["kind"], found["env_steps"]) == ("no_reward", 270_000)
     assert words in found["message"]
+
+
+def test_a_reward_that_is_lost_again_is_named_unless_the_episodes_are_at_their_best():
+    (found,) = diagnose({"best_episode_return": 2.0}, paid_until=3)
+    assert (found["kind"], found["env_steps"]) == ("no_reward", 270_000)
+    assert "No reward has been seen in the last 100,000 steps" in found["message"]
+    assert diagnose({"best_episode_return": 2.0}, paid_until=45) == []
+    assert diagnose({"best_episode_return": 1.0}, paid_until=3) == []
 
 
 @pytest.mark.usefixtures("_once_without_exports")

@@ -45,7 +45,7 @@ class Diagnoser:
         self._span = max(_SHORTEST_WINDOW, min(_LONGEST_WINDOW, budget // 3))
         self._window: collections.deque[Record] = collections.deque()
         self._first_entropy: float | None = None
-        self._was_rewarded = False  # since the last record
+        self._was_rewarded = False  # since the window's last record
 
     def hear(self, rollout: Trajectory) -> None:
         """A reward that is the same at every step says nothing, unless an episode can end it."""
@@ -59,7 +59,6 @@ class Diagnoser:
         counters = self._counters
         was_rewarded = bool(self._workers.total([self._was_rewarded])[0])
         counters.has_seen_reward |= was_rewarded
-        self._was_rewarded = False
         self._note_start(record)
         # Records that are very close in steps add nothing, and would make the window large.
         if (
@@ -67,6 +66,7 @@ class Diagnoser:
             or record["env_steps"] >= self._window[-1]["env_steps"] + self._span / 100
         ):
             self._window.append(record | {"rewarded": was_rewarded})
+            self._was_rewarded = False
         while (
             len(self._window) > 1
             and self._window[1]["env_steps"] <= counters.env_steps - self._span
@@ -95,9 +95,12 @@ class Diagnoser:
         counters, first, last = self._counters, self._window[0], self._window[-1]
         due = max(_LEAST_STEPS, min(_MOST_STEPS_UNREWARDED, 0.9 * self._budget))
         if not counters.has_seen_reward and counters.env_steps >= due:
-            yield "no_reward", *self._about_the_search(first, last)
+            yield "no_reward", *self._about_the_search("No reward has been seen yet", first, last)
         if last["env_steps"] - first["env_steps"] < self._span:
             return
+        if counters.env_steps >= due and self._has_lost_the_reward():
+            unseen = f"No reward has been seen in the last {self._span:,} steps"
+            yield "no_reward", *self._about_the_search(unseen, first, last)
         best = max(
             (x["episode_return"] for x in self._window if x["episode_return"] is not None),
             default=None,
@@ -123,8 +126,13 @@ class Diagnoser:
             finding = f"{stuck} the critic has explained nothing of it."
             yield "critic_explains_nothing", finding, "{} = True", r"Agent\.use_rnns$"
 
-    def _about_the_search(self, first: Record, last: Record) -> tuple[str, str, str]:
-        unseen = "No reward has been seen yet"
+    def _has_lost_the_reward(self) -> bool:
+        """A task of costs pays nothing once it is solved, but then no episode has done better."""
+        returns, best = self._counters.recent_returns, self._window[-1].get("best_episode_return")
+        is_unpaid = not any(record["rewarded"] for record in self._window)
+        return is_unpaid and best is not None and bool(returns) and returns[-1] < best
+
+    def _about_the_search(self, unseen: str, first: Record, last: Record) -> tuple[str, str, str]:
         if "bonus_scaled" not in last and any(x.endswith("Agent.bonus") for x in self._settings):
             return (
                 f"{unseen}, and nothing pays for exploring.",

@@ -8,21 +8,22 @@ from evidence.tasks import PEER, SEEDS, Arm, Task, preset, untuned, without_rnd
 DEFAULT = "RND-PPO"
 
 
-def with_controls(arm: Arm) -> dict[str, Arm]:
+def with_controls(arm: Arm, *of_the_paper: str) -> dict[str, Arm]:
     control = arm._replace(num_seeds=3)
     count = ("import evidence.controls", "RndPpoAgent.bonus=@CountAlone()")
     return {
         DEFAULT: arm,
         "The count alone": control.also(*count),
-        "The paper's RND": control.under("rnd/paper.gin"),
-        "No bonus": without_rnd(control),
+        "The paper's RND": control.under("rnd/paper.gin").also(*of_the_paper),
     }
 
 
 def sparse(env_name: str, has_controls: bool = False) -> Task:
     """With the warm-up, it takes at most 300,000 steps."""
     arm, name = untuned(f"evidence.{env_name}-v0"), env_name.partition(":")[2]
-    arms = with_controls(arm) if has_controls else {DEFAULT: arm}
+    arms = {DEFAULT: arm}
+    if has_controls:
+        arms = with_controls(arm) | {"No bonus": without_rnd(arm)._replace(num_seeds=3)}
     return Task(name, arms, 0.9, 294_912, episodes=0, stops_at_threshold=True)
 
 
@@ -46,14 +47,35 @@ def game(name: str, threshold: float, steps: int, seeds: int = 2) -> Task:
 def fine_steps(name: str) -> Task:
     """500,000 of the environment's own steps. It needs `pip install dm_control shimmy`."""
     arm = untuned(f"shimmy:dm_control/{name}-v0", "load_environment.action_repeat=4")
-    return Task(name, {DEFAULT: arm}, 400, 120_832, episodes=0, seeds=(11, 12, 13))
+    tuned = arm.under("rnd/fine_steps.gin")
+    arms = {DEFAULT: arm, "The preset": tuned, "The preset, no bonus": without_rnd(tuned)}
+    return Task(name, arms, 400, 120_832, episodes=0, seeds=SEEDS[:3])
+
+
+def pretrained(env_name: str) -> Task:
+    """Each seed first explores a copy of the task that has no goal."""
+    task = dataclasses.replace(sparse(env_name), seeds=SEEDS[:3])
+    arm = task.arms[DEFAULT]
+    free = arm.also("load_environment.env_kwargs={'pays': False}")
+    arms = {
+        DEFAULT: arm,
+        "No bonus": without_rnd(arm),
+        "ACKTR, no bonus": arm._replace(algorithm="acktr"),
+    }
+    first = Task(task.name, {"Exploring": free}, 1, 98_304, episodes=0, seeds=task.seeds)
+    return dataclasses.replace(task, arms=arms, starts_from=first)
 
 
 def ppo_against_sb3(name: str) -> dict[str, Arm]:
     return {"Our PPO": without_rnd(preset(name)), "Stable-Baselines3": Arm(algorithm=PEER)}
 
 
-MONTEZUMA = game("MontezumaRevenge", 250, 745_472, seeds=5)
+def montezuma() -> Task:
+    """The paper's bonus has the default's pooled pixels and dense networks."""
+    task = game("MontezumaRevenge", 250, 745_472, seeds=5)
+    return dataclasses.replace(task, arms=with_controls(task.arms[DEFAULT], "RndBonus.pool='auto'"))
+
+
 DEEP_SEA = preset("dqn/deep_sea")
 BALL = preset("efficientzero/bouncing_ball")
 
@@ -163,6 +185,7 @@ CLAIMS = {
         sparse("held_out:Switches"),
         sparse("held_out:Courier", has_controls=True),
     ],
+    "pretraining": [pretrained("sparse:PointMaze"), pretrained("sparse:PixelKey")],
     "deep_sea": [deep_sea(20), deep_sea(30), deep_sea(40)],
     "dense": [
         dense("CartPole-v1", 475, 100_000),
@@ -171,7 +194,7 @@ CLAIMS = {
         dense("ALE/Pong-v5", 15, 2_000_000, seeds=1),
     ],
     "fine_steps": [fine_steps("cartpole-swingup_sparse"), fine_steps("pendulum-swingup")],
-    "montezuma": [dataclasses.replace(MONTEZUMA, arms=with_controls(MONTEZUMA.arms[DEFAULT]))],
+    "montezuma": [montezuma()],
     "montezuma_long": [game("MontezumaRevenge", 2500, 5_000_000)],
     "games": [game("Venture", 400, 2_000_000), game("Freeway", 25, 2_000_000)],
 }

@@ -33,6 +33,7 @@ PONG = Task(
     "Pong",
     {ACKTR: untuned("PongNoFrameskip-v4", EACH_UPDATE, algorithm="acktr")},
     threshold=18,
+    shows_kl=True,
     episodes=0,
     steps=995_328,  # with the warm-up, under a million
     seeds=(12, 13, 14),
@@ -98,7 +99,9 @@ def acktr_tasks() -> list[Task]:
         }
         if tuned := winners.get(f"A2C, {'discrete' if name in _DISCRETE else 'continuous'}"):
             arms[A2C] = _a2c(name).also(*tuned)
-        tasks.append(Task(name, arms, threshold, steps, episodes=0, seeds=(11, 12, 13)))
+        tasks.append(
+            Task(name, arms, threshold, steps, episodes=0, seeds=(11, 12, 13), shows_kl=True)
+        )
     return tasks
 
 

@@ -59,11 +59,9 @@ def train(
     jobs: Iterable[Job], results: harness.Results, runs: Path, options: argparse.Namespace
 ) -> None:
     """A finished job is read from `results`, and an unfinished one resumes from `runs`."""
-    folders = {
-        runs.absolute() / re.sub(r"[^\w.]+", "-", job.name).lower(): job
-        for job in jobs
-        if job.name not in results
-    }
+    folders = {_folder(runs, job): job for job in jobs if job.name not in results}
+    if firsts := [first for job in folders.values() if (first := job.starts_from)]:
+        train(firsts, harness.Results("started_from", runs), runs, options)
 
     def keep(folder: Path) -> None:
         job = folders[folder]
@@ -77,7 +75,7 @@ def train(
     with pool.Pool(size, limits.memory_limit().usable, threads) as ours:
         for folder, job in folders.items():
             if job.arm.algorithm != PEER:
-                ours.add(pool.Job(folder, arguments(job)))
+                ours.add(pool.Job(folder, [*arguments(job), *_start(runs, job)]))
         while ours.is_busy:
             for ended in ours.tick():
                 if ended.failure:
@@ -108,6 +106,15 @@ def arguments(job: Job) -> list[str]:
     """Of the `tfa-ext` command that trains the job."""
     given = [f"--gin_file={name}" for name in job.arm.gin_files]
     return [job.arm.algorithm, *given, *(f"--gin_param={text}" for text in bindings(job))]
+
+
+def _folder(runs: Path, job: Job) -> Path:
+    return runs.absolute() / re.sub(r"[^\w.]+", "-", job.name).lower()
+
+
+def _start(runs: Path, job: Job) -> list[str]:
+    first = job.starts_from
+    return [f"--gin_param=train_eval.init_from={str(_folder(runs, first))!r}"] if first else []
 
 
 def _score(task: Task, record: dict[str, Any]) -> float | None:

@@ -21,7 +21,13 @@ def slide(walls, place, move):
     return place
 
 
-class PointMaze(gymnasium.Env):
+class _Maze(gymnasium.Env):
+    def __init__(self, pays=True):
+        """Without `pays`, the goal gives no reward and does not end the episode."""
+        self._pays = pays
+
+
+class PointMaze(_Maze):
     """A point follows a winding corridor of 23 cells to its far end."""
 
     observation_space = spaces.Dict(
@@ -40,7 +46,7 @@ class PointMaze(gymnasium.Env):
 
     def step(self, action):
         self._place = slide(_WALLS, self._place, [0.5 * each for each in action.tolist()])
-        is_there = math.dist(self._place, self._goal) < 0.5
+        is_there = self._pays and math.dist(self._place, self._goal) < 0.5
         return self._observe(), float(is_there), is_there, False, {"is_success": is_there}
 
     def _observe(self):
@@ -48,7 +54,7 @@ class PointMaze(gymnasium.Env):
         return {"achieved_goal": place, "desired_goal": goal, "observation": place}
 
 
-class PixelKey(gymnasium.Env):
+class PixelKey(_Maze):
     """In the same maze, seen as pixels, a key lies 13 steps from the start, and the door 1."""
 
     observation_space = spaces.Box(0, 255, (42, 54, 3), np.uint8)
@@ -63,7 +69,7 @@ class PixelKey(gymnasium.Env):
     def step(self, action):
         self._place = slide(_WALLS, self._place, self._moves[action])
         self._has_key |= self._place == self._key
-        is_out = self._has_key and self._place == self._door
+        is_out = self._pays and self._has_key and self._place == self._door
         return self._observe(), float(is_out), is_out, False, {"is_success": is_out}
 
     def _observe(self):

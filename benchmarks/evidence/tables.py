@@ -58,7 +58,7 @@ def table(done: Finished) -> str:
             row["By seed"] = ", ".join(each)
             if kinds := [kind for curve in curves for kind in curve.get("diagnoses", ())]:
                 row["Diagnoses"] = ", ".join(f"{kinds.count(x)} `{x}`" for x in sorted(set(kinds)))
-            if "kl" in curves[0]:
+            if task.shows_kl and "kl" in curves[0]:
                 shares = zip(*(curve["kl"] for curve in curves), strict=True)
                 for name, worst, own in zip(_KL_COLUMNS, (min, max), shares, strict=True):
                     row[name] = f"{worst(own):.2f}"

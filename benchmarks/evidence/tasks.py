@@ -37,7 +37,9 @@ class Task:
     stops_at_threshold: bool = False
     stops_after: int | None = None  # steps; unlike `steps`, it leaves the rate's schedule alone
     shows_scenes: bool = False  # the screens seen in training, which stand for a game's rooms
+    shows_kl: bool = False  # against its target, for an arm that has one and logs every update
     time_limit: int | None = None  # of a MiniGrid maze, whose curves then show the success rate
+    starts_from: "Task | None" = None  # of one arm, whose run with the same seed is `init_from`
 
 
 class Job(NamedTuple):
@@ -52,6 +54,11 @@ class Job(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.task.name}, {self.arm_name}, seed {self.seed}"
+
+    @property
+    def starts_from(self) -> "Job | None":
+        first = self.task.starts_from
+        return first and Job(first, next(iter(first.arms)), self.seed)
 
 
 def jobs_of(task: Task) -> list[Job]:

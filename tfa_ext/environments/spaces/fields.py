@@ -207,15 +207,17 @@ class MaskField(Field):
                 batch[row] = self._read_row(masks[row], row)
             return batch
         flat = checked(self.flatten(masks, (count,)), batch.shape, self.label, 0)
-        if (is_wrong := (flat < 0) | (flat % 1 != 0)).any():
-            raise BadValue(_first_row(is_wrong), f"{self.label} should hold only 0 and 1")
-        batch[is_given] = flat[is_given] != 0
+        batch[is_given] = self._allowed(flat, 0)[is_given]
         return batch
 
     def _read_row(self, mask: Any, row: int) -> np.ndarray:
         if mask is None:
             raise BadValue(row, f"{self.label} is missing")
-        flat = checked(self.flatten(mask), self.shape, self.label, row)
-        if flat.dtype.kind in "if" and ((flat < 0) | (flat % 1 != 0)).any():
-            raise BadValue(row, f"{self.label} is {flat}, but should hold only 0 and 1")
-        return flat != 0
+        return self._allowed(checked(self.flatten(mask), self.shape, self.label, row)[None], row)[0]
+
+    def _allowed(self, masks: np.ndarray, first_row: int) -> np.ndarray:
+        if masks.dtype.kind in "if" and (is_wrong := (masks < 0) | (masks % 1 != 0)).any():
+            row = _first_row(is_wrong)
+            message = f"{self.label} is {masks[row]}, but should hold only 0 and 1"
+            raise BadValue(first_row + row, message)
+        return masks != 0

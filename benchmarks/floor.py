@@ -11,7 +11,6 @@ process.load_package()  # the same allocator and TensorFlow settings as a run
 
 # isort: split
 import json  # noqa: E402
-import os  # noqa: E402
 import sys  # noqa: E402
 import time  # noqa: E402
 from collections.abc import Callable  # noqa: E402
@@ -21,6 +20,8 @@ import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from ale_py.vector_env import AtariVectorEnv  # noqa: E402
 from tf_keras import Sequential, layers  # noqa: E402
+
+from tfa_ext.supervision.memory import limits  # noqa: E402
 
 GAMES, EPOCHS, PROPORTION = 32, 4, 0.25
 CHUNKS = (64, 128, 256)
@@ -61,7 +62,7 @@ def fastest(model: Sequential, backward: bool, sizes: tuple[int, ...] = CHUNKS) 
 
 
 def emulator_secs(game: str, seconds: float) -> float:
-    cores = len(os.sched_getaffinity(0))
+    cores = limits.cpu_limit()
     games = AtariVectorEnv(game, GAMES, stack_num=1, use_fire_reset=False, num_threads=cores)
     games.reset(seed=0)
     rng, actions = np.random.default_rng(0), games.single_action_space.n

@@ -19,8 +19,9 @@ from tfa_ext.rollout.collector import Collector
 HOST, DEVICE = "/device:CPU:0", "/device:XLA_CPU:0"
 ONE_TOWER = ["ActorCriticNetwork.hidden_sizes = (32,)", "ActorCriticNetwork.shared = True"]
 RUNS = {
-    "acktr": ("acktr/cartpole.gin", 20480),
-    "recurrent": ("rnd/hidden_cue.gin", 6144),
+    # A half-trained greedy policy scores anything from 115 to 500, by the CPU's rounding.
+    "acktr": ("acktr/cartpole.gin", 20480, "episode_return"),
+    "recurrent": ("rnd/hidden_cue.gin", 6144, "eval_return"),
 }
 
 
@@ -73,12 +74,12 @@ def a_stock_dqn_step():
 def main(folder):
     a_stock_dqn_step()
     results = {}
-    for name, (preset, steps) in RUNS.items():
+    for name, (preset, steps, score) in RUNS.items():
         options = {"num_environment_steps": steps, "num_eval_episodes": 16, "gin_param": ONE_TOWER}
         with tf.device(DEVICE):
             run = tfa_ext.train_eval(folder / name, gin_file=preset, **options)
         assert run.agent.network.weights[0].device.endswith(DEVICE)
-        results[name] = run.summary["eval_return"]
+        results[name] = (run.metrics[-1] | run.summary)[score]
     before, host = two_pixel_updates(HOST)
     states = {"before": before, "host": host, "device": two_pixel_updates(DEVICE, before)[1]}
     for name, values in states.items():

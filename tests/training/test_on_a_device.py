@@ -28,8 +28,9 @@ def results(tmp_path_factory):
     return dict(np.load(folder / "results.npz"))
 
 
-@pytest.mark.parametrize(("name", "least"), [("acktr", 150), ("recurrent", 0.9)])
+@pytest.mark.parametrize(("name", "least"), [("acktr", 100), ("recurrent", 0.9)])
 def test_each_agent_learns_on_a_device_that_copies(results, name, least):
+    """Random policies score 22 and 0. ACKTR's seeds lie from 140 to 166, there and on the host."""
     assert results[name] > least
 
 

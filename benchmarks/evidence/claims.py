@@ -6,10 +6,11 @@ from evidence import kfac
 from evidence.tasks import PEER, SEEDS, Arm, Task, preset, untuned, without_rnd
 
 DEFAULT = "RND-PPO"
+_CONTROL_SEEDS = 3
 
 
 def with_controls(arm: Arm, *of_the_paper: str) -> dict[str, Arm]:
-    control = arm._replace(num_seeds=3)
+    control = arm._replace(num_seeds=_CONTROL_SEEDS)
     count = ("import evidence.controls", "RndPpoAgent.bonus=@CountAlone()")
     return {
         DEFAULT: arm,
@@ -23,7 +24,7 @@ def sparse(env_name: str, has_controls: bool = False) -> Task:
     arm, name = untuned(f"evidence.{env_name}-v0"), env_name.partition(":")[2]
     arms = {DEFAULT: arm}
     if has_controls:
-        arms = with_controls(arm) | {"No bonus": without_rnd(arm)._replace(num_seeds=3)}
+        arms = with_controls(arm) | {"No bonus": without_rnd(arm)._replace(num_seeds=_CONTROL_SEEDS)}
     return Task(name, arms, 0.9, 294_912, episodes=0, stops_at_threshold=True)
 
 

@@ -168,7 +168,7 @@ def _read_curve(task: Task, folder: Path) -> Curve:
     if (folder / run_files.SUMMARY).exists():
         found = run_files.read_json(folder / run_files.SUMMARY)["diagnoses"]
         curve["diagnoses"] = [each["kind"] for each in found]
-    return curve | _kl_shares(task, folder)
+    return curve | _kl_shares(task, folder) if task.shows_kl else curve
 
 
 def _kl_shares(task: Task, folder: Path) -> Curve:

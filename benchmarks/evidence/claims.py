@@ -24,7 +24,8 @@ def sparse(env_name: str, has_controls: bool = False) -> Task:
     arm, name = untuned(f"evidence.{env_name}-v0"), env_name.partition(":")[2]
     arms = {DEFAULT: arm}
     if has_controls:
-        arms = with_controls(arm) | {"No bonus": without_rnd(arm)._replace(num_seeds=_CONTROL_SEEDS)}
+        plain = without_rnd(arm)._replace(num_seeds=_CONTROL_SEEDS)
+        arms = with_controls(arm) | {"No bonus": plain}
     return Task(name, arms, 0.9, 294_912, episodes=0, stops_at_threshold=True)
 
 

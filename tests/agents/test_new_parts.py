@@ -38,7 +38,7 @@ def endless(reward, observation=()):
     )
 
 
-def slow_weights(trajectory, cuts, parts_of):
+def slow_weights(trajectory, cuts, parts_of, power):
     """The rule of docs/exploration.md, with sets. Each rollout is counted before it is weighed."""
     step_type, reward = trajectory.step_type.numpy(), trajectory.reward.numpy()
     frames = tf.nest.map_structure(np.asarray, trajectory.observation)
@@ -67,16 +67,17 @@ def slow_weights(trajectory, cuts, parts_of):
                     seen[b], stages[b] = set(), stages[b] + 1
                 looks[b, t] = look(b, t + 1)
         for place, (parts, new, is_new_whole) in looks.items():
-            options = [counts[each] ** -0.5 for each in new]
+            options = [counts[each] ** -power for each in new]
             if is_new_whole:
                 commonest = max(counts[each] for each in parts)
-                options.append(0.5 / min(commonest, wholes[parts] * (1 + len(wholes) / 256)) ** 0.5)
+                whole = wholes[parts] * (1 + len(wholes) / 256)
+                options.append(0.5 / min(commonest, whole) ** power)
             weights[place] = max(options, default=0)
     return weights
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_weights_of_a_nest_of_grids_and_categories_equal_those_from_sets(seed):
+@pytest.mark.parametrize(("seed", "power"), [(0, 0.5), (1, 1.0), (2, 0.7)])
+def test_the_weights_of_a_nest_of_grids_and_categories_equal_those_from_sets(seed, power):
     rng = np.random.default_rng(seed)
     observation = {
         "grid": tf.constant(rng.random((3, 30, 2, 1, 4)) < 0.1, tf.uint8),
@@ -93,16 +94,16 @@ def test_the_weights_of_a_nest_of_grids_and_categories_equal_those_from_sets(see
         cells = [(row, tuple(cell[0, 2:])) for row, cell in enumerate(frame["grid"])]
         return cells + [(i, j, *frame["room"][[i, j]]) for i, j in ((0, 1), (1, 2), (0, 2))]
 
-    weigher, cuts = rarity.Rarity(leaves, Replicas()), ((0, 7), (7, 18), (18, 29))
+    weigher, cuts = rarity.Rarity(leaves, Replicas(), power), ((0, 7), (7, 18), (18, 29))
     memory = np.array([weigher.blank()] * 3)
     pieces = [weigher.weigh(columns(trajectory, a, b + 1), memory, True) for a, b in cuts]
-    expected = slow_weights(trajectory, cuts, parts_of)
+    expected = slow_weights(trajectory, cuts, parts_of, power)
     assert len(np.unique(expected)) > 8 and (expected == 0).any()
     np.testing.assert_allclose(np.hstack(pieces), expected, rtol=1e-5)
 
 
 def weigh_frames(frames, spec):
-    weigher = rarity.Rarity([spec], Replicas())
+    weigher = rarity.Rarity([spec], Replicas(), 0.5)
     trajectory = endless(np.zeros([1, len(frames)]), tf.constant(np.array(frames)[None]))
     return weigher, weigher.weigh(trajectory, np.array([weigher.blank()]), True)[0]
 
@@ -277,6 +278,22 @@ def test_the_bonus_is_the_weight_times_the_root_of_the_error_and_learns_only_whe
     assert all(np.array_equal(state_of(agent)[name], before[name]) for name in predictor)
     assert update(agent, rollout)["coverage"] > 1000
     assert not np.array_equal(state_of(agent)[predictor[0]], before[predictor[0]])
+
+
+@pytest.mark.parametrize(
+    ("new_parts", "episodic", "ends"),
+    [(False, None, False), (True, None, True), (True, False, False), (False, True, True)],
+)
+def test_the_return_ends_with_the_episode_on_new_parts_unless_it_is_told(new_parts, episodic, ends):
+    assert tfa_ext.RndBonus(new_parts=new_parts, episodic=episodic).episodic is ends
+
+
+@pytest.mark.parametrize("is_in_a_sum", [False, True])
+def test_windows_of_episodes_are_refused_even_if_the_return_runs_through_their_ends(is_in_a_sum):
+    bonus = tfa_ext.RndBonus(new_parts=True, episodic=False)
+    agent = make_agent(tfa_ext.DqnAgent, bonus=tfa_ext.BonusSum([bonus]) if is_in_a_sum else bonus)
+    with pytest.raises(tfa_ext.ConfigError, match="needs whole episodes"):
+        agent.train(random_rollout(agent, 4, agent.train_sequence_length - 1))
 
 
 def test_a_stock_checkpointer_keeps_what_the_bonus_has_counted_under_a_graph(tmp_path):

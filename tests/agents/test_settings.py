@@ -146,6 +146,7 @@ def test_a_schedule_that_is_none_is_refused_with_an_example(points):
     [
         ("acktr", ["AcktrAgent.bonus_schedule = [(0, 1), (1, 0)]"]),
         ("dqn", ["DqnAgent.value_range = (0, 100)"]),
+        ("rnd", ["RndBonus.new_parts = False", "RndBonus.power = 1"]),
         (
             "dqn",
             ["DqnAgent.bonus = @FirstVisitBonus()", "FirstVisitBonus.extrinsic_coefficient = 3"],

@@ -36,7 +36,7 @@ class Bonus(tf.Module):
 
     Args:
         episodic: Whether the intrinsic return ends with the episode. If the bonus remembers only
-            the episode, it must: else dying pays, since it makes everything new.
+            the episode, it should: else dying pays, since it makes everything new.
         warm_up_steps: Random steps, over all environments, that a run first gives to `warm_up`.
         **keywords: `coefficient`, `extrinsic_coefficient` and `gamma`.
     """
@@ -109,6 +109,11 @@ class Bonus(tf.Module):
     def state_variables(self) -> state.State:
         """Everything needed to go on. The names are part of the checkpoint format."""
         return self._runner.state_variables()
+
+    @property
+    def _needs_whole_episodes(self) -> bool:
+        """Whether a step's bonus depends on what its episode saw before."""
+        return self.episodic
 
     @functools.cached_property
     def _runner(self) -> BonusRunner:

@@ -25,9 +25,11 @@ class NovelDBonus(RndBonus):
     title = "NovelD bonus"
 
     def __init__(self, *, ratio: float = 0.5) -> None:
-        super().__init__(new_parts=False, scale_memory=None, yields_at=None, breadth=0.0)
+        super().__init__(
+            episodic=True, new_parts=False, scale_memory=None, yields_at=None, breadth=0.0
+        )
         self.variant = ""
-        self.episodic, self._ratio = True, errors.check_float("NovelDBonus.ratio", ratio, 0, 1)
+        self._ratio = errors.check_float("NovelDBonus.ratio", ratio, 0, 1)
         self._gate = FirstVisitBonus(**vars(BonusSettings()))  # so that gin gives it no weights
 
     def build(self, observation_spec: NestedTensorSpec) -> None:

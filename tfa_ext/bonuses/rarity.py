@@ -31,8 +31,8 @@ class Rarity:
     A positive reward begins a stage with counts of its own, so the way back with a key is new.
     """
 
-    def __init__(self, leaves: Sequence[tf.TensorSpec], replicas: Replicas) -> None:
-        self.parts, self._replicas = Parts(leaves), replicas
+    def __init__(self, leaves: Sequence[tf.TensorSpec], replicas: Replicas, power: float) -> None:
+        self.parts, self._replicas, self._power = Parts(leaves), replicas, power
         self._depths = [specs.stack_depth(leaf) for leaf in leaves]
         self._channels = [
             leaf.shape[-1] // depth if depth > 1 else None
@@ -82,9 +82,9 @@ class Rarity:
             self._count(self.counts, parts[is_new[..., :-1]])
             self._count(self.wholes, wholes[is_new[..., -1]])
         variety = 1 + np.count_nonzero(self.wholes) / _FEW_WHOLES
-        weights = _rarity(np.maximum(self.wholes[wholes], 1) * variety)
+        weights = self._rarity(np.maximum(self.wholes[wholes], 1) * variety)
         for row, weight in enumerate(weights):
-            rarity = _rarity(self.counts[parts[row]])
+            rarity = self._rarity(self.counts[parts[row]])
             whole = _SHARE_OF_A_WHOLE * is_new[row, :, -1] * np.maximum(weight, rarity.min(1))
             weight[:] = np.maximum((rarity * is_new[row, :, :-1]).max(1), whole)
         return weights[:, 1:] * (np.asarray(experience.step_type)[:, :-1] != StepType.LAST)
@@ -95,6 +95,9 @@ class Rarity:
             "wholes": ArrayState(lambda: self.wholes),
         }
         return nest_state(**tables, parts=self.parts)
+
+    def _rarity(self, counts: np.ndarray) -> np.ndarray:
+        return 1 / np.maximum(counts, 1).astype(np.float32) ** self._power
 
     def _count(self, table: np.ndarray, keys: np.ndarray) -> None:
         if self._replicas.num_workers == 1:
@@ -140,10 +143,6 @@ def _hashes(codes: np.ndarray, stages: np.ndarray) -> np.ndarray:
     places, offsets = salts(codes.shape[1]), stages.astype(np.uint32) * np.uint32(0x9E3779B1)
     parts = scramble((codes + offsets[:, None]) * places + places)
     return np.hstack([parts, scramble(parts.sum(1, np.uint32, keepdims=True))])
-
-
-def _rarity(counts: np.ndarray) -> np.ndarray:
-    return 1 / np.sqrt(np.maximum(counts, 1), dtype=np.float32)
 
 
 def _begin_stages(memory: np.ndarray, rows: np.ndarray) -> None:

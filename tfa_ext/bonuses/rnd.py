@@ -21,6 +21,7 @@ from tfa_ext.bonuses.search import Search
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, dim, in_python, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
+from tfa_ext.configuration import unused
 from tfa_ext.keywords import Count, Positive, Switch, Weight, configurable
 from tfa_ext.kfac.choice import kfac_for_part
 from tfa_ext.networks import encoder, rnd
@@ -45,6 +46,7 @@ class RndSettings(BonusSettings):
     feature_size: Count | None = None
     pool: Pool | None = None
     new_parts: Switch = False
+    power: Positive = 0.5
     scale_memory: Count | None = None
     breadth: Weight = 0.0
     yields_at: Positive | None = None
@@ -61,10 +63,15 @@ class RndBonus(Bonus):
     title = "RND bonus"
     _Settings = RndSettings
 
-    def __init__(self, *, warm_up_steps: int = 2048, **keywords: Any) -> None:
-        super().__init__(warm_up_steps=warm_up_steps, **keywords)
+    def __init__(
+        self, *, episodic: bool | None = None, warm_up_steps: int = 2048, **keywords: Any
+    ) -> None:
+        if episodic is None:
+            episodic = RndSettings(**keywords).new_parts
+        super().__init__(episodic=episodic, warm_up_steps=warm_up_steps, **keywords)
         settings = self._settings
-        self.episodic |= settings.new_parts
+        if not settings.new_parts:
+            unused.declare("only RndBonus.new_parts weighs parts", "RndBonus.power")
         self.variant = " (on new parts)" if settings.new_parts else " (as in the paper)"
         self.yields_at, self.breadth = settings.yields_at, settings.breadth
         self.scale_memory = settings.scale_memory
@@ -74,7 +81,7 @@ class RndBonus(Bonus):
             raise errors.ConfigError("This RndBonus is already in use. Give each agent its own.")
         settings, runner = self._settings, self._runner
         leaves = tf.nest.flatten(encoder.without_mask(tensor_spec.from_spec(observation_spec)))
-        self._rarity = rarity = Rarity(leaves, runner.executor.replicas)
+        self._rarity = rarity = Rarity(leaves, runner.executor.replicas, settings.power)
         self._search = Search(runner.executor.replicas) if settings.new_parts else None
         self.task_weight = self._search.weight if self._search else 1.0
         vectors = rarity.parts.vectors if settings.new_parts else ()
@@ -169,6 +176,10 @@ class RndBonus(Bonus):
         if are_embedded:
             return rnd.novelty(*self._scoring.embedded)
         return rnd.novelty(*self._embed(self._inputs.newest(leaves)))
+
+    @property
+    def _needs_whole_episodes(self) -> bool:
+        return self.episodic or self._settings.new_parts
 
     def _warm_at_first(self, experience: Trajectory, learn: bool) -> None:
         if learn:

@@ -107,6 +107,10 @@ class BonusRunner:
         return [f"{self.gin_name}.{x}" for x in ("extrinsic_coefficient", "yields_at", "breadth")]
 
     @property
+    def needs_whole_episodes(self) -> bool:
+        return self.bonus._needs_whole_episodes
+
+    @property
     def own_bytes(self) -> int:
         return state.size_in_bytes(x for k, x in self.state_variables().items() if state.is_own(k))
 

@@ -81,3 +81,7 @@ class BonusSum(Bonus):
 
     def memory(self, num_envs: int, length: int) -> int:
         return sum(part.memory(num_envs, length) for part in self.parts)
+
+    @property
+    def _needs_whole_episodes(self) -> bool:
+        return any(part._needs_whole_episodes for part in self.parts)

@@ -118,7 +118,7 @@ class ReplaySteps:
         """Gives the windows of a stock buffer the rewards that ours would."""
         takes_sign, explorer = self._settings.reward_transform == "sign", self._explorer
         rewards = tf.sign(experience.reward) if takes_sign else experience.reward
-        if explorer and explorer.bonus.episodic:
+        if explorer and explorer.needs_whole_episodes:
             raise errors.ConfigError(
                 f"{explorer.name} needs whole episodes, and `train` gets only windows of them. "
                 "Train with tfa_ext.train_eval, or take a bonus that remembers no episode."

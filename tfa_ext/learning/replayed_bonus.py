@@ -25,7 +25,7 @@ class ReplayedBonus:
         # The column that the sweep has reached, and the head when the last one and this one began.
         self._sweep = np.full(3, -1, np.int64)
         # A sweep cannot know what an episode saw before it began, or before the run was resumed.
-        self._is_known = self._at_first = np.array(not bonus.bonus.episodic)
+        self._is_known = self._at_first = np.array(not bonus.needs_whole_episodes)
 
     def state_variables(self) -> ArrayState:
         return ArrayState(lambda: self._sweep)

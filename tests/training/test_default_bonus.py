@@ -80,6 +80,13 @@ def test_every_agent_takes_it_by_default_and_the_papers_on_request(algorithm, ca
     assert vars(paper._settings) == vars(tfa_ext.RndBonus()._settings) and not paper.episodic
 
 
+@pytest.mark.parametrize(("files", "title"), [([], "on new parts"), (["rnd/paper.gin"], "paper")])
+def test_on_atari_the_return_runs_through_episode_ends(files, title):
+    options = {"env_name": "ALE/Pong-v5", "num_parallel_environments": 2, "dry_run": True}
+    bonus = tfa_ext.train_eval(gin_file=files, **options).agent.bonus
+    assert title in bonus.variant and not bonus.episodic
+
+
 def test_a_minigrid_id_needs_no_gin_file(capsys):
     tfa_ext.train_eval(env_name="MiniGrid-Empty-5x5-v0", dry_run=True)
     output = capsys.readouterr().out

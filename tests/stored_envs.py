@@ -89,6 +89,20 @@ class Dial(Ring):
         return super().step(int(action[0] > 0) + int(action[1] > 0))
 
 
+class Levers(Ring):
+    """The ring with a choice and an amount."""
+
+    action_space = spaces.Dict(gear=spaces.Discrete(2), push=spaces.Box(-1, 1, (2,)))
+
+    def step(self, action):
+        return super().step(int(action["gear"]) + int(action["push"][1] > 0))
+
+
+def many_levers(num_envs):
+    return gymnasium.vector.SyncVectorEnv([Levers] * num_envs)
+
+
+gymnasium.register("Levers-v0", vector_entry_point=many_levers)
 gymnasium.register("Ring-v0", Ring)
 gymnasium.register("Rooms-v0", Rooms)
 gymnasium.register("Dial-v0", Dial)

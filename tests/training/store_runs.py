@@ -5,6 +5,7 @@
 Each run stops one rollout short of its budget. Beside it, `NAME.npz` has observations, the greedy
 actions on them, and the state after that release resumed the run and made the last update.
 `stock_checkpointer/NAME` has the stopped agent as TF-Agents' `Checkpointer` saves it.
+From format 3 on the folder is kept as a zip file, since the count tables are megabytes of zeros.
 """
 
 import os
@@ -107,6 +108,45 @@ RUNS = {
         tfa_ext.Adam.learning_rate = 0.03
     """,
 }
+SINCE_FORMAT_3 = {
+    "default_image": """
+        train_eval.env_name = 'stored_envs:Rooms-v0'
+        StandardizedPixels.pool = 6
+        StandardizedPixels.warm_up_steps = 32
+        ActorCriticNetwork.hidden_sizes = (5, 4)
+        RndPpoAgent.num_minibatches = 2
+        RndBonus.pool = 12
+        RndBonus.feature_size = 4
+        RndBonus.warm_up_steps = 32
+    """,
+    "default_vector": """
+        train_eval.env_name = 'stored_envs:Ring-v0'
+        ActorCriticNetwork.hidden_sizes = (4,)
+        RndPpoAgent.num_epochs = 2
+        RndPpoAgent.num_minibatches = 2
+        RndBonus.feature_size = 4
+        RndBonus.warm_up_steps = 32
+    """,
+    "dict_actions": """
+        train_eval.env_name = 'stored_envs:Levers-v0'
+        ActorCriticNetwork.hidden_sizes = (4,)
+        RndPpoAgent.use_rnd = False
+        RndPpoAgent.num_epochs = 2
+        RndPpoAgent.num_minibatches = 2
+    """,
+    "kfac_predictor": """
+        train_eval.algorithm = 'acktr'
+        train_eval.env_name = 'stored_envs:Dial-v0'
+        ActorCriticNetwork.hidden_sizes = (4,)
+        AcktrAgent.value_coefficient = 0.2
+        AcktrAgent.fit_step = False
+        AcktrAgent.bonus = @RndBonus()
+        RndBonus.new_parts = False
+        RndBonus.optimizer = 'kfac'
+        RndBonus.feature_size = 4
+        RndBonus.warm_up_steps = 32
+    """,
+}
 KEPT = ("checkpoints", "replay", "metrics.jsonl", "operative_config.gin", "summary.json")
 
 
@@ -116,13 +156,16 @@ def greedy_actions(agent, observations):
 
     size = len(observations)
     step = ts.restart(tf.constant(observations), size)
-    return agent.policy.action(step, agent.policy.get_initial_state(size)).action.numpy()
+    action = agent.policy.action(step, agent.policy.get_initial_state(size)).action
+    if not tf.nest.is_nested(action):
+        return action.numpy()
+    return np.column_stack(tf.nest.flatten(action))
 
 
 def store(name, target):
     from tf_agents.utils import common
 
-    lines = [line.strip() for line in (SHARED + RUNS[name]).splitlines()]
+    lines = [line.strip() for line in (SHARED + (RUNS | SINCE_FORMAT_3)[name]).splitlines()]
     stop = [lambda record, _: record["env_steps"] == STOPPED_AT]
     agent = tfa_ext.train_eval(name, gin_param="\n".join(lines), callbacks=stop).agent
     shutil.copytree(name, target / name, ignore=lambda *listing: _not_kept(name, *listing))
@@ -157,5 +200,5 @@ if __name__ == "__main__":
     destination = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # so that the runs record no path of this machine
-        for each in sys.argv[2:] or RUNS:
+        for each in sys.argv[2:] or RUNS | SINCE_FORMAT_3:
             store(each, destination)

@@ -5,8 +5,10 @@ format 1 is an `.npz` from its release: a rollout, the greedy actions on it, and
 update on it. store_runs.py says what is stored of the later formats.
 """
 
+import csv
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import pytest
 import store_runs
 import stored_layers
 import tensorflow as tf
+from commands import Python
 from rollouts import assert_same_update, make_agent, state_of
 from tf_agents.trajectories import time_step as ts
 from tf_agents.utils import common
@@ -26,6 +29,17 @@ from tfa_ext.state import ArrayState
 pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
 FORMAT_1 = Path(__file__).parent / "format_1"
 FORMAT_2 = Path(__file__).parent / "format_2"
+
+LATER = [(2, name) for name in store_runs.RUNS]
+LATER += [(3, name) for name in store_runs.RUNS | store_runs.SINCE_FORMAT_3]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Of the formats from 2 on."""
+    unpacked = tmp_path_factory.mktemp("format_3")
+    shutil.unpack_archive(Path(__file__).parent / "format_3.zip", unpacked)
+    return {2: FORMAT_2, 3: unpacked}
 
 
 def as_of_today(arrays, root, agent, prefix=""):
@@ -44,9 +58,11 @@ def newest_checkpoint(root):
     return dict(np.load(max(root.glob("checkpoints/ckpt-*.npz"))))
 
 
-@pytest.mark.parametrize("name", store_runs.RUNS)
-def test_a_run_of_format_2_and_its_stock_checkpoint_open_whole_and_act_as_they_did(name, tmp_path):
-    root, then = FORMAT_2 / name, np.load(FORMAT_2 / f"{name}.npz")
+@pytest.mark.parametrize(("version", "name"), LATER)
+def test_a_run_and_its_stock_checkpoint_open_whole_and_act_as_they_did(
+    folders, version, name, tmp_path
+):
+    root, then = folders[version] / name, np.load(folders[version] / f"{name}.npz")
     agent = tfa_ext.load(root, "latest").agent
     stored = as_of_today(newest_checkpoint(root), root, agent)
     np.testing.assert_equal(state_of(agent) | {"eval_random": 0}, restricted(stored, agent))
@@ -59,10 +75,11 @@ def test_a_run_of_format_2_and_its_stock_checkpoint_open_whole_and_act_as_they_d
     for variable in variables.values():
         value = variable.numpy()
         variable.assign(~value if value.dtype == bool else value + value.dtype.type(1))
-    folder = shutil.copytree(FORMAT_2 / "stock_checkpointer" / name, tmp_path / "checkpoint")
+    folder = shutil.copytree(root.parent / "stock_checkpointer" / name, tmp_path / "checkpoint")
     status = common.Checkpointer(str(folder), agent=agent).initialize_or_restore()
-    if not any(isinstance(each, ArrayState) for each in agent.state_variables().values()):
-        status.assert_consumed()  # the others' files lack the arrays, which are now stored too
+    has_arrays = any(isinstance(each, ArrayState) for each in agent.state_variables().values())
+    if version > 2 or not has_arrays:
+        status.assert_consumed()  # format 2 lacks the arrays
     for key, variable in variables.items():
         np.testing.assert_array_equal(variable, stored[key], err_msg=key)
 
@@ -72,18 +89,19 @@ def restricted(stored, agent):
     return {name: stored[name] for name in agent.state_variables()} | {"eval_random": 0}
 
 
-@pytest.mark.parametrize("name", store_runs.RUNS)
-def test_a_run_of_format_2_resumes_as_its_release_did(name, tmp_path, capsys):
+@pytest.mark.parametrize(("version", "name"), [x for x in LATER if x[1] != "kfac_predictor"])
+def test_a_run_resumes_as_its_release_did(folders, version, name, tmp_path, capsys):
     """The update depends on the clips, the counts, the replayed steps and their priorities."""
-    root = Path(shutil.copytree(FORMAT_2 / name, tmp_path / "run"))
+    original = folders[version] / name
+    root = Path(shutil.copytree(original, tmp_path / "run"))
     result = tfa_ext.train_eval(root, gin_file=root / "operative_config.gin")
     assert [record["env_steps"] for record in result.metrics] == [32, 64, 96, 128]
     assert result.summary["changes"] == [] and not (root / "earlier").exists()
     assert "lacks" not in capsys.readouterr().err
 
-    agent, original = result.agent, FORMAT_2 / name
+    agent = result.agent
     before = as_of_today(newest_checkpoint(original), original, agent)
-    updated = as_of_today(np.load(FORMAT_2 / f"{name}.npz"), original, agent, "updated/")
+    updated = as_of_today(np.load(original.with_suffix(".npz")), original, agent, "updated/")
     assert_same_update(before, updated, state_of(agent), tolerance=0.01)
     for key, value in state_of(agent).items():
         np.testing.assert_allclose(value, updated[key], rtol=0.05, atol=2e-3, err_msg=key)
@@ -158,3 +176,18 @@ def test_a_kfac_checkpoint_from_before_embeddings_had_factors_restores():
     np.testing.assert_array_equal(model.weights[0], tf.train.load_variable(path, name))
     state = kfac.state_variables()
     assert (state["step"], state["replanned/factor_updates"]) == (3, 0)
+
+
+def test_a_sweep_of_format_3_opens_whole(folders, tmp_path):
+    shutil.copytree(folders[3] / "sweep", tmp_path, dirs_exist_ok=True)
+    flags = (
+        *("--root_dir=sweep", "--gin_file=mine.gin", "--env=CartPole-v1", "--nouse_rnd"),
+        *("--seeds=1", "--num_environment_steps=256", "--num_parallel_environments=4"),
+        *("--num_eval_episodes=1", "--vary=Adam.learning_rate=[1e-3, 3e-3]"),
+    )
+    output = Python(tmp_path, "-m", "tfa_ext", "sweep", "rnd", *flags, cwd=tmp_path).finish(0)
+    assert re.findall(r"^ +\d +\d +(\S+) +rnd", output, re.M) == ["9", "9"]
+    assert not list(tmp_path.glob("sweep/*/*/*.log"))  # nothing was trained again
+    Python(tmp_path, "-m", "tfa_ext", "report", "sweep", "--output=a.csv", cwd=tmp_path).finish(0)
+    rows = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    assert [(float(row["score"]), row["steps"]) for row in rows] == [(9, "256")] * 2

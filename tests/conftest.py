@@ -9,7 +9,6 @@ import tfa_ext  # noqa: F401  (selects Keras 2 before any test imports TensorFlo
 
 # Tests compile much and run little. Their child processes inherit this too.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
-os.environ["TFA_EXT_CACHE"] = ""  # no test writes outside its own folders
 gc.set_threshold(50_000)  # tracing makes objects by the million, and frees few
 
 SLOWEST_FILES = (
@@ -78,11 +77,12 @@ def _turn_xla_off():
 
     Updates then go piece by piece, as a convolutional network's do.
     """
+    from tfa_ext.compute import placement
     from tfa_ext.compute.executor import Executor
 
     call = Executor.call
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tfa_ext.compute.executor._FUSED_WORK", 0)
+        patch.setitem(placement._WORK_IN_ONE_CALL, "host", 0)
         patch.setattr(Executor, "call", lambda self, *args, use_xla=False: call(self, *args))
         yield
 

@@ -1,5 +1,7 @@
 """Made-up rollouts, and small agents to train on them."""
 
+import dataclasses
+
 import numpy as np
 import tensorflow as tf
 import tf_keras
@@ -63,6 +65,12 @@ def random_rollout(agent, batch_size, length, seed=0):
 def make_agent(agent_class, observation=VECTOR, action=DISCRETE, seed=0, **options):
     tf_keras.utils.set_random_seed(seed)
     return agent_class(ts.time_step_spec(observation), action, **options)
+
+
+def compiles(agent, is_on):
+    """Turns XLA on or off for the agent's networks."""
+    placement = dataclasses.replace(agent.executor.placement, compiles_networks=is_on)
+    agent.executor.placement = placement
 
 
 def update(agent, rollout, progress=0.0):

@@ -17,7 +17,7 @@ LAYERS = [
     "agents",
     "learning",
     "policies",
-    "bonuses",
+    "exploration",
     "replay",
     "search",
     "kfac",
@@ -30,12 +30,12 @@ LAYERS = [
     "_startup",
     "algorithms",
     "configuration",
-    "run_folder.migrations",
     "supervision",
     "keywords",
     "compat",
     "xla_cache",
     "state",
+    "run_folder.migrations",
     "specs",
     "console",
     "errors",
@@ -72,13 +72,18 @@ def test_supervision_and_migrations_import_no_tensorflow():
 
 def test_the_run_knows_no_concrete_agent_bonus_or_optimiser():
     """It sees the three interfaces. Only `algorithms.TABLE` names what is behind them."""
-    interfaces = ("agents.algorithm.", "policies.policy.", "bonuses.runner.", "compute.replicas.")
+    interfaces = (
+        "agents.algorithm.",
+        "policies.policy.",
+        "exploration.runner.",
+        "compute.replicas.",
+    )
     concrete = (
         "agents",
         "learning",
         "policies",
         "optimizers",
-        "bonuses",
+        "exploration",
         "compute",
         "kfac",
         "networks",

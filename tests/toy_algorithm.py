@@ -11,9 +11,9 @@ from tf_agents.trajectories.policy_step import PolicyStep
 import tfa_ext
 from tfa_ext import algorithms, state
 from tfa_ext.agents.algorithm import MemoryItem
-from tfa_ext.bonuses.base import attach
 from tfa_ext.compute.executor import Executor
-from tfa_ext.compute.replicas import Replicas
+from tfa_ext.compute.placement import Placement
+from tfa_ext.exploration.bonus import attach
 from tfa_ext.policies.policy import Policy
 
 CELLS, CAPACITY = 6, 512
@@ -101,7 +101,7 @@ class Replaying:
     warm_up_steps, chunk_setting, replay = 32, None, None
 
     def __init__(self, agent):
-        self.agent, self.executor = agent, Executor(64, Replicas())
+        self.agent, self.executor = agent, Executor(Placement(64))
         seen = agent.time_step_spec.observation
         self.bonus = attach("TableAgent.bonus", agent.bonus, seen, self.executor)
         self._sampling = EpsilonGreedy(agent.time_step_spec, agent.action_spec, agent.table, 0.1)
@@ -116,7 +116,7 @@ class Replaying:
         return [MemoryItem("replay", self._replay.nbytes), bonus]
 
     def allocate(self, shape, chunking):
-        self.executor.chunk_size = chunking.size
+        self.executor.placement = self.executor.placement.within(*chunking)
 
     def warm_up(self, rollout):
         reward = rollout.reward[:, :-1] + 0.01 * self.bonus.score(rollout).raw

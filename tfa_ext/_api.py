@@ -6,15 +6,13 @@ from tfa_ext.agents.acktr import AcktrAgent
 from tfa_ext.agents.dqn import DqnAgent
 from tfa_ext.agents.efficientzero import EfficientZeroAgent
 from tfa_ext.agents.rnd_ppo import RndPpoAgent
-from tfa_ext.bonuses.base import Bonus
-from tfa_ext.bonuses.factored_count import FactoredCountBonus
-from tfa_ext.bonuses.first_visits import FirstVisitBonus
-from tfa_ext.bonuses.noveld import NovelDBonus
-from tfa_ext.bonuses.rnd import RndBonus
-from tfa_ext.bonuses.sum import BonusSum
 from tfa_ext.environments.atari.protocol import AtariProtocol
 from tfa_ext.environments.loading import load_environment
 from tfa_ext.environments.spaces.preprocessing import Preprocessing
+from tfa_ext.exploration.bonus import Bonus
+from tfa_ext.exploration.count_bonuses import FactoredCountBonus, FirstVisitBonus
+from tfa_ext.exploration.rnd_bonus import NovelDBonus, RndBonus
+from tfa_ext.exploration.sum import BonusSum
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.learning.imitation import SelfImitation
 from tfa_ext.networks.actor_critic import ActorCriticNetwork

@@ -20,6 +20,7 @@ import tensorflow as tf
 import tf_keras
 
 from tfa_ext.errors import ConfigError
+from tfa_ext.run_folder import migrations
 
 OWN = "own"
 """The part of a name under which the state that a user's subclass adds is stored."""
@@ -107,13 +108,13 @@ class TrackedArrays(tf.train.experimental.PythonState):
 
     def serialize(self) -> bytes:
         file = io.BytesIO()
-        np.savez(file, *(array.numpy() for array in self._arrays.values()))
+        np.savez(file, allow_pickle=False, **{k: x.numpy() for k, x in self._arrays.items()})
         return file.getvalue()
 
     def deserialize(self, string_value: bytes) -> None:
-        stored = np.load(io.BytesIO(string_value)).values()
-        for array, value in zip(self._arrays.values(), stored, strict=True):
-            array.assign(value)
+        stored = migrations.upgrade_arrays(np.load(io.BytesIO(string_value)), self._arrays)
+        for name, array in self._arrays.items():
+            array.assign(stored[name])
 
 
 @contextlib.contextmanager

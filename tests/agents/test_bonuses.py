@@ -10,6 +10,7 @@ from rollouts import (
     FIRST,
     LAST,
     VECTOR,
+    compiles,
     make_agent,
     random_outcomes,
     random_rollout,
@@ -17,12 +18,13 @@ from rollouts import (
     update,
 )
 from tf_agents.specs import BoundedArraySpec
+from tf_agents.trajectories import trajectory
 
 import tfa_ext
 from tfa_ext import Bonus, RndBonus, state
-from tfa_ext.bonuses.base import attach
 from tfa_ext.compute.executor import Executor
-from tfa_ext.compute.replicas import Replicas
+from tfa_ext.compute.placement import Placement
+from tfa_ext.exploration.runner import BonusRunner
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 FRAMES = BoundedArraySpec((37, 42, 2), np.uint8, 0, 255, name="observation_stack2")
@@ -30,13 +32,20 @@ GRID = BoundedArraySpec((2, 3, 2), np.int64, [1, 0], [3, 1], "observation_onehot
 
 
 def runner(bonus, spec=VECTOR):
-    return attach("bonus", bonus, spec, Executor(7, Replicas()))
+    return BonusRunner("bonus", bonus, spec, Executor(Placement(7)))
 
 
 def stream(seed, draw, batch_size=3, columns=24):
     rng = np.random.default_rng(seed)
     outcomes = random_outcomes(rng, batch_size, columns)
     return outcomes._replace(observation=tf.constant(draw(rng, (batch_size, columns))))
+
+
+def episodes(observations):
+    """One in each row, without a reward."""
+    zeros = tf.zeros(np.shape(observations)[:2])
+    steps = trajectory.mid(tf.constant(observations), (), (), zeros, zeros + 1)
+    return steps._replace(step_type=tf.pad(steps.step_type[:, 1:], [[0, 0], [1, 0]]))
 
 
 def few_points(rng, shape):
@@ -86,15 +95,14 @@ def test_first_visits_are_those_of_a_set_for_each_episode(seed):
 
 def test_a_full_episodic_memory_errs_as_seldom_as_it_says():
     bonus = tfa_ext.FirstVisitBonus(resolution=1.0, capacity=288)
-    bonus.build(VECTOR)
-    memory = np.array([bonus.reset()] * 200)
-    points = np.arange(200 * 288 * 3, dtype=np.float32).reshape(288, 200, 3)
-    assert 1 / 700 < 1 - np.mean([bonus.visit(x, memory) for x in points][224:]) < 1 / 150
+    points = np.arange(200 * 288 * 3, dtype=np.float32).reshape(200, 288, 3)
+    assert 1 / 700 < 1 - runner(bonus).score(episodes(points)).raw.numpy()[:, 223:].mean() < 1 / 150
 
 
 @pytest.mark.parametrize(("seed", "stages"), [(0, 1), (1, 2), (2, 5)])
 def test_the_factored_count_is_that_of_a_counter(seed, stages):
     whole = stream(seed, few_frames)
+    whole = whole._replace(reward=tf.round(whole.reward / 2))
     kind, reward, frames = whole.step_type.numpy(), whole.reward.numpy(), whole.observation.numpy()
     counts, seen, stage = collections.Counter(), [set(), set(), set()], [0, 0, 0]
 
@@ -106,9 +114,9 @@ def test_the_factored_count_is_that_of_a_counter(seed, stages):
             fresh[b] = features - seen[b]
             seen[b] |= features
             counts.update(fresh[b])
-        return [max((counts[x] ** -0.5 for x in fresh[b]), default=0) for b in rows]
+        return fresh
 
-    expected = np.zeros((3, 23))
+    expected, found = np.zeros((3, 23)), {}
     for t in range(23):
         starting, going = np.flatnonzero(kind[:, t] == FIRST), np.flatnonzero(kind[:, t] != LAST)
         for b in starting:
@@ -116,7 +124,11 @@ def test_the_factored_count_is_that_of_a_counter(seed, stages):
         visit(starting, t)
         for b in going:
             stage[b] = min(stage[b] + (reward[b, t] > 0), stages - 1)
-        expected[going, t] = visit(going, t + 1)
+        found |= {(b, t): new for b, new in visit(going, t + 1).items()}
+        if t in (8, 22):  # a rollout is counted before it is weighed
+            for place, new in found.items():
+                expected[place] = max((counts[x] ** -0.5 for x in new), default=0)
+            found = {}
     bonus = tfa_ext.FactoredCountBonus(block=(9, 5), levels=4, stages=stages)
     np.testing.assert_allclose(in_two_rollouts(bonus, whole, FRAMES), expected, rtol=1e-6)
     assert bonus.metrics()["features_seen"] == len(counts)
@@ -130,18 +142,16 @@ def test_a_place_that_was_crossed_in_one_scene_is_new_in_the_next():
         bonus = tfa_ext.FactoredCountBonus(block=(4, 4), power=1.0, **options)
         bonus.build(FRAMES)
         walk = [(0, 0), (0, 1), (1, 0), (1, 1), (1, 1), (2, 1), (0, 1), (0, 2)]
-        for _ in range(3):
-            memory, paid = np.array([bonus.reset()]), []
-            for room, place in walk:
-                frame = np.zeros((1, *FRAMES.shape), np.uint8)
-                frame[:, 20:] = (0, 100, 200)[room]
-                frame[:, :4, 4 * place : 4 * place + 4] = 255
-                paid.append(3 * bonus.visit(frame, memory)[0])
-        return paid, bonus.metrics().get("scenes_seen")
+        frames = np.zeros((3, len(walk), *FRAMES.shape), np.uint8)
+        for t, (room, place) in enumerate(walk):
+            frames[:, t, 20:] = (0, 100, 200)[room]
+            frames[:, t, :4, 4 * place : 4 * place + 4] = 255
+        paid = 3 * bonus.score(episodes(frames)).raw.numpy()[0]
+        return paid.tolist(), bonus.metrics().get("scenes_seen")
 
-    assert bonuses() == ([1, 1, 1, 0, 0, 1, 0, 1], None)
-    assert bonuses(scenes=4) == ([1, 1, 1, 1, 0, 1, 0, 1], 3)
-    assert bonuses(scenes=2) == ([1, 1, 1, 1, 0, 1, 0, 1], 2)
+    assert bonuses() == ([1, 1, 0, 0, 1, 0, 1], None)
+    assert bonuses(scenes=4) == ([1, 1, 1, 0, 1, 0, 1], 3)
+    assert bonuses(scenes=2) == ([1, 1, 1, 0, 1, 0, 1], 2)
     with pytest.raises(tfa_ext.ConfigError, match="1 for a grid"):
         tfa_ext.FactoredCountBonus(scenes=2).build(GRID)
 
@@ -200,7 +210,7 @@ class InTensorFlow(Bonus):
 @pytest.mark.parametrize("make", [Doubled, OwnNovelty, OwnVisit, InTensorFlow])
 def test_an_override_takes_effect_in_the_agent(make):
     agent = make_agent(tfa_ext.RndPpoAgent, bonus=make(gamma=0.0), num_epochs=1, num_minibatches=1)
-    agent.executor.suits_xla = make is Doubled
+    compiles(agent, make is Doubled)
     metrics = update(agent, random_rollout(agent, 3, 5))
     assert metrics["bonus_raw"] == pytest.approx(2)
     assert metrics["bonus_scaled"] == pytest.approx(100)  # by the floor, since it never varies
@@ -224,6 +234,8 @@ def faulty(**methods):
         (lambda: faulty(visit=lambda self, x, memory: np.full(len(x), np.nan)), "not finite"),
         (tfa_ext.FactoredCountBonus, "needs one image"),
         (lambda: RndBonus, "an instance"),
+        (lambda: type("Mine", (RndBonus,), {"visit": OwnVisit.visit})(), "never calls"),
+        (lambda: RndBonus(use_error=False), "new_parts is off"),
     ],
 )
 def test_a_bonus_that_cannot_work_says_why(make, words):
@@ -233,12 +245,10 @@ def test_a_bonus_that_cannot_work_says_why(make, words):
 
 def test_an_episode_longer_than_its_memory_stops_the_run():
     bonus = tfa_ext.FirstVisitBonus(resolution=1.0, capacity=20)
-    bonus.build(VECTOR)
-    memory = np.array([bonus.reset()])
-    for place in [*range(20), *range(20)]:  # only new ones count
-        bonus.visit(np.full((1, 3), place, np.float32), memory)
+    held, places = runner(bonus), np.float32([*range(20), *range(21)])[None, :, None] * [1, 1, 1]
+    held.score(episodes(places[:, :-1]))  # only new ones count
     with pytest.raises(tfa_ext.TrainingError, match="FirstVisitBonus.capacity = 20"):
-        bonus.visit(np.full((1, 3), 20, np.float32), memory)
+        held.score(episodes(places))
     with pytest.raises(tfa_ext.ConfigError, match="Lower FirstVisitBonus.capacity"):
         tfa_ext.FirstVisitBonus(capacity=10**13).build(VECTOR)
 
@@ -277,8 +287,8 @@ def test_a_number_that_changes_is_saved_and_a_setting_is_not():
     first.score(whole, learn=False)
     assert first.bonus.visits == 0
     first.score(whole)
-    for name, variable in resumed.state_variables().items():
-        variable.assign(first.state_variables()[name].numpy())
+    for name, variable in resumed.bonus.state_variables().items():
+        variable.assign(first.bonus.state_variables()[name].numpy())
     assert resumed.bonus.visits == first.bonus.visits > 50 and resumed.bonus.size == 2.5
 
 
@@ -316,15 +326,15 @@ def test_the_count_of_a_grid_takes_each_place_with_its_content(focus):
     places = {cell: cell if focus is None or cell in focus else None for cell in np.ndindex(2, 3)}
     counts = {}
     for _ in range(6):
-        memory, seen = np.array([bonus.reset()]), set()
-        for grid in rng.integers([1, 0], [4, 2], (9, 2, 3, 2)):
-            new = {(place, *grid[cell]) for cell, place in places.items()} - seen
-            counts |= {feature: counts.get(feature, 0) + 1 for feature in new}
-            seen |= new
-            wanted = max((counts[feature] ** -0.5 for feature in new), default=0)
-            assert bonus.visit(grid[None], memory)[0] == pytest.approx(wanted)
+        grids, seen, found = rng.integers([1, 0], [4, 2], (9, 2, 3, 2)), set(), []
+        for grid in grids:
+            found.append({(place, *grid[cell]) for cell, place in places.items()} - seen)
+            counts |= {feature: counts.get(feature, 0) + 1 for feature in found[-1]}
+            seen |= found[-1]
+        wanted = [max((counts[feature] ** -0.5 for feature in new), default=0) for new in found]
+        np.testing.assert_allclose(bonus.score(episodes(grids[None])).raw[0], wanted[1:], 1e-6)
     assert bonus.counts.sum() == sum(counts.values())
-    assert set(state.own_state(bonus)) == {"own/_codes", "own/_lowest", "own/counts"}
+    assert set(state.own_state(bonus)) == {"own/_codes", "own/_lowest", "own/counts", "own/fence"}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from rollouts import LAST, make_agent, random_rollout, state_of, update
+from rollouts import LAST, compiles, make_agent, random_rollout, state_of, update
 from test_returns import slow_episodic
 
 import tfa_ext
@@ -17,7 +17,7 @@ SMALL = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(5,), shared=
 
 def make(agent_class=AcktrAgent, **options):
     agent = make_agent(agent_class, network=SMALL, normalize_observations=False, **options)
-    agent.executor.suits_xla = False
+    compiles(agent, False)
     return agent
 
 
@@ -106,7 +106,7 @@ def test_ppo_stops_before_the_first_step_past_its_target_kl(driver):
         states.append(state_of(slow))
     assert kls == sorted(kls)
     agent = ppo(num_epochs=9, target_kl=(kls[1] + kls[2]) / 2)
-    agent.executor.suits_xla = driver == "xla"
+    compiles(agent, driver == "xla")
     if driver == "graph":
         metrics = tf.function(agent.train)(experience).extra
     else:

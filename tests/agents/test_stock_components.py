@@ -15,6 +15,7 @@ from rollouts import (
     IMAGE,
     VECTOR,
     assert_same_update,
+    compiles,
     make_agent,
     random_rollout,
     state_of,
@@ -50,7 +51,7 @@ def test_trains_under_learner_with_unknown_sizes(agent_class, tmp_path):
     stock = learner.Learner(str(tmp_path), agent.train_step_counter, agent)
     assert np.isfinite(stock.run(2, iter(dataset.map(lambda x: (x, ())))).loss)
     assert agent.train_step_counter == 2
-    twin.executor.suits_xla = False
+    compiles(twin, False)
     for rollout in rollouts:
         twin.update(rollout)
     assert_same_update(before, state_of(twin), state_of(agent), tolerance=0.02)

@@ -13,6 +13,7 @@ from rollouts import (
     LAST,
     VECTOR,
     assert_same_update,
+    compiles,
     make_agent,
     random_rollout,
     state_of,
@@ -184,7 +185,7 @@ def test_a_joint_step_stays_near_the_trust_region_whatever_the_rewards():
 def test_gradients_that_overflow_are_skipped_and_then_stop_the_run(agent_class):
     options = {"use_rnd": False} if agent_class is RndPpoAgent else {"reward_transform": "none"}
     agent = make_agent(agent_class, VECTOR, DISCRETE, network=SMALL, **options)
-    agent.executor.suits_xla = False
+    compiles(agent, False)
     before = state_of(agent)
     experience = random_rollout(agent, 4, 8)
     experience = experience._replace(reward=tf.fill([4, 9], 3e38))

@@ -67,7 +67,9 @@ def update(agent, experience):
             agent.update(experience)
         return
     algorithm, (count, columns) = OffPolicy(agent), experience.step_type.shape
-    algorithm.allocate(RolloutShape(count, columns - 1), Chunking(agent.executor.chunk_size, False))
+    algorithm.allocate(
+        RolloutShape(count, columns - 1), Chunking(agent.executor.placement.chunk_size, False)
+    )
     starts = tf.concat([tf.zeros([count, 1], tf.int32), experience.step_type[:, 1:]], 1)
     algorithm.learn(experience._replace(step_type=starts), 0.0, 1.0)
 

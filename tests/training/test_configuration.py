@@ -224,7 +224,7 @@ def test_chunks_shrink_to_fit_the_limit():
     chunk = "RndPpoAgent.chunk_size = 4096"  # 3 GiB of activations
     limit = usage.tree_rss() / 2**30 + 1.2
     result = tfa_ext.train_eval(gin_param=chunk, memory_limit_gb=limit, **options)
-    assert 64 <= result.agent.executor.chunk_size <= 1024
+    assert 64 <= result.agent.executor.placement.chunk_size <= 1024
     assert not compiles_with_xla(result.agent)
     assert compiles_with_xla(tfa_ext.train_eval(**options).agent)
 

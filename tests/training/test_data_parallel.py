@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import same_update
 from commands import QUICK, Command, Python, wait_until
-from rollouts import assert_same_update, random_rollout, state_of
+from rollouts import assert_same_update, compiles, random_rollout, state_of
 from test_stored_runs import FORMAT_2
 
 
@@ -32,7 +32,7 @@ def alone():
     states = {}
     for make in same_update.AGENTS:
         agent = make()
-        agent.executor.suits_xla = False
+        compiles(agent, False)
         before = state_of(agent)
         same_update.update(agent, random_rollout(agent, 6, 7))
         states[make.__name__] = before, state_of(agent)

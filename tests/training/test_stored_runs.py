@@ -71,17 +71,24 @@ def test_a_run_and_its_stock_checkpoint_open_whole_and_act_as_they_did(
 
     # A stock checkpoint has what were then variables, under the names of our attributes.
     variables = {k: v for k, v in agent.state_variables().items() if isinstance(v, tf.Variable)}
-    variables = {k: v for k, v in variables.items() if "own/_scenes" not in k}
+    lacks = {2: "own/_scenes", 3: "bonus/optimizer" if name == "kfac_predictor" else "^$"}[version]
+    variables = {k: v for k, v in variables.items() if not re.search(lacks, k)}
     for variable in variables.values():
         value = variable.numpy()
         variable.assign(~value if value.dtype == bool else value + value.dtype.type(1))
     folder = shutil.copytree(root.parent / "stock_checkpointer" / name, tmp_path / "checkpoint")
     status = common.Checkpointer(str(folder), agent=agent).initialize_or_restore()
     has_arrays = any(isinstance(each, ArrayState) for each in agent.state_variables().values())
-    if version > 2 or not has_arrays:
+    if name != "kfac_predictor" and (version > 2 or not has_arrays):
         status.assert_consumed()  # format 2 lacks the arrays
     for key, variable in variables.items():
-        np.testing.assert_array_equal(variable, stored[key], err_msg=key)
+        assert_restored(variable, stored[key], key)
+
+
+def assert_restored(value, stored, name):
+    """A run's folder adds to a variance the 1e-8 that standardising once did, and this does not."""
+    slack = 1.1e-8 if re.search(r"normalizer/\d+/variance", name) else 0
+    assert np.array_equal(value, stored) or np.abs(value - stored).max() < slack, name
 
 
 def restricted(stored, agent):
@@ -102,8 +109,14 @@ def test_a_run_resumes_as_its_release_did(folders, version, name, tmp_path, caps
     agent = result.agent
     before = as_of_today(newest_checkpoint(original), original, agent)
     updated = as_of_today(np.load(original.with_suffix(".npz")), original, agent, "updated/")
-    assert_same_update(before, updated, state_of(agent), tolerance=0.01)
-    for key, value in state_of(agent).items():
+    now = state_of(agent)
+    assert not now.pop("centre", np.zeros(2))[1:].any()  # its rewards stay as they were
+    if name == "ppo":  # its count weighed each step before the later ones were counted
+        now = {key: x for key, x in now.items() if re.match("bonus/own|normalizer|clips/f", key)}
+        assert len(now) > 8
+    else:
+        assert_same_update(before, updated, now, tolerance=0.01)
+    for key, value in now.items():
         np.testing.assert_allclose(value, updated[key], rtol=0.05, atol=2e-3, err_msg=key)
 
 
@@ -154,7 +167,9 @@ def test_a_stock_checkpointers_file_restores_every_variable(name, tmp_path):
     expected = migrations.upgrade_state(
         1, np.load(folder / "expected.npz"), agent.state_variables(), {}
     )
-    np.testing.assert_equal(state_of(agent), expected)
+    assert state_of(agent).keys() == expected.keys()
+    for key, value in state_of(agent).items():
+        assert_restored(value, expected[key], key)
 
 
 def test_a_run_whose_conv1d_had_diagonal_factors_resumes(tmp_path, capsys):

@@ -71,8 +71,7 @@ class AcktrAgent(Agent):
             self.name, "entropy", settings.entropy_coefficient, settings.entropy_schedule
         )
         self.schedules += [self._entropy_schedule, self._targets.schedule]
-        self.saved.reward_scaler = self._targets.reward_scaler
-        self.saved.lowest_value = self._targets.lowest_value
+        vars(self.saved).update(self._targets.state())
         self.fisher_samples = settings.fisher_samples
         self._critic = self._make_critic() if isinstance(optimizer, Kfac) else None
         if self._critic:

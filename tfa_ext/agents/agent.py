@@ -9,18 +9,18 @@ from tf_agents.agents import data_converter, tf_agent
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import compat, errors
-from tfa_ext.bonuses.base import Bonus, attach
-from tfa_ext.compute.executor import Metrics
+from tfa_ext.compute import placement
+from tfa_ext.compute.executor import Metrics, fetched
 from tfa_ext.compute.random_stream import RandomStream
 from tfa_ext.configuration import successors
+from tfa_ext.exploration.bonus import Bonus
+from tfa_ext.exploration.runner import BonusRunner
 from tfa_ext.learning.imitation import Imitator
 from tfa_ext.learning.model import Model
 from tfa_ext.learning.schedule import Schedule
 from tfa_ext.networks.footprint import Footprint
 from tfa_ext.run_folder import migrations
 from tfa_ext.state import State, nest_state, numbered, own_state
-
-_CHUNK_BYTES = 192 * 2**20  # gives the Nature CNN its fastest chunk, 256
 
 
 class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
@@ -64,13 +64,13 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
         self.model, self.executor, self.optimizer, self.bonus = model, executor, optimizer, bonus
         self.network, self.normalizer = model.network, model.normalizer
         self.eval_policy, self.warm_up_policy = policies["sample"], policies["warm_up"]
-        self._as_trajectory = data_converter.AsTrajectory(self.data_context, sequence_length)
+        self._to_trajectory = data_converter.AsTrajectory(self.data_context, sequence_length)
         seen = model.time_step_spec.observation
         self.explorer = None
         if bonus is not None:
-            self.explorer = attach(settings.name_of("bonus"), bonus, seen, executor)
+            self.explorer = BonusRunner(settings.name_of("bonus"), bonus, seen, executor)
         self._random = RandomStream()
-        self._size_passes(cost, passes)
+        self._place(cost, passes)
         self.schedules: list[Schedule | None] = []
         self.saved = types.SimpleNamespace(
             network=numbered(self.network.weights),
@@ -115,7 +115,7 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
         own = self.explorer.conclude() if self.explorer else {}
         if taken := sorted(own.keys() & metrics.keys()):
             raise errors.TrainingError(f"The agent logs {taken} itself. Rename the bonus's.")
-        return {name: float(value) for name, value in metrics.items()} | own
+        return fetched(metrics) | own
 
     def state_variables(self) -> State:
         """Everything needed to go on. The names are part of the checkpoint format."""
@@ -128,26 +128,31 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
         """Keep it outside XLA, since a GPU leaves a user's int32 counter on the host."""
         self.train_step_counter.assign_add(1)
 
-    def _size_passes(self, cost: Footprint, passes: int) -> None:
-        """Decides on XLA and on the chunk, from what a sample costs the network and any bonus."""
-        executor, explorer = self.executor, self.explorer
+    def _place(self, cost: Footprint, passes: int) -> None:
+        """From what a sample costs the network and any bonus."""
+        model, explorer = self.model, self.explorer
         costs = [cost, *(explorer.costs if explorer else ())]
         others = explorer.optimizers if explorer else ()
         predictor = [x for each in others for x in each.trained_variables]
-        self.learned_variables = [*self.network.trainable_weights, *predictor]
-        self.num_weights = sum(variable.shape.num_elements() for variable in self.learned_variables)
+        self.learned_variables = weights = [*self.network.trainable_weights, *predictor]
+        self.num_weights = sum(variable.shape.num_elements() for variable in weights)
         self.bytes_per_sample = max(each.bytes_per_sample for each in costs)
-        is_dense = all(each.is_dense for each in costs)
-        executor.suits_xla = is_dense and not executor.replicas.is_distributed
-        executor.work_per_sample = self.num_weights * passes
-        for policy in self.model.policies.values():
-            policy.suits_xla = executor.suits_xla
-        fitting = max(16, min(_CHUNK_BYTES // self.bytes_per_sample, 4096))
-        executor.chunk_size = self.model.settings.chunk_size or 2 ** (fitting.bit_length() - 1)
+        self.work_per_sample = self.num_weights * passes
+        facts = (model.has_image, self.executor.replicas.is_distributed, model.settings.chunk_size)
+        self.executor.placement = chosen = placement.choose(costs, weights, passes, *facts)
+        for policy in model.policies.values():
+            policy.suits_xla = chosen.compiles_networks
+
+    @property
+    def _uncentred(self) -> tf.Variable | None:
+        """Prepares for a `Checkpointer` file whose critic learnt the rewards as they came."""
+        if (centre := getattr(self.saved, "centre", None)) is not None:
+            centre.assign(migrations.UNCENTRED)
+        return centre
 
     def _checked(self, experience: Trajectory) -> Trajectory:
         """As tensors that fit the spec. Our replay buffer gives arrays."""
-        return self._as_trajectory(tf.nest.map_structure(tf.convert_to_tensor, experience))
+        return self._to_trajectory(tf.nest.map_structure(tf.convert_to_tensor, experience))
 
     @compat.not_rewritten
     def _loss(

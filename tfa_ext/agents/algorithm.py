@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 from tf_agents.agents.tf_agent import TFAgent
 from tf_agents.trajectories.trajectory import Trajectory
 
-from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute.executor import Executor
+from tfa_ext.exploration.runner import BonusRunner
 from tfa_ext.policies.policy import Mode, Policy
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.state import State
@@ -23,7 +23,7 @@ class Chunking(NamedTuple):
     """What a run trades for memory. Neither changes a result by more than rounding."""
 
     size: int  # samples that are floats at once
-    allows_xla: bool  # whether XLA may be used where it saves only a few percent of the time
+    has_room: bool  # for XLA where it saves only a few percent of the time
 
 
 class MemoryItem(NamedTuple):

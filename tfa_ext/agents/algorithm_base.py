@@ -32,8 +32,7 @@ class AlgorithmBase:
 
     def allocate(self, shape: RolloutShape, chunking: Chunking) -> None:
         self.agent.check_rollout_shape(*shape)
-        self.executor.chunk_size = chunking.size
-        self.executor.allows_xla = chunking.allows_xla or self.executor.suits_xla
+        self.executor.placement = self.executor.placement.within(*chunking)
 
     def warm_up(self, rollout: Trajectory) -> None:
         self.agent.model.observe(rollout)
@@ -57,10 +56,10 @@ class AlgorithmBase:
         size = self.executor.replicas.num_local * (weights + self._gradient_bytes)
         return MemoryItem("weights and optimiser", size, None, True)
 
-    def _compiler_bytes(self, allows_xla: bool) -> int:
+    def _compiler_bytes(self, has_room: bool) -> int:
         agent = self.agent
-        if self.executor.suits_xla:
+        if self.executor.placement.compiles_networks:
             size = _XLA_IMAGE_BYTES * agent.model.has_image
             return size + _XLA_BYTES_PER_VARIABLE * len(agent.learned_variables)
         optimizers = (*agent.optimizers, *(self.bonus.optimizers if self.bonus else ()))
-        return _XLA_STEP_BYTES * (allows_xla and any(each.suits_xla for each in optimizers))
+        return _XLA_STEP_BYTES * (has_room and any(each.suits_xla for each in optimizers))

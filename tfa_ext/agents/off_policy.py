@@ -13,6 +13,7 @@ from tfa_ext.agents.algorithm import Chunking, MemoryItem, RolloutShape
 from tfa_ext.agents.algorithm_base import MIB, AlgorithmBase
 from tfa_ext.agents.dqn import DqnAgent
 from tfa_ext.agents.efficientzero import EfficientZeroAgent
+from tfa_ext.compute.executor import fetched
 from tfa_ext.learning.replay_steps import Batches
 from tfa_ext.learning.replayed_bonus import ReplayedBonus
 from tfa_ext.replay.buffer import CAPACITY, ReplayBuffer
@@ -59,7 +60,7 @@ class OffPolicy(AlgorithmBase):
         )
         kept = replay.nbytes + _INDEX_BYTES_PER_STEP * replay.capacity
         items = [
-            MemoryItem("runtime", self._compiler_bytes(chunking.allows_xla) + agent.graph_bytes),
+            MemoryItem("runtime", self._compiler_bytes(chunking.has_room) + agent.graph_bytes),
             MemoryItem("rollout", in_transit + min(_FILE_BYTES, replay.nbytes)),
             MemoryItem("replay buffer", kept, CAPACITY, units=replay.capacity),
             self._activations(chunk),
@@ -75,7 +76,7 @@ class OffPolicy(AlgorithmBase):
         self.replay.check_rollout_shape(num_envs, shape.length)
         super().allocate(shape, chunking)
         self._per_rollout = self._settings.updates_per_step * num_envs * shape.length
-        work = self._settings.batch_size * agent.columns * self.executor.work_per_sample
+        work = self._settings.batch_size * agent.columns * agent.work_per_sample
         limits = (
             _BYTES_AT_ONCE // self._batch_bytes,
             _WORK_AT_ONCE // work,
@@ -147,7 +148,7 @@ class OffPolicy(AlgorithmBase):
                 agent.steps.run, experience, batches, self._at_once
             )
             self.replay.update_priorities(draw.keys[:count], sizes.numpy()[:count])
-            for name, value in metrics.items():
-                totals[name] += value.numpy().item() * count / due
+            for name, value in fetched(metrics).items():
+                totals[name] += value * count / due
             made, remaining = made + count, remaining - count
         return totals

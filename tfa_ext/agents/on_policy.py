@@ -17,8 +17,7 @@ _BYTES_PER_ROW = 512  # advantages, returns, shuffles and their temporaries
 class OnPolicy(AlgorithmBase):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        others = self.bonus.optimizers if self.bonus else ()
-        self._kfacs = [each for each in (*agent.optimizers, *others) if isinstance(each, Kfac)]
+        self._kfacs = [each for each in agent.optimizers if isinstance(each, Kfac)]
 
     def memory(self, shape: RolloutShape, chunking: Chunking) -> list[MemoryItem]:
         agent, devices = self.agent, self.executor.replicas.num_local
@@ -30,8 +29,8 @@ class OnPolicy(AlgorithmBase):
         imitator = agent.imitator
         clips = size_in_bytes(imitator.clips.state_variables().values()) if imitator else 0
         loops = is_recurrent * (1 + 2 * len(self._kfacs))  # also for the factors, and for the KL
-        compiler = self._compiler_bytes(chunking.allows_xla) + _RECURRENT_BYTES * loops
-        adams = [kfac for kfac in self._kfacs if kfac.suits_xla and self.executor.allows_xla]
+        compiler = self._compiler_bytes(chunking.has_room) + _RECURRENT_BYTES * loops
+        adams = [kfac for kfac in self._kfacs if kfac.suits_xla]
         compiler += sum(_XLA_KFAC_BYTES * len(kfac.trained_variables) for kfac in adams)
         items = [
             MemoryItem("runtime", compiler),

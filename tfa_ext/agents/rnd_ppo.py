@@ -10,10 +10,10 @@ from tf_agents.typing.types import NestedSpec
 
 from tfa_ext import errors
 from tfa_ext.agents.agent import Agent
-from tfa_ext.bonuses.rnd import RndBonus
-from tfa_ext.bonuses.runner import Novelty
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, means
+from tfa_ext.exploration.bonus import Novelty
+from tfa_ext.exploration.rnd_bonus import RndBonus
 from tfa_ext.keywords import Count, Positive, Switch, configurable
 from tfa_ext.kfac.choice import kfac_from, names_kfac
 from tfa_ext.kfac.tuning import FOR_PPO
@@ -80,15 +80,16 @@ class RndPpoAgent(Agent):
             self.imitator = Imitator(settings.imitation, model, optimizer, self._random)
             self.saved.clips = self.imitator.clips
             self._tracked_clips = TrackedArrays(self.imitator.clips.state_variables())
-        self.saved.reward_scaler = self._targets.reward_scaler
-        self.saved.lowest_value = self._targets.lowest_value
+        vars(self.saved).update(self._targets.state())
 
     def update(self, experience: Trajectory, weights: tf.Tensor | None = None) -> Metrics:
         settings, explorer = self._settings, self.explorer
         self._targets.make_ready(experience)
         novelty = explorer.score(experience) if explorer else None
         self._epochs.prepare()
-        metrics = self.executor.fused(self._optimize, experience, weights, novelty)
+        metrics = self.executor.fused(
+            self._optimize, self.executor.put(experience), weights, novelty
+        )
         if self.imitator:
             metrics |= self.imitator.learn(experience, weights, self._targets.rewards(experience))
         if explorer and novelty:

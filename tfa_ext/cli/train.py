@@ -6,7 +6,7 @@ from typing import Any
 
 import tfa_ext
 from tfa_ext import algorithms, console
-from tfa_ext.cli import kept_programs, process
+from tfa_ext.cli import process
 from tfa_ext.cli.flags import TrainingFlags
 from tfa_ext.configuration import files, successors
 from tfa_ext.errors import ConfigError
@@ -38,12 +38,11 @@ def _train(
     if log_to_stderr:
         console.send_all_to_stderr()
     root = Path(overrides.get("root_dir", ".")).expanduser()
-    with kept_programs.in_use():
-        with process.runs_hidden([root, *(files.locate(name).parent for name in gin_files)]):
-            process.load_package()
-        from tfa_ext.training import build, train_eval
+    with process.runs_hidden([root, *(files.locate(name).parent for name in gin_files)]):
+        process.load_package()
+    from tfa_ext.training import build, train_eval
 
-        sources = build.Sources(gin_files, gin_params, overrides, "the flag --{}")
-        with train_eval.open_run(sources) as run:
-            run.train(())
+    sources = build.Sources(gin_files, gin_params, overrides, "the flag --{}")
+    with train_eval.open_run(sources) as run:
+        run.train(())
     return 0

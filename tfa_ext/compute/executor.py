@@ -5,7 +5,7 @@ so can handle a signal between any two. Called under `tf.function`, the same cod
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,11 +13,10 @@ import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import xla_cache
+from tfa_ext.compute.placement import Placement
 from tfa_ext.compute.replicas import Replicas
-from tfa_ext.rollout.frames import on_host
+from tfa_ext.rollout.frames import beside_rollout
 from tfa_ext.supervision import phases
-
-_FUSED_WORK = 1e10  # weights × samples that one graph call gets through in about a second
 
 Size: TypeAlias = int | tf.Tensor
 Metrics = dict[str, tf.Tensor]
@@ -78,6 +77,14 @@ def ceil_div(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
 
 
+def fetched(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Brings numbers back from a device in one piece."""
+    tensors = {name: tf.cast(x, tf.float32) for name, x in metrics.items() if tf.is_tensor(x)}
+    values = tf.stack(list(tensors.values())).numpy().tolist()
+    numbers = {**metrics, **dict(zip(tensors, values, strict=True))}
+    return {name: float(value) for name, value in numbers.items()}
+
+
 def add(*nests: Any) -> Any:
     return tf.nest.map_structure(lambda *terms: tf.add_n(terms), *nests)
 
@@ -97,63 +104,78 @@ def means(sums: Metrics) -> Metrics:
 class Executor:
     """Compiles pieces, and spreads rows of a rollout over chunks, devices and workers."""
 
-    def __init__(self, chunk_size: int, replicas: Replicas) -> None:
-        self.chunk_size = chunk_size
-        self.replicas = replicas
-        self.allows_xla = True  # off, `call` never uses it: its compiler takes memory
-        self.suits_xla = False  # whether the networks are of a kind that XLA runs fastest
-        self.work_per_sample = 0  # weights × passes over a rollout
+    def __init__(self, placement: Placement | None = None) -> None:
+        self.placement, self.replicas = placement or Placement(), Replicas()
         self._functions: dict[Any, Any] = {}
         self._chunk_runners: dict[Any, Any] = {}
+        self._is_in_stage = False  # one that is too long for one call
+        self._sent: tuple[Any, Any] = (None, None)
+
+    def put(self, rollout: Trajectory) -> Trajectory:
+        """The rollout on the device that learns from it. Each crosses once, with its own dtypes."""
+        if self.placement.accelerator is None or rollout is self._sent[1]:
+            return rollout
+        if rollout is self._sent[0]:
+            return self._sent[1]
+        self._sent = (None, None)  # so that the device never holds two
+        with tf.device(self.placement.accelerator):
+            copy = tf.nest.map_structure(tf.identity, rollout, expand_composites=True)
+        if tf.executing_eagerly():
+            self._sent = (rollout, copy)
+        return copy
 
     def call(self, piece: Callable[..., Any], *args: Any, use_xla: bool = False) -> Any:
-        """Runs `piece(*args)` compiled, or inlines it if a graph is being built."""
+        """Runs `piece(*args)` as a graph, or inlines it if a graph is being built."""
         if not tf.executing_eagerly():
             return piece(*args)
-        use_xla = use_xla and self.allows_xla
-        key = (piece, use_xla)
+        key = (piece, use_xla and self.placement.compiles_steps)
         if key not in self._functions:
             # TensorFlow counts traces per code object, and would warn of retracing without a copy.
             own = functools.partial(piece)
-            self._functions[key] = tf.function(own, autograph=False, jit_compile=use_xla)
-            if use_xla:
+            self._functions[key] = tf.function(own, autograph=False, jit_compile=key[1])
+            if key[1]:
                 xla_cache.share_program(self._functions[key].get_concrete_function(*args))
         phases.poll()
         return self._functions[key](*args)
 
     def fused(self, stage: Callable[..., Any], samples: Trajectory | tf.Tensor, *args: Any) -> Any:
-        """Runs `stage(samples, *args)` as one XLA call if it is small, else piece by piece.
+        """Runs `stage(samples, *args)` as one XLA call, or as one for each chunk if it is long.
 
         `samples` is a trajectory, or rows of one.
         """
-        if tf.executing_eagerly() and self.suits_xla:
-            rows = samples.step_type if isinstance(samples, Trajectory) else samples
-            if rows.shape.num_elements() * self.work_per_sample < _FUSED_WORK:
-                return self.call(stage, samples, *args, use_xla=True)
-        return stage(samples, *args)
+        if not (tf.executing_eagerly() and self.placement.compiles_networks):
+            return stage(samples, *args)
+        rows = samples.step_type if isinstance(samples, Trajectory) else samples
+        if rows.shape.num_elements() < self.placement.most_fused:
+            return self.call(stage, samples, *args, use_xla=True)
+        was_in_stage, self._is_in_stage = self._is_in_stage, True
+        try:
+            return stage(samples, *args)
+        finally:
+            self._is_in_stage = was_in_stage
 
     def sum(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> Any:
         """Adds up `piece(chunk of rows, *args)` over all chunks and workers.
 
         `rows` is `[N]`, or `[N, T]` for whole sequences, which are never split.
         """
-        chunks = self.call(self._split, rows, self.chunk_size)
+        chunks = self.call(self._split, rows, self.placement.chunk_size)
         run = self._per_chunk(piece, _add_devices)
         total = repeat(
             dim(chunks, 0),
-            lambda i, sums: self.call(add, sums, self.call(run, chunks, i, args)),
-            self.call(run, chunks, tf.constant(0), args),
+            lambda i, sums: self.call(add, sums, run(chunks, i, args)),
+            run(chunks, tf.constant(0), args),
             start=1,
         )
         return self.replicas.sum_over_workers(total)
 
     def map(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> tf.Tensor:
-        """Joins the float32 results of `piece(chunk of rows, *args)` on the host: `[N, ...]`."""
-        chunks = self.call(self._split, rows, self.chunk_size)
+        """Joins the float32 results of `piece(chunk of rows, *args)`: `[N, ...]`."""
+        chunks = self.call(self._split, rows, self.placement.chunk_size)
         run = self._per_chunk(piece, _join_devices)
         if tf.executing_eagerly():
-            parts = [self.call(run, chunks, tf.constant(i), args) for i in range(len(chunks))]
-            with on_host():
+            parts = [run(chunks, tf.constant(i), args) for i in range(len(chunks))]
+            with beside_rollout():
                 return tf.concat(parts, 0)[: len(rows)]
         results = repeat(
             dim(chunks, 0),
@@ -186,7 +208,9 @@ class Executor:
             return merge(self.replicas.on_each_device(lambda device: piece(chunk[device], *args)))
 
         run.__name__ = piece.__name__
-        return self._chunk_runners.setdefault(piece, run)
+        use_xla = self._is_in_stage or self.placement.accelerator is not None
+        kept = self._chunk_runners.setdefault(piece, run)
+        return functools.partial(self.call, kept, use_xla=use_xla)
 
 
 def _add_devices(results: list[Any]) -> Any:
@@ -194,5 +218,5 @@ def _add_devices(results: list[Any]) -> Any:
 
 
 def _join_devices(results: list[tf.Tensor]) -> tf.Tensor:
-    with on_host():
+    with beside_rollout():
         return tf.concat(results, 0)

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 
 from tfa_ext.compute.executor import Executor, Metrics
-from tfa_ext.compute.replicas import Replicas
+from tfa_ext.compute.placement import Placement
 from tfa_ext.errors import ConfigError
 from tfa_ext.kfac.keras_losses import Likelihood, likelihood_of
 from tfa_ext.kfac.optimizer import Kfac
@@ -21,7 +21,7 @@ class _WholeBatch(Executor):
     """Keras decides what is compiled, and batch statistics and states need the batch in one."""
 
     def __init__(self) -> None:
-        super().__init__(1, Replicas())
+        super().__init__(Placement(1))
 
     def call(self, piece: Callable[..., Any], *args: Any, use_xla: bool = False) -> Any:
         return piece(*args)

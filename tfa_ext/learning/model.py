@@ -13,7 +13,6 @@ from tf_agents.typing.types import NestedSpec, NestedTensor
 from tfa_ext import errors, specs
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor
-from tfa_ext.compute.replicas import Replicas
 from tfa_ext.configuration import unused
 from tfa_ext.learning.settings import AgentSettings
 from tfa_ext.networks.factory import input_spec
@@ -56,7 +55,7 @@ class Model:
         )
         normalizer = ObservationNormalizer(given, limit, pixels, seen, spares_constants=True)
         self.normalizer = normalizer if normalizer.state_variables() else None
-        self.executor = Executor(1, Replicas())
+        self.executor = Executor()
         self.counter: Any = settings.train_step_counter
         if self.counter is None:
             self.counter = tf.Variable(0, dtype=tf.int64, trainable=False, name="train_step")
@@ -89,7 +88,7 @@ class Model:
     def observe(self, experience: Trajectory) -> None:
         """Takes a rollout into the moments of the inputs."""
         if self.normalizer is not None:
-            self.executor.fused(self._merge, experience)
+            self.executor.fused(self._merge, self.executor.put(experience))
 
     def pick_observations(self, experience: Trajectory, rows: tf.Tensor) -> NestedTensor:
         """As `[N, ...]`, for the policy alone: frames that it does not look at may be missing."""

@@ -8,11 +8,11 @@ import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import errors
-from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import NO_ROW, Metrics, add, dim, means, repeat, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
 from tfa_ext.configuration import unused
+from tfa_ext.exploration.runner import BonusRunner
 from tfa_ext.learning.replay_model import ReplayModel
 from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Batch, Objective, Step

@@ -5,7 +5,8 @@ import tensorflow as tf
 from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
 
-from tfa_ext.bonuses.runner import BonusRunner, Novelty
+from tfa_ext.exploration.bonus import Novelty
+from tfa_ext.exploration.runner import BonusRunner
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.state import ArrayState
 

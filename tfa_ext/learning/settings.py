@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfa_ext.bonuses.base import Bonus
+from tfa_ext.exploration.bonus import Bonus
 from tfa_ext.keywords import Count, Keywords, Positive, Share, Switch, Weight, Whole
 from tfa_ext.learning.schedule import Points
 from tfa_ext.networks.factory import NetworkLike

@@ -1,17 +1,19 @@
 """From a rollout's rewards and values to what the losses compare the network with."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
-from tfa_ext.bonuses.runner import Novelty
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor, Metrics, dim
+from tfa_ext.exploration import mixing
+from tfa_ext.exploration.bonus import Novelty
 from tfa_ext.learning.returns import continuing_advantages, episodic_advantages
 from tfa_ext.learning.schedule import coefficient_schedule, scheduled
 from tfa_ext.learning.settings import ActorCriticSettings
 from tfa_ext.normalization.returns import ReturnScaler
+from tfa_ext.normalization.rewards import RewardCentre
 
 
 class Targets(NamedTuple):
@@ -38,9 +40,15 @@ class TargetMaker(tf.Module):
             if is_scaled
             else None
         )
-        self.lowest_value = None  # the lowest mean value of a rollout, in the task's own units
+        self._centre = RewardCentre(settings.gamma)
+        self.centre = self._centre.state
+        self.lowest_value = None  # the lowest mean value of a rollout, before any scaling
         if self._bonus and self._bonus.yields_at:
             self.lowest_value = tf.Variable(0.0, trainable=False, name="lowest_value")
+
+    def state(self) -> dict[str, Any]:
+        """By the names that a checkpoint has for it."""
+        return {name: getattr(self, name) for name in ("reward_scaler", "lowest_value", "centre")}
 
     def make_ready(self, experience: Trajectory) -> None:
         """What must come before learning from a rollout, and that XLA cannot compile."""
@@ -57,11 +65,8 @@ class TargetMaker(tf.Module):
     ) -> tuple[Targets, Metrics]:
         """With `learn` off, no variable changes."""
         executor = self._executor
-        if self.reward_scaler is not None and learn:
-            steps = (experience.reward[:, :-1], ~experience.is_boundary()[:, :-1])
-            executor.call(
-                self.reward_scaler.update, *map(executor.replicas.join_workers, steps), True
-            )
+        if learn:
+            self._hear(experience)
         bonus = None if novelty is None else (novelty.raw, novelty.scaled)
         targets, sums = executor.call(self._estimate, experience, weights, bonus)
         sums = executor.replicas.sum_over_workers(sums)
@@ -69,9 +74,24 @@ class TargetMaker(tf.Module):
 
     def rewards(self, experience: Trajectory) -> tf.Tensor:
         """`[B, T]`: the extrinsic rewards, as the critic learns them."""
-        rewards = experience.reward[:, :-1]
-        if self._settings.reward_transform == "sign":
-            return tf.sign(rewards)
+        centred = self._centre(self._signed(experience.reward), experience.discount)
+        return self._scaled(tf.where(experience.is_boundary(), 0.0, centred)[:, :-1])
+
+    def _hear(self, experience: Trajectory) -> None:
+        steps = (self._signed(experience.reward), experience.discount, ~experience.is_boundary())
+        join = self._executor.replicas.join_workers
+        self._executor.call(self._update, *(join(x[:, :-1]) for x in steps))
+
+    def _update(self, rewards: tf.Tensor, discounts: tf.Tensor, is_real_step: tf.Tensor) -> None:
+        self._centre.update(rewards, discounts, is_real_step)
+        if self.reward_scaler is not None:
+            centred = tf.where(is_real_step, self._centre(rewards, discounts), 0.0)
+            self.reward_scaler.update(centred, is_real_step, True)
+
+    def _signed(self, rewards: tf.Tensor) -> tf.Tensor:
+        return tf.sign(rewards) if self._settings.reward_transform == "sign" else rewards
+
+    def _scaled(self, rewards: tf.Tensor) -> tf.Tensor:
         return rewards if self.reward_scaler is None else self.reward_scaler.scale(rewards)
 
     def _estimate(
@@ -84,7 +104,9 @@ class TargetMaker(tf.Module):
         values, rewards = experience.policy_info["values"], self.rewards(experience)
         gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
         extrinsic = episodic_advantages(experience, rewards, values[..., 0], gamma, gae_lambda)
-        per_head, watched = [extrinsic], {"advantage": extrinsic, "reward": rewards}
+        per_head, watched = [extrinsic], {"advantage": self._task_weight() * extrinsic}
+        watched["reward"] = rewards  # and next, without what a termination gives up
+        watched["step"] = self._scaled(self._centre(self._signed(experience.reward[:, :-1])))
         breadth = tf.zeros_like(rewards)
         if self._bonus is not None and bonus is not None:
             watched["bonus_raw"], watched["bonus_scaled"] = bonus
@@ -97,7 +119,7 @@ class TargetMaker(tf.Module):
             watched["bonus_weight"] = share = self._share_of_bonus(watched["value"])
             weight = share * scheduled(self._bonus.coefficient, self.schedule)
             watched["bonus_part"] = weight * intrinsic
-            watched["advantage"] = self._task_weight() * extrinsic + watched["bonus_part"]
+            watched["advantage"] = watched["advantage"] + watched["bonus_part"]
             breadth = weight * self._bonus.breadth
         returns = tf.stack(per_head, -1) + values[:, :-1]
         for head, name in enumerate(self._heads):
@@ -110,20 +132,23 @@ class TargetMaker(tf.Module):
         targets = (row_weights, watched["advantage"], returns, breadth)
         return Targets(*map(minibatches.with_bootstrap_column, targets)), sums
 
-    def _task_weight(self) -> tf.Tensor | float:
-        return self._bonus.extrinsic_coefficient * self._bonus.task_weight if self._bonus else 1.0
+    def _task_weight(self) -> tf.Tensor:
+        """While every centred reward has been 0, the advantage is only the critic's error."""
+        weight = 1 - self._centre.is_constant
+        return weight * self._bonus.extrinsic_coefficient * self._prior() if self._bonus else weight
 
-    def _unit(self) -> tf.Tensor | float:
-        """What the critic learns for a reward of 1."""
-        return self.reward_scaler.scale(tf.ones([])) if self.reward_scaler else 1.0
+    def _prior(self) -> tf.Tensor | float:
+        if self.reward_scaler is None:  # the user's own units hold
+            return 1.0
+        return mixing.extrinsic_weight(self._scaled(self._centre.noise), self._centre.steps)
 
     def _share_of_bonus(self, values: tf.Tensor) -> tf.Tensor:
-        """It gives way where the critic expects more than nothing, or than the costs once were."""
-        assert self._bonus is not None
-        if self.lowest_value is None or not self._bonus.extrinsic_coefficient:
+        """A gain is what the critic expects beyond nothing, or beyond the costs that once were."""
+        bonus = self._bonus
+        if not (bonus and bonus.yields_at and bonus.extrinsic_coefficient):
             return tf.ones_like(values)
-        gain = tf.nn.relu(values - self.lowest_value * self._unit()) * self._bonus.task_weight
-        return 1 / (1 + tf.square(gain / self._bonus.yields_at))
+        weight = self._task_weight() / bonus.extrinsic_coefficient
+        return mixing.gate(weight * (values - self._scaled(self.lowest_value)), bonus.yields_at)
 
     def _conclude(
         self, targets: Targets, sums: dict[str, tf.Tensor], learn: bool
@@ -141,7 +166,7 @@ class TargetMaker(tf.Module):
             metrics["bonus_share"] = tf.math.divide_no_nan(part, part + task)
         if learn and self.lowest_value is not None:
             # Rewards of zero leave only the critic's noise, which must not count as a cost.
-            value = tf.cast(mean["value"], tf.float32) / self._unit()
+            value = tf.math.divide_no_nan(tf.cast(mean["value"], tf.float32), self._scaled(1.0))
             lowest = tf.where(mean["reward"] < 0, value, 0.0)
             self.lowest_value.assign(tf.minimum(self.lowest_value, lowest))
         for name in self._heads:
@@ -151,10 +176,10 @@ class TargetMaker(tf.Module):
         if self._settings.normalize_advantages:
             centred = tf.cast(targets.advantages, tf.float64) - mean["advantage"]
             weight = tf.cast(self._task_weight(), tf.float64)
-            rewards = weight * tf.sqrt(variance["reward"] + tf.square(mean["reward"]))
+            rewards = weight * tf.sqrt(variance["step"] + tf.square(mean["step"]))
             # Once a task is solved its advantages are noise, which must not become a signal.
             floor = self._settings.advantage_floor
             deviation = tf.maximum(tf.sqrt(variance["advantage"]), floor * rewards)
-            scaled = centred / (deviation + 1e-8)
+            scaled = tf.math.divide_no_nan(centred, deviation)
             targets = targets._replace(advantages=tf.cast(scaled, tf.float32))
         return targets, {name: tf.cast(x, tf.float32) for name, x in metrics.items()}

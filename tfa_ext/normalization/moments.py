@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-_EPSILON = 1e-8
+_LEAST_DEVIATION = 1e-30  # so that its reciprocal is a float32
 _ROUNDING = 2.0**-23  # of float32
 
 
@@ -68,11 +68,10 @@ class Moments(tf.Module):
         if floor:  # in float32, which is much faster for the thousands of pixels that have one
             scale = 1.0 / (tf.sqrt(tf.cast(self.variance, tf.float32)) + floor)
         else:
-            scale = tf.math.rsqrt(self.variance + _EPSILON)
-            if spares_constants:
-                size = tf.maximum(tf.abs(self.mean), 1.0)
-                scale = tf.where(self.variance < tf.square(_ROUNDING * size), 1.0 / size, scale)
-            scale = tf.cast(scale, tf.float32)
+            size, deviation = tf.abs(self.mean), tf.sqrt(self.variance)
+            least = tf.maximum(_ROUNDING * size, _LEAST_DEVIATION)
+            of_constants = tf.maximum(size, 1.0) if spares_constants else least
+            scale = tf.cast(1.0 / tf.where(deviation < least, of_constants, deviation), tf.float32)
         return tf.clip_by_value(centred * scale, -limit, limit)
 
     def state_variables(self) -> dict[str, tf.Variable]:

@@ -1,5 +1,6 @@
 """Standardised pixels: what a policy sees in place of images divided by 255."""
 
+import functools
 import math
 from typing import Annotated, Any
 
@@ -98,8 +99,10 @@ class StandardizedPixels:
 
 def block_sums(images: np.ndarray, height: int, width: int) -> np.ndarray:
     """Of each block of uint8 `[..., H, W, C]`. It adds slices, as NumPy is slow on short axes."""
-    bands = sum(images[..., row::height, :, :].astype(np.int32) for row in range(height))
-    return np.asarray(sum(np.asarray(bands)[..., column::width, :] for column in range(width)))
+    bands = images[..., ::height, :, :].astype(np.min_scalar_type(256 * height * width))
+    for row in range(1, height):
+        bands += images[..., row::height, :, :]
+    return functools.reduce(np.add, (bands[..., column::width, :] for column in range(width)))
 
 
 def shrink(images: np.ndarray, pool: int) -> np.ndarray:

@@ -56,10 +56,10 @@ class ReturnScaler(tf.Module):
     def scale(self, rewards: tf.Tensor) -> tf.Tensor:
         """Divides by the standard deviation of `u`. No centring and no clipping."""
         least = tf.square(_LEAST_SPREAD * self.moments.mean)
-        deviation = tf.sqrt(tf.maximum(self.moments.variance, least) + 1e-16)
+        deviation = tf.sqrt(tf.maximum(self.moments.variance, least))
         if self.peak is not None:
             deviation = tf.maximum(deviation, self.peak)
-        return tf.cast(tf.cast(rewards, tf.float64) / deviation, tf.float32)
+        return tf.cast(tf.math.divide_no_nan(tf.cast(rewards, tf.float64), deviation), tf.float32)
 
     def state_variables(self) -> dict[str, tf.Variable]:
         return nest_state(running=self.running, moments=self.moments, peak=self.peak)

@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfa_ext import specs
+
+_NUMBERS_AT_ONCE = 2**19
+
 
 class StackedFrames(tf.experimental.ExtensionType):
     """Stands for a leaf `[B, T, ..., depth × C]` whose stacks are rebuilt on demand."""
@@ -14,15 +18,15 @@ class StackedFrames(tf.experimental.ExtensionType):
     index: tf.Tensor  # [B, T, depth]: the frames of each stack, oldest first
 
 
-def on_host() -> contextlib.AbstractContextManager[None]:
-    """Keeps the block's ops beside the rollout, so that only their results cross to a device."""
-    return tf.device("CPU:0")
+def beside_rollout() -> contextlib.AbstractContextManager[None]:
+    """Among several devices a rollout stays on the host, and only chunks of it cross to them."""
+    return tf.device("CPU:0") if tf.distribute.has_strategy() else contextlib.nullcontext()
 
 
 def gather_rows(nest: Any, rows: tf.Tensor) -> Any:
     """Picks `rows` `[N]` from a nest of `[B, T, ...]` leaves, where row = b × T + t.
 
-    It runs on the host and keeps dtypes, so that only a chunk is ever cast or sent to a GPU.
+    It keeps dtypes, so that only a chunk is ever cast.
     """
 
     def gather(leaf: Any) -> tf.Tensor:
@@ -30,26 +34,38 @@ def gather_rows(nest: Any, rows: tf.Tensor) -> Any:
             return _join_channels(tf.gather(leaf.frames, gather(leaf.index)))
         return tf.gather(tf.reshape(leaf, [-1, *leaf.shape[2:]]), rows)
 
-    with on_host():
+    with beside_rollout():
         return tf.nest.map_structure(gather, nest)
 
 
 def gather_newest(leaf: Any, rows: tf.Tensor, depth: int) -> tf.Tensor:
     """Like `gather_rows` for one leaf, but only the newest of its `depth` frames."""
     if isinstance(leaf, StackedFrames):
-        with on_host():
+        with beside_rollout():
             return tf.gather(leaf.frames, gather_rows(leaf.index, rows)[:, -1])
-    return newest_frame(gather_rows(leaf, rows), depth)
+    stacks = gather_rows(leaf, rows)
+    return stacks if depth == 1 else newest_frame(stacks, stacks.shape[-1] // depth)
+
+
+def newest_frames(leaf: Any, spec: tf.TensorSpec | None, times: slice) -> np.ndarray:
+    """`[n, B, ...]`: the newest frames in some columns of an eager leaf. Without a spec, all."""
+    if isinstance(leaf, StackedFrames):
+        frames, index = np.asarray(leaf.frames), np.asarray(leaf.index)[:, times].T
+        return frames[index[-1]] if spec else np.concatenate(frames[index], -1)
+    stacks, depth = np.asarray(leaf)[:, times].swapaxes(0, 1), spec and specs.stack_depth(spec)
+    return newest_frame(stacks, stacks.shape[-1] // depth) if depth and depth > 1 else stacks
 
 
 def column_of(leaf: Any, t: int, channels: int | None = None) -> np.ndarray:
-    """A copy of column t of an eager leaf, or of its last `channels`. NumPy is quicker than ops."""
-    if isinstance(leaf, StackedFrames):
-        frames, index = np.asarray(leaf.frames), np.asarray(leaf.index)[:, t]
-        count = channels // frames.shape[-1] if channels else index.shape[1]
-        return np.concatenate(frames[index[:, -count:].T], -1)
-    column = np.asarray(leaf)[:, t]
-    return (column[..., -channels:] if channels else column).copy()
+    """A copy of column t of an eager leaf, or of its last `channels`."""
+    column = newest_frames(leaf, None, slice(t, t + 1 or None))[0]
+    return (newest_frame(column, channels) if channels else column).copy()
+
+
+def pieces(count: int, size: int) -> list[slice]:
+    """Cuts `count` items of `size` numbers each into runs whose temporaries are small."""
+    step = max(1, _NUMBERS_AT_ONCE // size)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def observations_at(experience: Any, t: int) -> Any:
@@ -64,8 +80,8 @@ def drop_older(leaf: Any, count: int | None) -> Any:
     return leaf
 
 
-def newest_frame(stack: tf.Tensor, depth: int) -> tf.Tensor:
-    return stack if depth == 1 else stack[..., -(stack.shape[-1] // depth) :]
+def newest_frame(stack: Any, channels: int) -> Any:
+    return stack[..., -channels:]
 
 
 def _join_channels(frames: tf.Tensor) -> tf.Tensor:

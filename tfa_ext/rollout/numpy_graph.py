@@ -27,6 +27,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     "Neg": np.negative,
     "Abs": np.abs,
     "Square": np.square,
+    "Sqrt": np.sqrt,
     "Less": np.less,
     "Minimum": np.minimum,
     "Maximum": np.maximum,

@@ -14,7 +14,7 @@ import numpy as np
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FORMAT_LINE = f"# Format: {FORMAT_VERSION}\n"
 """The first line of a saved configuration."""
 
@@ -41,11 +41,16 @@ FORMER_BEHAVIOUR = {
 }
 FORMER_ATTRIBUTES = {
     "_annealing": None,
+    "_as_trajectory": "_uncentred",  # it holds nothing, and marks a file that lacks the centre
     "_bonus_schedule": "_targets.schedule",
     "_kl_brake": None,
     "_make_targets": "_targets",
 }
 """Keys of an agent in users' `Checkpointer` files, and where each is now, if anywhere."""
+FORMER_BONUS_ATTRIBUTES = {"task_weight": None}
+UNCENTRED = (1.0, 0.0, 0.0, 0.0)
+"""The state of a `RewardCentre` that leaves rewards as they were before format 4."""
+_GONE_IN_4 = ("RndBonus.optimizer",)
 _RETIRED = ("collect_episodes_per_iteration", "replay_buffer_capacity", "norm_init_episodes")
 _OUR_FILES = (
     "acktr|actor_critic|buffer|dqn2?|efficientzero|factored_count|first_order|first_visits|"
@@ -82,6 +87,8 @@ def upgrade_settings(settings: Mapping[str, str], version: int) -> dict[str, str
             settings = used | settings
     if version < 3:
         settings = _settings_to_3(settings)
+    if version < 4:
+        settings = _settings_to_4(settings)
     return settings
 
 
@@ -117,7 +124,17 @@ def upgrade_state(
         arrays = _state_to_2(arrays, fresh)
     if version < 3:
         arrays = _state_to_3(arrays, fresh, settings)
+    if version < 4:
+        arrays = _state_to_4(arrays, fresh)
     return arrays
+
+
+def upgrade_arrays(stored: Mapping[str, Any], fresh: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The arrays in a `Checkpointer` file. Before format 4 they had no names, and some followed."""
+    if "arr_0" not in stored:
+        return stored
+    fences = {name: np.float32(0) for name in fresh if name.endswith("fence")}
+    return fences | dict(zip([x for x in fresh if x not in fences], stored.values(), strict=False))
 
 
 def _with_gin_names(settings: Mapping[str, str]) -> dict[str, str]:
@@ -145,6 +162,10 @@ def _settings_to_3(settings: dict[str, str]) -> dict[str, str]:
     return settings
 
 
+def _settings_to_4(settings: dict[str, str]) -> dict[str, str]:
+    return {name: x for name, x in settings.items() if not name.endswith(_GONE_IN_4)}
+
+
 def _without_old_module(text: str) -> str:
     return re.sub(r"(tfa_ext\.)?(agents\.)?rnd_bonus\.RndBonus", "RndBonus", text)
 
@@ -169,6 +190,24 @@ def _state_to_3(arrays: _Arrays, fresh: Mapping[str, Any], settings: Mapping[str
         elif name == "bonus_sweep" or re.fullmatch(r"bonus/(part_\d+/)*(numbers|rarity/.*)", name):
             arrays[name] = fresh[name].numpy()
     return _with_kronecker_factors(_with_count_scenes(arrays), fresh)
+
+
+def _state_to_4(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:
+    """A predictor that had K-FAC goes on with Adam."""
+    bonus = r"bonus/(part_\d+/)*"
+    gone = bonus + r"(search/|rarity/parts/coordinates/|optimizer/)"
+    arrays = {name: x for name, x in arrays.items() if name in fresh or not re.match(gone, name)}
+    for name in fresh.keys() - arrays.keys():
+        if re.match(bonus + r"(rarity/fence|own/fence|optimizer/)", name):
+            arrays[name] = fresh[name].numpy()
+    if "centre" in fresh:
+        arrays["centre"] = np.array(UNCENTRED)
+    for name in [x for x in arrays if re.search(r"normalizer/\d+/variance$", x)]:
+        # Standardising added 1e-8, but took a policy's input for a constant below its rounding.
+        variance, mean = (np.asarray(arrays[x]) for x in (name, name.replace("variance", "mean")))
+        is_constant = variance < np.square(2.0**-23 * np.maximum(np.abs(mean), 1))
+        arrays[name] = np.where(is_constant & ("bonus" not in name), 0, variance + 1e-8)
+    return arrays
 
 
 def _with_count_scenes(arrays: _Arrays) -> _Arrays:

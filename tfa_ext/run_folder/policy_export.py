@@ -31,7 +31,7 @@ class PolicyExporter:
         self._policies = {mode: algorithm.policy(mode) for mode in ("greedy", "sample")}
         self._actions, self._raw = info.layout.action, RawFrames(info)
         self._action_names = [part.name for part in tf.nest.flatten(info.action_spec)]
-        self._is_dense = algorithm.executor.suits_xla
+        self._is_dense = algorithm.executor.placement.compiles_networks
         self._graph: bytes | None = None
         self._model = tf.Module()
         self._checkpoint = tf.train.Checkpoint(self._model)

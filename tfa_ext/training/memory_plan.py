@@ -55,10 +55,10 @@ class MemoryPlan:
         self.limit = limits.memory_limit(settings.memory_limit_gb)
 
         shape = (settings.num_parallel_environments, settings.rollout_length)
-        wanted = algorithm.executor.chunk_size
+        wanted = algorithm.executor.placement.chunk_size
         smallest = min(wanted, _SMALLEST_CHUNK)
         size = _halve_until(wanted, smallest, lambda size: self._fits(*shape, size))
-        self.chunking = Chunking(size or smallest, self._fits(*shape, wanted, allows_xla=True))
+        self.chunking = Chunking(size or smallest, self._fits(*shape, wanted, has_room=True))
         self._items = self._itemize(*shape, self.chunking)
         if size is None:
             raise ConfigError(
@@ -93,11 +93,14 @@ class MemoryPlan:
         shape = RolloutShape(total_envs // self._workers, length)
         counts = (shape.num_envs, min(self._settings.num_eval_environments, total_envs))
         batches = [x.resident_bytes(n) for x, n in zip(self._infos, counts, strict=True) if n]
+        rollout = rollout_bytes(self._algorithm.agent.collect_data_spec, *shape)
+        is_copied = self._algorithm.executor.placement.accelerator is not None
         merged: dict[str, MemoryItem] = {}
         for item in (
             MemoryItem("runtime", self._runtime + self._in_transit),
             MemoryItem("environments", sum(batches)),
-            MemoryItem("rollout", rollout_bytes(self._algorithm.agent.collect_data_spec, *shape)),
+            MemoryItem("rollout", rollout),
+            *[MemoryItem("its copy", rollout, on_device=True)] * is_copied,
             *self._algorithm.memory(shape, chunking),
         ):
             earlier = merged[item.name].bytes if item.name in merged else 0
@@ -107,8 +110,8 @@ class MemoryPlan:
     def _host_bytes(self, items: list[MemoryItem]) -> int:
         return sum(item.bytes for item in items if not (item.on_device and self._hardware.has_gpu))
 
-    def _fits(self, envs: int, length: int, chunk: int, allows_xla: bool = False) -> bool:
-        items = self._itemize(envs, length, Chunking(chunk, allows_xla))
+    def _fits(self, envs: int, length: int, chunk: int, has_room: bool = False) -> bool:
+        items = self._itemize(envs, length, Chunking(chunk, has_room))
         on_gpu = sum(item.bytes for item in items if item.on_device)
         free = self._hardware.gpu_free_bytes
         return self._host_bytes(items) <= self.limit.usable and (not free or on_gpu < 0.9 * free)

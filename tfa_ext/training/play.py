@@ -10,9 +10,9 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import console
-from tfa_ext.bonuses.runner import BonusRunner
 from tfa_ext.environments.batched import Viewer
 from tfa_ext.environments.loading import load_viewer
+from tfa_ext.exploration.runner import BonusRunner
 from tfa_ext.reporting import intervals, run_files
 from tfa_ext.reporting.routes import Routes
 from tfa_ext.reporting.video import Video

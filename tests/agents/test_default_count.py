@@ -1,6 +1,7 @@
-"""RND on new parts: its weights, its coordinates, its search, and how it gives way to a task."""
+"""Count-weighted RND: its weights, its coordinates, and how it is mixed with a task's reward."""
 
 import collections
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,10 +10,8 @@ from rollouts import FIRST, LAST, MID, make_agent, random_outcomes, random_rollo
 from tf_agents.specs import BoundedArraySpec, tensor_spec
 
 import tfa_ext
-from tfa_ext.bonuses import rarity
-from tfa_ext.bonuses.coordinates import Coordinates
-from tfa_ext.bonuses.search import Search
 from tfa_ext.compute.replicas import Replicas
+from tfa_ext.exploration.coordinates import Coordinates
 from tfa_ext.networks.distributions import Categoricals, distribution_for
 from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.normalization.returns import ReturnScaler
@@ -76,6 +75,12 @@ def slow_weights(trajectory, cuts, parts_of, power):
     return weights
 
 
+def count_alone(spec, **options):
+    bonus = tfa_ext.RndBonus(new_parts=True, use_error=False, **options)
+    bonus.build(spec)
+    return bonus
+
+
 @pytest.mark.parametrize(("seed", "power"), [(0, 0.5), (1, 1.0), (2, 0.7)])
 def test_the_weights_of_a_nest_of_grids_and_categories_equal_those_from_sets(seed, power):
     rng = np.random.default_rng(seed)
@@ -94,18 +99,19 @@ def test_the_weights_of_a_nest_of_grids_and_categories_equal_those_from_sets(see
         cells = [(row, tuple(cell[0, 2:])) for row, cell in enumerate(frame["grid"])]
         return cells + [(i, j, *frame["room"][[i, j]]) for i, j in ((0, 1), (1, 2), (0, 2))]
 
-    weigher, cuts = rarity.Rarity(leaves, Replicas(), power), ((0, 7), (7, 18), (18, 29))
-    memory = np.array([weigher.blank()] * 3)
-    pieces = [weigher.weigh(columns(trajectory, a, b + 1), memory, True) for a, b in cuts]
+    bonus = count_alone(dict(zip(observation, leaves, strict=True)), power=power)
+    cuts = ((0, 7), (7, 18), (18, 29))
+    pieces = [bonus.score(columns(trajectory, a, b + 1)).raw for a, b in cuts]
+    assert bonus._count.fence == 0
     expected = slow_weights(trajectory, cuts, parts_of, power)
     assert len(np.unique(expected)) > 8 and (expected == 0).any()
     np.testing.assert_allclose(np.hstack(pieces), expected, rtol=1e-5)
 
 
 def weigh_frames(frames, spec):
-    weigher = rarity.Rarity([spec], Replicas(), 0.5)
+    bonus = count_alone(spec)
     trajectory = endless(np.zeros([1, len(frames)]), tf.constant(np.array(frames)[None]))
-    return weigher, weigher.weigh(trajectory, np.array([weigher.blank()]), True)[0]
+    return bonus, bonus.score(trajectory).raw.numpy()[0]
 
 
 def test_a_place_in_an_image_is_new_once_in_each_room():
@@ -119,7 +125,7 @@ def test_a_place_in_an_image_is_new_once_in_each_room():
     spec = tf.TensorSpec([44, 65, 1], tf.uint8)
     weigher, weights = weigh_frames([frame(*each) for each in route], spec)
     assert weights.tolist() == [1, 0, 0, 1, 1, 0, 0, 1]
-    assert weigher.parts.metrics() == {"scenes_seen": 2}
+    assert weigher.metrics()["scenes_seen"] == 2
 
 
 def test_an_episode_that_finds_nothing_new_begins_to_pay_again():
@@ -131,7 +137,24 @@ def test_an_episode_that_finds_nothing_new_begins_to_pay_again():
 def test_a_long_episode_never_takes_many_new_parts_for_old():
     frames = np.arange(400, dtype=np.int64)[:, None, None] + np.zeros((40, 40), np.int64)
     weigher, weights = weigh_frames(frames, tf.TensorSpec([40, 40], tf.int64))
-    assert weights.min() == 1 and weigher.counts.sum() > 0.9 * frames.size
+    assert weights.min() == 1 and weigher._features.counts.sum() > 0.9 * frames.size
+
+
+@pytest.mark.parametrize("side", [10, 200, 400])
+def test_a_grid_that_never_changes_earns_nothing_however_large(side):
+    frames = np.ones((9, side, side), np.int32)
+    frames[6:, 3, 4] = 2
+    _, weights = weigh_frames(frames, tf.TensorSpec([side, side], tf.int32))
+    assert np.flatnonzero(weights).tolist() == [5]
+
+
+@pytest.mark.parametrize("offset", [-1, 0, 10])
+def test_only_an_unusually_high_reward_begins_a_stage(offset):
+    reward = offset - np.random.default_rng(0).uniform(size=(1, 60))
+    reward[0, 41] = offset + 5
+    rollout = endless(reward, tf.zeros([1, 60, 1, 1], tf.uint8))
+    raw = count_alone(tf.TensorSpec([1, 1], tf.uint8)).score(rollout).raw
+    assert np.flatnonzero(raw).tolist() == [41]
 
 
 def random_walk(rng, rows=16, length=256):
@@ -144,16 +167,21 @@ def random_walk(rng, rows=16, length=256):
     return np.stack(np.broadcast_arrays(place, swing, *others), -1).astype(np.float32), action
 
 
+def take_in(coordinates, values, action):
+    by_time = action.reshape(*action.shape[:2], -1).swapaxes(0, 1)
+    steps = (by_time, np.ones(by_time.shape[:2], bool), Replicas())
+    coordinates.take_in(values.swapaxes(0, 1).__getitem__, *steps)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_coordinates_that_no_action_moves_are_ignored_or_measured_from_the_start(seed):
     values, action = random_walk(np.random.default_rng(seed))
     coordinates = Coordinates(np.zeros(7, bool))
     for half in (slice(0, 5), slice(5, 16)):
-        steps = (action[half], np.ones(action[half].shape, bool))
-        coordinates.take_in(values[half].__getitem__, *steps, Replicas())
+        take_in(coordinates, values[half], action[half])
     assert (coordinates.gain == 0).tolist() == [False] * 4 + [True] * 3
     assert np.flatnonzero(coordinates.is_setting).tolist() == [3]
-    flat = values.reshape(-1, 7).astype(np.float64)
+    flat = values[:, 1:].reshape(-1, 7).astype(np.float64)
     probe = flat[:1] + [3 * flat[:, 0].std(), 0, 1, 0, 9, 9, 9]
     deviations = (probe[0, :2] - flat[:, :2].mean(0)) / flat[:, :2].std(0)
     expected = 4 * np.arcsinh(np.array([*deviations, 1, 0, 0, 0, 0]) / 4)
@@ -163,33 +191,27 @@ def test_coordinates_that_no_action_moves_are_ignored_or_measured_from_the_start
 def test_a_short_warm_up_ignores_no_coordinate():
     values, action = random_walk(np.random.default_rng(0), 4, 100)
     coordinates = Coordinates(np.zeros(7, bool))
-    coordinates.take_in(values.__getitem__, action, np.ones(action.shape, bool), Replicas())
+    take_in(coordinates, values, action)
     assert coordinates.gain.all()
 
 
-def followed(*rollouts, coverage=lambda _: 100):
-    search, weights = Search(Replicas()), []
-    for number, each in enumerate(rollouts):
-        search.follow(each, coverage(number))
-        weights.append(int(search.weight.numpy()))
-    return weights
+@pytest.mark.parametrize("joints", [9, 24, 150])
+def test_no_joint_that_its_own_action_drives_is_ignored(joints):
+    rng = np.random.default_rng(joints)
+    action = rng.normal(size=(8, 256, joints))
+    places = np.pad(action.cumsum(1), [(0, 0), (1, 0), (0, 0)]) * rng.lognormal(0, 9, joints)
+    coordinates = Coordinates(np.zeros(joints + 1, bool))
+    take_in(coordinates, np.dstack([places, rng.normal(size=(8, 257))]), action)
+    assert np.flatnonzero(coordinates.gain == 0).tolist() == [joints]
 
 
-def test_the_task_counts_once_its_rewards_say_something():
-    rng, shape = np.random.default_rng(0), (20, 1001)
-    nothing, flat = endless(np.zeros(shape)), endless(-np.ones(shape))
-    gain = endless(np.eye(*shape))
-    effort = endless(-(rng.uniform(size=shape) ** 2))
-    distance = endless(-np.abs(rng.normal(size=shape).cumsum(1)))
-    ends = np.full(shape, MID, np.int32)
-    ends[:, 100::100] = LAST
-    timeouts = flat._replace(next_step_type=tf.constant(ends))
-    goals = timeouts._replace(discount=tf.cast(ends != LAST, tf.float32))
-    assert followed(nothing, gain, nothing) == [0, 1, 1]
-    assert followed(flat, timeouts, goals, flat, timeouts, goals) == [0, 0, 1, 1, 0, 1]
-    assert followed(distance, effort) == [1, 1]
-    assert followed(effort, effort, effort, effort) == [0, 0, 1, 1]
-    assert followed(*[effort] * 4, gain, coverage=lambda n: 100 + 5 * n) == [0, 0, 0, 0, 1]
+def test_measuring_coordinates_takes_no_copy_of_a_long_rollout():
+    values = np.random.default_rng(0).random((1, 2049, 8000), np.float32)
+    tracemalloc.start()
+    take_in(Coordinates(np.zeros(8000, bool)), values, np.arange(2048)[None] % 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.8 * values.nbytes
 
 
 def test_the_bonus_gives_way_where_the_critic_expects_a_gain():
@@ -306,12 +328,12 @@ def test_a_stock_checkpointer_keeps_what_the_bonus_has_counted_under_a_graph(tmp
     tf.function(agent.train)(random_rollout(agent, 3, 8))
     tf.train.Checkpoint(other).read(tf.train.Checkpoint(agent).write(str(tmp_path / "saved")))
     ours, theirs = state_of(agent), state_of(other)
-    names = [name for name in ours if name.startswith(("bonus/rar", "bonus/search", "bonus/waves"))]
-    assert ours["bonus/rarity/counts"].any() and ours["bonus/waves"].all() and len(names) > 10
+    names = [name for name in ours if name.startswith(("bonus/rar", "bonus/waves"))]
+    assert ours["bonus/rarity/counts"].any() and ours["bonus/waves"].all() and len(names) == 7
     assert [name for name in names if not np.array_equal(ours[name], theirs[name])] == []
 
 
-def test_a_graph_waits_for_the_bins_and_the_search_of_its_own_rollout():
+def test_a_graph_waits_for_the_bins_of_its_own_rollout():
     def measured(wrap):
         options = {"bonus": tfa_ext.RndBonus(new_parts=True), "num_epochs": 1, "num_minibatches": 1}
         agent = make_agent(tfa_ext.RndPpoAgent, **options)

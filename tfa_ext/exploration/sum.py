@@ -9,9 +9,9 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedTensorSpec
 
 from tfa_ext import errors
-from tfa_ext.bonuses.base import Bonus, BonusSettings, attach
-from tfa_ext.bonuses.runner import Novelty
 from tfa_ext.configuration import unused
+from tfa_ext.exploration.bonus import Bonus, BonusSettings, Novelty
+from tfa_ext.exploration.runner import BonusRunner
 from tfa_ext.keywords import configurable
 
 
@@ -39,21 +39,17 @@ class BonusSum(Bonus):
         self._last = types.SimpleNamespace(novelties=[])  # hidden from TensorFlow's tracking
 
     def build(self, observation_spec: NestedTensorSpec) -> None:
-        runner = self._runner
-        for position, bonus in enumerate(self.parts):
-            part = attach("BonusSum.parts", bonus, observation_spec, runner.executor)
-            unused.declare("only BonusSum meets the task's reward", *part.against_the_task)
-            runner.saved[f"part_{position}"] = part
-            runner.parts.append(part)
-            runner.costs += part.costs
-            runner.optimizers += part.optimizers
+        self._runners = tuple(
+            BonusRunner("BonusSum.parts", x, observation_spec, self._executor) for x in self.parts
+        )
+        self._rnds = tuple(each for part in self.parts for each in part._rnds)
+        for runner in self._runners:
+            unused.declare("only BonusSum meets the task's reward", *runner.against_the_task)
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
-        self._last.novelties = [
-            (part, part.score(experience, learn)) for part in self._runner.parts
-        ]
+        self._last.novelties = [(part, part.score(experience, learn)) for part in self._runners]
         total = tf.add_n([part.reward(novelty) for part, novelty in self._last.novelties])
-        return self._runner.novelty(experience, total, learn)
+        return self._novelty(experience, total, learn)
 
     def train(
         self,
@@ -74,13 +70,20 @@ class BonusSum(Bonus):
     def metrics(self) -> dict[str, float]:
         """Each part's own, with its position added to a name that an earlier part has."""
         merged: dict[str, float] = {}
-        for position, part in enumerate(self._runner.parts):
+        for position, part in enumerate(self._runners):
             for name, value in part.conclude().items():
                 merged[f"{name}_{position}" if name in merged else name] = value
         return merged
 
     def memory(self, num_envs: int, length: int) -> int:
         return sum(part.memory(num_envs, length) for part in self.parts)
+
+    def _listed(self) -> dict[str, Any]:
+        return {f"part_{position}": part for position, part in enumerate(self.parts)}
+
+    def _set_replaying(self, is_replaying: bool) -> None:
+        for part in self.parts:
+            part._set_replaying(is_replaying)
 
     @property
     def _needs_whole_episodes(self) -> bool:

@@ -1,0 +1,1 @@
+"""Intrinsic rewards: the count, RND, the bonuses that are built from them, and their runner."""

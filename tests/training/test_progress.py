@@ -12,5 +12,5 @@ def test_the_time_left_leaves_out_compiling(monkeypatch, capsys):
     for now[0], done in ((50.0, 100), (60.0, 1100)):
         progress.show(done, {"rss_bytes": 1})
     first, second = capsys.readouterr().out.splitlines()
-    assert "left" not in first
-    assert "100 steps/s" in second and second.endswith("0:59 left")
+    assert first.startswith("train   1%") and "left" not in first
+    assert "100 steps/s" in second and second.endswith("00:59 left")

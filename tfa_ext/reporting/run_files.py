@@ -16,10 +16,11 @@ EVALUATION = "evaluation.json"
 ROUTES = "routes.png"
 EVAL_RETURN, TRAINING_RETURN = "eval_return", "episode_return"
 INFO, EVAL_INFO = "info/", "eval_info/"  # before the keys of the numbers that episodes end with
+SUCCESS = ("is_success", "success")  # such keys
 RECENT_EPISODES = 100  # in a record's `episode_return` and `episode_length`
 
 
-def read_metrics(root: Path) -> Iterator[dict[str, Any]]:
+def read_metrics(root: Path, skips_damage: bool = False) -> Iterator[dict[str, Any]]:
     """Yields each logged record. A last line that a crash tore is left out."""
     path = root / METRICS
     if not path.exists():
@@ -31,9 +32,31 @@ def read_metrics(root: Path) -> Iterator[dict[str, Any]]:
                 int(record["env_steps"])
             except (ValueError, KeyError, TypeError):
                 if line.strip() and line.endswith(b"\n"):
+                    if not skips_damage:
+                        problem = (
+                            f"Line {number} of {path} is damaged. Restore or delete that line."
+                        )
+                        raise ConfigError(problem) from None
                     console.warn(f"Warning: line {number} of {path} is damaged and is left out.")
             else:
                 yield record
+
+
+def read_whole_log(root: Path) -> list[dict[str, Any]]:
+    """The records to score a run by. Refuses a log that lacks what a finished run ended with."""
+    summary = read_json(root / SUMMARY) if (root / SUMMARY).exists() else {}
+    records = list(read_metrics(root))
+    if summary.get("status") != "finished":
+        return records
+    scores = {record["env_steps"]: record.get(EVAL_RETURN) for record in records}
+    steps = summary.get("eval_env_steps")
+    episodes = max((record.get("episodes", 0) for record in records), default=0)
+    has_other_score = steps is not None and scores.get(steps) != summary[EVAL_RETURN]
+    if has_other_score or episodes < summary.get("episodes", 0):
+        raise ConfigError(
+            f"{root / METRICS} does not end as {SUMMARY} says that the run did. Restore it."
+        )
+    return records
 
 
 def points(records: Iterable[dict[str, Any]], key: str) -> list[tuple[int, float]]:

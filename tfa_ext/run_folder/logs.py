@@ -27,7 +27,7 @@ class Logs(contextlib.ExitStack):
         self.close()
         with atomic.writing(root):
             with atomic.atomic_file(path) as kept:
-                for record in run_files.read_metrics(root):
+                for record in run_files.read_metrics(root, skips_damage=True):
                     if record["env_steps"] == env_steps:
                         record |= amendment or {}
                     if record["env_steps"] <= env_steps:

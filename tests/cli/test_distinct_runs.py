@@ -114,6 +114,42 @@ def test_tasks_are_told_apart_by_their_arguments_and_their_code(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "plain", "other"),
+    [
+        ("load_environment.wrappers", "()", "[('mine.Clipped', {'most': 1})]"),
+        ("load_environment.max_episode_steps", "None", "50"),
+        ("train_eval.eval_env_name", "None", "'B-v0'"),
+        ("train_eval.eval_env_kwargs", "None", "{'wind': 3}"),
+    ],
+)
+def test_a_changed_task_is_another_environment(tmp_path, name, plain, other):
+    for seed, others in enumerate([{}, {name: plain}, {name: other}]):
+        write(tmp_path / str(seed), "CartPole-v1", seed, [seed], others)
+    first, second = table(tmp_path)[:2]
+    assert (first["environment"], first["seeds"], second["seeds"]) == ("CartPole-v1", "2", "1")
+    assert second["threshold"] == "" and first["group"] == second["group"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b'{"env_steps": 100', b'\0"env_steps": 100'),
+        (b"444}", b"944}"),
+        (b"444}\n", b"4"),
+        (b'"episodes": 120', b'"episodes": 119'),
+    ],
+)
+def test_a_damaged_log_is_not_scored(tmp_path, capsys, before, after):
+    write(tmp_path, "A-v0", 0, [1, 444])
+    amend(tmp_path, eval_return=444, eval_env_steps=200, episodes=120)
+    assert table(tmp_path)[0]["score"] == "444.0"
+    log = tmp_path / "metrics.jsonl"
+    log.write_bytes(log.read_bytes().replace(before, after))
+    report(tmp_path, f"--output={tmp_path / 'a.csv'}", status=2)
+    assert "metrics.jsonl" in capsys.readouterr().err
+
+
 def test_only_what_differs_is_shown_and_never_a_password(tmp_path, monkeypatch):
     def settings(level, depth, token):
         server = {"pin": "hush-1", "url": f"db://me:hush-2@host/{level}", "token": token}
@@ -126,13 +162,13 @@ def test_only_what_differs_is_shown_and_never_a_password(tmp_path, monkeypatch):
     variants = [(1, 3, "hush-6"), (2, 3, "hush-6"), (2, 4, "hush-6"), (2, 4, "hush-7")]
     for seed, variant in enumerate(variants):
         write(tmp_path / str(seed), "A-v0", seed, [seed], settings(*variant))
-    assert len(comparison.environments(groups(tmp_path))) == 3
+    assert len(comparison.environments(groups(tmp_path))) == 4
     monkeypatch.setattr("tfa_ext.reporting.page._details", lambda *_: "")  # the slow charts
     for root, name in ((tmp_path, "all.csv"), (tmp_path, "all.html"), (tmp_path / "0", "one.html")):
         report(root, f"--output={tmp_path / name}")
         assert "hush" not in (tmp_path / name).read_text(encoding="utf-8")
     text = (tmp_path / "all.csv").read_text(encoding="utf-8")
-    assert "'level': 2" in text and "['depth'] = 4" in text
+    assert "'level': 2" in text and "['depth']: 4" in text
 
 
 def test_a_report_keeps_only_an_outline_of_each_metric(tmp_path):

@@ -127,7 +127,7 @@ def _read_run(root: Path, name: str, pool_objects: bool) -> StoredRun:
             bindings,
             run_settings.read(root, bindings, summary.get("changes", []), unrecorded_object),
             summary,
-            Log(list(run_files.read_metrics(root))),
+            Log(run_files.read_whole_log(root)),
             run_files.read_json(played) if played.exists() else {},
             routes.read_bytes() if routes.exists() else None,
             root,

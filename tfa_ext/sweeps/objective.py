@@ -17,7 +17,7 @@ def run_score(folder: Path, metric: str | None = None, share: float = 1.0) -> fl
     """
     if not (folder / run_files.CONFIG).exists():
         return None
-    records = list(run_files.read_metrics(folder))
+    records = run_files.read_whole_log(folder)
     settings = run_files.read_settings(folder)
 
     def number(name: str) -> float:

@@ -5,8 +5,11 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 from commands import Python
+from gymnasium import spaces
 
 import tfa_ext
+from tfa_ext.environments.spaces import nested_actions
+from tfa_ext.run_folder import policy_export
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 RUNS = {
@@ -45,6 +48,25 @@ def test_tensorflow_lite_acts_as_load_does(shipped):
     act = tf.lite.Interpreter(model_content=converted).get_signature_runner("serving_default")
     theirs = [act(observation=each[None])["action"][0] for each in observations]
     np.testing.assert_allclose(theirs, actions, atol=1e-5)
+
+
+def test_a_nan_gets_an_action_of_the_space(shipped):
+    folder, observations, _ = shipped
+    broken = np.float32([[np.nan], [np.inf], [-3e38]]) * np.ones_like(observations[:1])
+    policy = tf.saved_model.load(folder)
+    actions = policy.greedy(broken).numpy()
+    assert all(map(tfa_ext.load(folder.parent, "latest").make_env().action_space.contains, actions))
+
+
+def test_a_forbidden_choice_is_replaced_and_an_allowed_one_stays():
+    parts = {"a": spaces.MultiDiscrete([2, 3], start=[5, 0]), "b": spaces.Box(0, 1, (1,))}
+    actions = nested_actions.describe(spaces.Dict(parts | {"c": spaces.Discrete(2)}))
+    mask = tf.constant([[1, 1, 0, 1, 1, 1, 1], [0, 1, 0, 0, 1, 0, 1]], tf.uint8)
+    given = {"a": [[6, 2], [5, 2**31 - 1]], "b": [[0.5], [np.nan]], "c": [1, 0]}
+    given = {name: tf.constant(value) for name, value in given.items()}
+    found = policy_export._allowed(given, actions, {"action_mask": mask})
+    expected = {"a": [[6, 2], [6, 2]], "b": [[0.5], [0.0]], "c": [1, 1]}
+    assert {name: value.numpy().tolist() for name, value in found.items()} == expected
 
 
 def test_onnx_runtime_acts_as_load_does(shipped, tmp_path):

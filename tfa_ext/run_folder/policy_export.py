@@ -12,6 +12,7 @@ from tfa_ext import specs
 from tfa_ext.agents.algorithm import Algorithm
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.environments.spaces.actions import Actions
+from tfa_ext.environments.spaces.nested_actions import AnyActions
 from tfa_ext.policies.policy import Policy
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.raw_frames import RawFrames
@@ -32,6 +33,8 @@ class PolicyExporter:
         self._actions, self._raw = info.layout.action, RawFrames(info)
         self._action_names = [part.name for part in tf.nest.flatten(info.action_spec)]
         self._is_dense = algorithm.executor.suits_xla
+        variables = [v for policy in self._policies.values() for v in policy.variables()]
+        self.variables = list({id(variable): variable for variable in variables}.values())
         self._graph: bytes | None = None
         self._model = tf.Module()
         self._checkpoint = tf.train.Checkpoint(self._model)
@@ -51,7 +54,8 @@ class PolicyExporter:
         model, greedy = self._model, self._policies["greedy"]
         seen, state = greedy.time_step_spec.observation, tf.nest.flatten(greedy.policy_state_spec)
         steps = {
-            mode: _compiled_step(policy, self._is_dense) for mode, policy in self._policies.items()
+            mode: _compiled_step(policy, self._actions, self._is_dense)
+            for mode, policy in self._policies.items()
         }
 
         def first_state(batch_size: tf.Tensor) -> _State:
@@ -68,8 +72,7 @@ class PolicyExporter:
             )
             signatures["raw"] = self._signature(steps["greedy"], raw.specs[0], state)
         # Only variables are attached: saving the Keras layers would trace each of them again.
-        variables = [v for policy in self._policies.values() for v in policy.variables()]
-        model.weights = list({id(variable): variable for variable in variables}.values())
+        model.weights = list(self.variables)
         return signatures
 
     def _attach(
@@ -128,7 +131,7 @@ class PolicyExporter:
         return self._actions.pack([_as_received(x, part, is_native) for x, part in pairs])
 
 
-def _compiled_step(policy: Policy, is_dense: bool) -> _Step:
+def _compiled_step(policy: Policy, actions: AnyActions, is_dense: bool) -> _Step:
     """One trace of the policy, which every function of the model calls."""
     state_spec = policy.policy_state_spec
 
@@ -140,7 +143,7 @@ def _compiled_step(policy: Policy, is_dense: bool) -> _Step:
             seed = tf.raw_ops.RandomUniformInt(shape=[2], seed=0, seed2=0, **bounds)
         state = tf.nest.pack_sequence_as(state_spec, state)
         decision = policy.decide(observation, step_type, state, seed)
-        return decision.action, tf.nest.flatten(decision.state)
+        return _allowed(decision.action, actions, observation), tf.nest.flatten(decision.state)
 
     def step_on_two_rows(observation: NestedTensor, state: _State) -> tuple[tf.Tensor, _State]:
         """`Conv2D` says why one picture alone can be far slower than two."""
@@ -151,6 +154,39 @@ def _compiled_step(policy: Policy, is_dense: bool) -> _Step:
 
     inputs = _batched([policy.time_step_spec.observation, tf.nest.flatten(state_spec)])
     return tf.function(step if is_dense else step_on_two_rows, inputs, autograph=False)
+
+
+def _allowed(action: NestedTensor, actions: AnyActions, observation: NestedTensor) -> NestedTensor:
+    """Leaves a valid action as it is. A NaN or an overflow in the network can give any other.
+
+    An assertion would be dropped by the converters to TensorFlow Lite and ONNX.
+    """
+    mask = observation.get(specs.ACTION_MASK) if isinstance(observation, dict) else None
+    results, start = [], 0
+    for part, space in zip(tf.nest.flatten(action), actions.parts.values(), strict=True):
+        if space.is_continuous:  # `_as_received` clips it
+            results.append(tf.where(tf.abs(part) <= part.dtype.max, part, tf.zeros_like(part)))
+        elif mask is None:
+            low, high = (tf.constant(end, part.dtype) for end in (space.low, space.high))
+            results.append(tf.minimum(tf.maximum(part, low), high))
+        else:
+            results.append(_unmasked(part, space, mask[:, start : start + space.num_choices]))
+            start += space.num_choices
+    return tf.nest.pack_sequence_as(action, results)
+
+
+def _unmasked(action: tf.Tensor, space: Actions, mask: tf.Tensor) -> tf.Tensor:
+    """Replaces each choice that `mask` forbids with one that it allows."""
+    low, counts = space.low.ravel(), (space.high - space.low + 1).ravel()
+    choices = np.minimum(np.arange(counts.max()), counts[:, None] - 1)  # [elements, most choices]
+    places = (np.cumsum(counts) - counts)[:, None] + choices
+    is_allowed = tf.gather(tf.abs(tf.cast(mask, tf.float32)), places, axis=1) > 0
+    values = np.arange(counts.max()) + low[:, None]
+    is_chosen = tf.reshape(action, [-1, len(low), 1]) == tf.constant(values, action.dtype)
+    is_real = np.float32(np.arange(counts.max()) < counts[:, None])
+    ranks = tf.cast(is_allowed, tf.float32) * (1 + tf.cast(is_chosen, tf.float32)) * is_real
+    picked = tf.cast(tf.argmax(ranks, -1, tf.int32), action.dtype) + tf.constant(low, action.dtype)
+    return tf.reshape(picked, [-1, *space.shape])
 
 
 def _as_received(action: tf.Tensor, space: Actions, is_native: bool) -> tf.Tensor:

@@ -157,6 +157,8 @@ KEPT_WITH_WEIGHTS = {
         *("grayscale", "size", "frame_stack", "grid_categories", "call_action_masks"),
         *("one_hot_grids", "stack_again"),
     ),
+    "load_environment": ("action_repeat",),
+    "AtariProtocol": ("full_action_space",),
     "StandardizedPixels": ("pool", "frames", "floor", "scenes"),
     "Agent": ("pixels", "normalize_observations", "use_rnns"),
 }

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from commands import TINY_NETWORK
 from rollouts import random_outcomes
+from tf_agents.specs import BoundedTensorSpec
 
 import tfa_ext
 from tfa_ext.cli import main
@@ -35,19 +36,29 @@ AT_REST = {"bonus_scaled": 0.0, "entropy": 0.0, "kl": 0.0, "explained_variance_e
 OUTCOMES = random_outcomes(np.random.default_rng(0), 3, 9)
 
 
-def diagnose(changes, reward=OUTCOMES.reward, gain=0.0, dtype=tf.int32, growth=0, paid_until=60):
-    """Of a made-up run, whose return rises by `gain` after its first record."""
+def diagnose(
+    changes, reward=OUTCOMES.reward, gain=0.0, action=None, growth=0, paid_until=60, **options
+):
+    """Of a made-up run, whose noisy return rises by `gain` in the records `rises`."""
     counters, workers = Counters(), Workers(tf.distribute.get_strategy())
-    diagnoser = Diagnoser(counters, 300_000, SETTINGS, tf.TensorSpec([], dtype), workers)
-    for number in range(1, 61):
-        counters.env_steps, counters.episodes = 5000 * number, 50 * number
-        counters.recent_returns = [gain * (number > 1) + each % 2 for each in range(50)]
-        record = {"env_steps": counters.env_steps, "episode_return": 0.5 + gain * (number > 1)}
-        record |= HEALTHY | {"coverage": 500 + growth * number} | (changes if number > 1 else {})
-        paid = reward * float(number <= paid_until)
-        diagnoser.hear(OUTCOMES._replace(reward=paid, discount=tf.ones([3, 9])))
-        diagnoser.examine(record)
+    count, rises = options.get("records", 60), options.get("rises", range(2, 61))
+    rng, offset = np.random.default_rng(options.get("seed", 0)), options.get("offset", 0.0)
+    action = np.zeros((3, 9), np.int32) if action is None else action
+    spec = BoundedTensorSpec([], action.dtype, -1, 1)
+    diagnoser = Diagnoser(counters, 5000 * count, SETTINGS, spec, workers)
+    for number in range(1, count + 1):
+        counters.env_steps, counters.episodes = 5000 * number, 100 * number
+        counters.recent_returns = list(gain * (number in rises) + offset + rng.random(100))
+        counters.best_episode_return = options.get("best")
+        record = {"env_steps": counters.env_steps, "coverage": 500 + growth * number}
+        paid = np.float32(reward * float(number <= paid_until) + offset)
+        diagnoser.hear(OUTCOMES._replace(reward=paid, action=action, discount=tf.ones([3, 9])))
+        diagnoser.examine(HEALTHY | record | (changes if number > 1 else {}), number == count)
     return counters.diagnoses
+
+
+def kinds(*arguments, **options):
+    return [each["kind"] for each in diagnose(*arguments, **options)]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +67,8 @@ def diagnose(changes, reward=OUTCOMES.reward, gain=0.0, dtype=tf.int32, growth=0
         ({"bonus_scaled": 6e-7}, "bonus_faded", "RndBonus.scale_memory"),
         ({"bonus_share": 0.99}, "bonus_drowns_reward", "RndBonus.coefficient"),
         ({"entropy": 1e-3, "kl": 0.0}, "entropy_collapsed", "RndPpoAgent.entropy_coefficient"),
-        ({"kl": 1e-9}, "policy_still", "Adam.learning_rate"),
+        ({"kl": 1e-9, "explained_variance_extrinsic": 0.0}, "policy_still", "Adam.learning_rate"),
+        ({"kl": 4.0, "entropy": 1e-3}, "steps_too_large", "Adam.learning_rate"),
         ({"explained_variance_extrinsic": 0.0}, "critic_explains_nothing", "RndPpoAgent.use_rnns"),
     ],
 )
@@ -67,7 +79,36 @@ def test_each_trouble_is_named_once_with_a_setting(changes, kind, setting, capsy
 
 
 def test_a_solved_task_and_a_slow_start_are_no_trouble():
-    assert diagnose(AT_REST, gain=1.0) == diagnose({}) == []
+    assert diagnose(AT_REST, gain=1.0) == diagnose(AT_REST, gain=1.0, rises=range(55, 61)) == []
+
+
+@pytest.mark.parametrize("offset", [0.0, -1.0, 10.0])
+def test_a_run_that_ends_where_it_began_is_diagnosed_however_short_and_noisy(offset):
+    for seed in range(10):
+        assert kinds({}, records=4, seed=seed, offset=offset) == ["no_progress"]
+    assert kinds({}, gain=1.0, rises=range(2, 4), records=4, offset=offset) == ["relapsed"]
+    assert kinds({}, gain=0.3, records=4, offset=offset) == []
+    assert kinds({}, tf.zeros([3, 9]), records=4, offset=offset) == ["no_reward"]
+
+
+@pytest.mark.parametrize("offset", [0.0, 10.0])
+def test_learning_to_save_effort_is_not_learning_the_task(offset):
+    action = np.random.default_rng(0).normal(size=(3, 9)).astype(np.float32)
+    played, options = action.clip(-1, 1), {"gain": 1.0, "records": 4, "offset": offset}
+    (found,) = diagnose({}, -0.1 * played**2, action=action, **options)
+    assert "No reward has been seen yet beyond the cost of acting" in found["message"]
+    assert diagnose({}, -((played - 0.5) ** 2), action=action, **options) == []
+
+
+def test_a_frozen_agent_that_logs_no_kl_is_known_by_its_weights():
+    for change, kind in ((0.0, "policy_still"), (0.1, "no_progress")):
+        counters, weights = Counters(env_steps=10_000), [tf.Variable([1.0, 2.0])]
+        parts = (tf.TensorSpec([], tf.int32), Workers(tf.distribute.get_strategy()), weights)
+        diagnoser = Diagnoser(counters, 10_000, SETTINGS, *parts)
+        weights[0].assign_add([change, 0.0])
+        diagnoser.hear(OUTCOMES._replace(action=tf.zeros([3, 9], tf.int32)))
+        diagnoser.examine({"env_steps": 10_000}, is_last=True)
+        assert [each["kind"] for each in counters.diagnoses] == [kind]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +116,11 @@ def test_a_solved_task_and_a_slow_start_are_no_trouble():
     [
         (0.0, {"growth": 10}, "still being found. Try a higher train_eval.num_environment_steps"),
         (-1.0, {}, "no new states are being found. Try a higher RndBonus.breadth"),
-        (0.0, {"dtype": tf.float32}, "Try a higher load_environment.action_repeat"),
+        (
+            0.0,
+            {"action": np.zeros((3, 9), np.float32)},
+            "Try a higher load_environment.action_repeat",
+        ),
     ],
 )
 def test_a_run_without_rewards_says_whether_it_still_finds_anything(cost, options, words):
@@ -85,11 +130,11 @@ def test_a_run_without_rewards_says_whether_it_still_finds_anything(cost, option
 
 
 def test_a_reward_that_is_lost_again_is_named_unless_the_episodes_are_at_their_best():
-    (found,) = diagnose({"best_episode_return": 2.0}, paid_until=3)
+    (found,) = diagnose({}, gain=1.0, best=3.0, paid_until=3)
     assert (found["kind"], found["env_steps"]) == ("no_reward", 270_000)
     assert "No reward has been seen in the last 100,000 steps" in found["message"]
-    assert diagnose({"best_episode_return": 2.0}, paid_until=45) == []
-    assert diagnose({"best_episode_return": 1.0}, paid_until=3) == []
+    assert diagnose({}, gain=1.0, best=3.0, paid_until=45) == []
+    assert diagnose({}, gain=1.0, best=1.0, paid_until=3) == []
 
 
 @pytest.mark.usefixtures("_once_without_exports")
@@ -101,7 +146,7 @@ def test_it_reaches_the_summary_and_the_report_and_a_resumed_run_does_not_repeat
     for steps in (12_000, 14_000):
         tfa_ext.train_eval(tmp_path, num_environment_steps=steps, gin_param=bindings, **options)
     (found,) = json.loads((tmp_path / "summary.json").read_text())["diagnoses"]
-    assert "nothing pays for exploring. Try RndPpoAgent.bonus = @RndBonus()" in found["message"]
+    assert "nothing rewards exploring. Try RndPpoAgent.bonus = @RndBonus()" in found["message"]
     assert capsys.readouterr().err.count("Diagnosis") == 1
     with pytest.raises(SystemExit) as end:
         main(["report", str(tmp_path), f"--output={tmp_path}/report.html"])

@@ -59,6 +59,11 @@ def probability_of_improvement(
     return Estimate(share, _lowest_share(share, duels), 1 - _lowest_share(1 - share, duels))
 
 
+def standard_error(*samples: Sequence[float]) -> float:
+    """Of one sample's mean, or of the difference of two. A single value counts as exact."""
+    return math.sqrt(sum(np.var(each, ddof=1) / len(each) for each in samples if len(each) > 1))
+
+
 def steps_to_reach(points: Iterable[tuple[int, float]], threshold: float) -> float:
     """The first step whose score is that high. It is infinite for never."""
     return next((steps for steps, score in points if score >= threshold), math.inf)

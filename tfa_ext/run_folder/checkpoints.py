@@ -55,7 +55,7 @@ class Counters:
 
     def forget_episodes(self) -> None:
         self.best_episode_return, self.recent_returns, self.recent_lengths = None, [], []
-        self.return_to_beat, self.recent_infos = None, []
+        self.return_to_beat, self.recent_infos, self.has_seen_reward = None, [], False
 
 
 @dataclasses.dataclass
@@ -111,15 +111,16 @@ def _is_finite(array: np.ndarray) -> bool:
     return bool(np.isfinite([array.min(initial=0), array.max(initial=0)]).all())
 
 
-def _open(path: Path) -> Snapshot:
+def deserialize(file: Path | BinaryIO) -> Snapshot:
     """Checks each entry's CRC, and leaves the arrays on disk."""
-    archive = zipfile.ZipFile(path)
+    archive = zipfile.ZipFile(file)
     if name := archive.testzip():
         raise zipfile.BadZipFile(f"{name} fails its checksum")
     header = migrations.upgrade_header(json.loads(archive.read(_HEADER)))
+    setup = Setup(**{name: header[name] for name in Setup._fields if name in header})
     return Snapshot(
         Counters(**header["counters"]),
-        History(Setup(header["settings"], header["task"]), header["changes"]),
+        History(setup, header["changes"]),
         {name: npy.Entry(archive, f"{name}.npy") for name in header["arrays"]},
         header["format_version"],
     )
@@ -187,7 +188,7 @@ class Checkpoints:
 
 def _read(path: Path, if_damaged: str) -> Snapshot:
     try:
-        return _open(path)
+        return deserialize(path)
     except ConfigError:
         raise
     except PermissionError as error:

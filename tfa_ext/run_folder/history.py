@@ -1,7 +1,6 @@
 """Which settings trained which steps, and which changes a resumed run may make."""
 
 import dataclasses
-from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ _OF_AN_EVALUATION = (
     "train_eval.eval_greedy",
     "train_eval.eval_env_*",
     "train_eval.max_eval_episode_steps",
+    "eval_task.*",
 )
 _EVALUATING = (*_OF_AN_EVALUATION, "train_eval.num_eval_episodes")
 _OF_THE_TASK = (
@@ -35,6 +35,7 @@ _OF_THE_NETWORK = (
 _OF_THE_RUN = ("train_eval.algorithm", "train_eval.env_name", "train_eval.random_seed")
 # Two objects that were made alike can differ in their digests, so these refuse nothing.
 _OBJECTS = ("object.*",)
+_TASKS = ("task.", "eval_task.")
 _CHECKS = ("Preprocessing.strict",)
 
 
@@ -45,10 +46,14 @@ class Setup(NamedTuple):
         settings: The text of each setting's value, by its gin name. A Python object is described
             under `object.<name>`.
         task: `EnvironmentInfo.task`, if it is known.
+        eval_task: The same of the evaluations, if they have an environment of their own.
+        spaces: What the network's inputs and outputs mean, if that is known.
     """
 
     settings: dict[str, str]
     task: dict[str, str] | None = None
+    eval_task: dict[str, str] | None = None
+    spaces: dict[str, str] | None = None
 
 
 class Difference:
@@ -60,7 +65,7 @@ class Difference:
         self.names = [
             name
             for name in sorted(self._before.keys() | self._now.keys())
-            if (name.startswith("task.") or (name in self._before and name in self._now))
+            if (name.startswith(_TASKS) or (name in self._before and name in self._now))
             and _plain(self._before.get(name)) != _plain(self._now.get(name))
         ]
 
@@ -145,14 +150,18 @@ class History:
 
 def _named(setup: Setup, other: Setup) -> dict[str, str]:
     """Leaves out macros, whose values show in the settings that use them."""
-    settings = {x: text for x, text in setup.settings.items() if "." in x}
-    task: Mapping[str, str] = (setup.task or {}) if other.task is not None else {}
-    named = settings | {f"task.{key}": text for key, text in task.items()}
+    named = {x: text for x, text in setup.settings.items() if "." in x}
+    if setup.task is not None and other.task is not None:
+        named |= {f"task.{key}": text for key, text in setup.task.items()}
+    choices = ("train_eval.eval_env_name", "train_eval.eval_env_kwargs")
+    is_same_choice = all(setup.settings.get(x) == other.settings.get(x) for x in choices)
+    if setup.eval_task and other.eval_task and is_same_choice:  # else those settings say it all
+        named |= {f"eval_task.{key}": text for key, text in setup.eval_task.items()}
     return {name: text for name, text in named.items() if name not in _OF_THE_COMMAND}
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    unscoped = name if name.startswith("task.") else name.rpartition("/")[2]
+    unscoped = name if name.startswith(_TASKS) else name.rpartition("/")[2]
     return any(fnmatchcase(unscoped, pattern) for pattern in patterns)
 
 

@@ -23,7 +23,7 @@ def restore(snapshot: Snapshot, variables: Mapping[str, Any], setup: Setup | Non
     difference = Difference(snapshot.history.setup, setup or snapshot.history.setup)
     _check_fit(snapshot, variables, difference)
     left_out = _OF_THE_TASK if difference.of_the_task else ()
-    _assign(
+    assign(
         snapshot.arrays, {name: x for name, x in variables.items() if not name.startswith(left_out)}
     )
 
@@ -42,9 +42,7 @@ def _check_fit(snapshot: Snapshot, variables: Mapping[str, Any], difference: Dif
         )
 
 
-def copy_weights(
-    snapshot: Snapshot, variables: Mapping[str, Any], settings: dict[str, str]
-) -> None:
+def copy_weights(snapshot: Snapshot, variables: Mapping[str, Any], setup: Setup) -> None:
     """Takes only the network and its observation moments, as the start of a new run."""
     snapshot.upgrade(variables)
     theirs, ours = (
@@ -54,15 +52,33 @@ def copy_weights(
     has_bonus = [any(x.startswith("bonus/") for x in each) for each in (snapshot.arrays, variables)]
     if has_bonus[0] != has_bonus[1]:
         theirs = _with_value_heads_of(ours, theirs)
-    difference = Difference(Setup(snapshot.history.setup.settings), Setup(settings))
-    if problems := difference.lines(difference.of_the_network) + _misfits(theirs, ours):
+    source = snapshot.history.setup
+    difference = Difference(source, setup)
+    problems = difference.lines(difference.of_the_network) + _other_meanings(source, setup)
+    if problems := problems + _misfits(theirs, ours):
         raise ConfigError(
             "The weights of train_eval.init_from do not fit this run:\n"
             + "".join(f"  {line}\n" for line in problems)
             + "Give both the same network and spaces.",
             "train_eval.init_from",
         )
-    _assign(theirs, ours)
+    assign(theirs, ours)
+
+
+def _other_meanings(source: Setup, setup: Setup) -> list[str]:
+    """A network knows its inputs and outputs by their places alone, so shapes can fit by chance."""
+    theirs, ours = source.spaces or {}, setup.spaces or {}
+    lines = [
+        f"Its {part} are {theirs[part]}, and this run's are {ours[part]}."
+        for part in ("observations", "actions")
+        if theirs and theirs[part] != ours[part]
+    ]
+    if theirs.get("wrappers") and setup.settings["load_environment.wrappers"] == "()":
+        lines.append(
+            f"It saw or acted through {theirs['wrappers']}. Set load_environment.wrappers, to [] "
+            "if you mean to go without."
+        )
+    return lines
 
 
 def _with_value_heads_of(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,7 +104,7 @@ def _with_value_heads_of(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> 
     return result
 
 
-def _assign(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
+def assign(arrays: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
     """Reads one variable at a time."""
     for name, variable in variables.items():
         if isinstance(stored := arrays.get(name), npy.Entry):

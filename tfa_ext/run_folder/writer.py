@@ -4,21 +4,30 @@ import contextlib
 import itertools
 import json
 import shutil
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tfa_ext import console
 from tfa_ext.errors import ConfigError, TrainingError
 from tfa_ext.reporting import events, run_files
-from tfa_ext.run_folder import atomic, migrations, replay_files
-from tfa_ext.run_folder.checkpoints import BEST, Checkpoints, Counters, DamagedCheckpoint, Snapshot
+from tfa_ext.run_folder import atomic, migrations, replay_files, restoring
+from tfa_ext.run_folder.checkpoints import (
+    BEST,
+    Checkpoints,
+    Counters,
+    DamagedCheckpoint,
+    Snapshot,
+    deserialize,
+    serialize,
+)
 from tfa_ext.run_folder.history import Difference, History
 from tfa_ext.run_folder.lock import HeldFolder
 from tfa_ext.run_folder.logs import Logs
 from tfa_ext.run_folder.policy_export import PolicyExporter
 from tfa_ext.run_folder.replay_files import ReplayFiles
-from tfa_ext.state import State
+from tfa_ext.state import State, unchanged
 from tfa_ext.supervision import phases
 
 EARLIER = "earlier"
@@ -68,6 +77,7 @@ class RunWriter(contextlib.ExitStack):
         self._variables, self._history, self._keep = variables, history, keep
         self._logs = self.enter_context(Logs())
         self._out_of_date: dict[str, str] = {}  # what is held open, with the error's message
+        self._nominee_file = self.enter_context(contextlib.ExitStack())
         self._is_best_damaged = False
         try:
             best = checkpoints.best()
@@ -133,15 +143,29 @@ class RunWriter(contextlib.ExitStack):
             with phases.phase("save"):
                 self._write(replay_files.FOLDER, lambda: replay.catch_up(self.root))
 
-    def keep_if_best(self) -> None:
-        """Call it right after an evaluation."""
-        score = self._counters.eval_return
-        assert score is not None
-        if self.best_return is None or score >= self.best_return:
-            with phases.phase("save"):
+    def nominate(self) -> None:
+        """Keeps the present state for `promote`, in a file without a name."""
+        self._nominee_file.close()
+        self._follow()
+        with phases.phase("save"), atomic.writing(self.root):
+            file = self._nominee_file.enter_context(tempfile.TemporaryFile(dir=self.root))  # noqa: SIM115
+            serialize(self._snapshot(), file)
+            self._nominee = deserialize(file)
+
+    def promote(self, score: float) -> None:
+        """Makes the state that was nominated last the best."""
+        counters = self._nominee.counters
+        counters.eval_return, counters.eval_env_steps = score, counters.env_steps
+        with phases.phase("save"):
+            with self._weights_of(self._nominee):
                 self._export("best_policy")
-                self._write(BEST, lambda: self._checkpoints.save_best(self._snapshot()))
-            self.best_return = score
+            self._write(BEST, lambda: self._checkpoints.save_best(self._nominee))
+        self.best_return = score
+
+    def weights_of_best(self) -> contextlib.AbstractContextManager[None]:
+        """In this block the policies are the best's, or the nominee's if the folder has lost it."""
+        self._follow()
+        return self._weights_of(self._checkpoints.best() or self._nominee)
 
     def summarize(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         content = {
@@ -149,6 +173,7 @@ class RunWriter(contextlib.ExitStack):
             **summary,
             "best_eval_return": self.best_return,
             "task": self._history.setup.task,
+            "eval_task": self._history.setup.eval_task,
             "changes": self._history.changes,
         }
         text, name = json.dumps(content, indent=2) + "\n", run_files.SUMMARY
@@ -172,6 +197,16 @@ class RunWriter(contextlib.ExitStack):
                 f"The run has finished, but its {' and '.join(stale)} could not be "
                 f"brought up to date. {' '.join(stale.values())}"
             )
+
+    @contextlib.contextmanager
+    def _weights_of(self, snapshot: Snapshot) -> Iterator[None]:
+        self._follow()  # now, or a rescued folder would begin with these weights
+        snapshot.upgrade(self._variables)
+        read = set(map(id, self._exporter.variables))
+        weights = {name: each for name, each in self._variables.items() if id(each) in read}
+        with unchanged(weights):
+            restoring.assign(snapshot.arrays, weights)
+            yield
 
     def _export(self, name: str) -> None:
         self._write(name, lambda: self._exporter.export(self.root / name))

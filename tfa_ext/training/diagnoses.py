@@ -1,25 +1,35 @@
-"""Says why a run is not learning, from the numbers that it logs."""
+"""Says why a run is not learning, from its rewards and the numbers that it logs."""
 
 import collections
 import re
 import statistics
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
-from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedTensorSpec
 
 from tfa_ext import console
+from tfa_ext.reporting.intervals import standard_error
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.metrics import Record
+from tfa_ext.training.reward_signal import RewardSignal
 
 _LEAST_STEPS, _MOST_STEPS_UNREWARDED = 10_000, 500_000
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 50_000, 200_000  # steps
-_FIRST_EPISODES = 20
+_FIRST_EPISODES = 32
+_STEP_SIZE = r"^(?!\w*Bonus)\w+\.(learning_rate|kl_clip)$"
+_BUDGET, _MEMORY = r"\.num_environment_steps$", r"Agent\.use_rnns$"
+_STUCK = "The return is no better than at the start, and"
+
+
+class _Finding(NamedTuple):
+    kind: str
+    text: str
+    change: str  # what to try, with a place for the setting's name
+    pattern: str  # of that name
 
 
 class Diagnoser:
@@ -30,6 +40,8 @@ class Diagnoser:
 
     Args:
         settings: The gin names of the settings in force, among which it finds one to suggest.
+        weights: Those that the policy learns.
+        is_new_task: Whether the steps to come are the first on their task.
     """
 
     def __init__(
@@ -39,120 +51,146 @@ class Diagnoser:
         settings: Mapping[str, str],
         action_spec: NestedTensorSpec,
         workers: Workers,
+        weights: Sequence[tf.Variable] = (),
+        is_new_task: bool = True,
     ) -> None:
         self._counters, self._budget, self._settings = counters, budget, settings
         self._action_parts, self._workers = tf.nest.flatten(action_spec), workers
         self._span = max(_SHORTEST_WINDOW, min(_LONGEST_WINDOW, budget // 3))
+        self._knows_start = is_new_task or counters.env_steps <= self._span
+        self._signal = RewardSignal(action_spec)
+        self._weights, self._first_norm = weights, tf.linalg.global_norm(weights)
         self._window: collections.deque[Record] = collections.deque()
         self._first_entropy: float | None = None
+        self._highest_kl: float | None = None
         self._was_rewarded = False  # since the window's last record
+        self._was_better = False
+        self._first_episodes = 0  # how many had ended when the start was measured
 
     def hear(self, rollout: Trajectory) -> None:
-        """A reward that is the same at every step says nothing, unless an episode can end it."""
-        is_real_step = np.asarray(rollout.step_type)[:, :-1] != StepType.LAST
-        rewards = np.asarray(rollout.reward)[:, :-1][is_real_step]
-        has_ended = not np.asarray(rollout.discount)[:, :-1][is_real_step].all()
-        if rewards.any():
-            self._was_rewarded |= bool(has_ended or rewards.max() > min(0, rewards.min()))
+        self._was_rewarded |= self._signal.is_in(rollout)
 
-    def examine(self, record: Record) -> None:
+    def examine(self, record: Record, is_last: bool = False) -> None:
         counters = self._counters
+        self._take_in(record)
+        is_long = counters.env_steps - self._window[0]["env_steps"] >= self._span
+        is_due = counters.env_steps >= min(_MOST_STEPS_UNREWARDED, 0.9 * self._budget)
+        can_judge = counters.env_steps >= _LEAST_STEPS or (
+            counters.iterations >= 10 and counters.episodes >= 200
+        )
+        is_final = is_last and can_judge
+        finding = None
+        if is_final or (is_due and counters.env_steps >= _LEAST_STEPS):
+            finding = self._about_rewards(is_long)
+        if finding is None and is_final:
+            if self._is_better():
+                counters.diagnoses.clear()  # it was only slow to start
+            elif self._is_better() is not None:
+                finding = self._about_learning() or self._about_the_rest()
+        elif finding is None and is_long:
+            is_stuck = all(each["is_better"] is False for each in self._window)
+            finding = self._about_learning() if is_stuck else None
+        if finding and all(each["kind"] != finding.kind for each in counters.diagnoses):
+            names = self._names(finding.pattern) or ["the learning rate"]
+            message = f"{finding.text} Try {finding.change.format(' or '.join(names))}."
+            entry = {"env_steps": counters.env_steps, "setting": names[0], "message": message}
+            counters.diagnoses.append({"kind": finding.kind, **entry})
+            console.warn(f"Diagnosis at {counters.env_steps:,} steps: {message}")
+
+    def _take_in(self, record: Record) -> None:
+        counters, window, returns = self._counters, self._window, self._counters.recent_returns
         was_rewarded = bool(self._workers.total([self._was_rewarded])[0])
         counters.has_seen_reward |= was_rewarded
-        self._note_start(record)
-        # Records that are very close in steps add nothing, and would make the window large.
-        if (
-            not self._window
-            or record["env_steps"] >= self._window[-1]["env_steps"] + self._span / 100
-        ):
-            self._window.append(record | {"rewarded": was_rewarded})
-            self._was_rewarded = False
-        while (
-            len(self._window) > 1
-            and self._window[1]["env_steps"] <= counters.env_steps - self._span
-        ):
-            self._window.popleft()
-        for kind, finding, change, pattern in self._findings():
-            names = [name for name in self._settings if re.search(pattern, name)]
-            if names and all(each["kind"] != kind for each in counters.diagnoses):
-                message = f"{finding} Try {change.format(names[0])}."
-                entry = {"env_steps": counters.env_steps, "setting": names[0], "message": message}
-                counters.diagnoses.append({"kind": kind, **entry})
-                console.warn(f"Diagnosis at {counters.env_steps:,} steps: {message}")
-
-    def _note_start(self, record: Record) -> None:
-        counters, returns = self._counters, self._counters.recent_returns
         if self._first_entropy is None:
             self._first_entropy = record.get("entropy")
-        is_early = counters.episodes >= _FIRST_EPISODES and counters.env_steps <= self._span
-        is_from_scratch = self._settings.get("train_eval.init_from", "None") == "None"
-        if counters.return_to_beat is None and is_early and is_from_scratch and len(returns) > 1:
-            error = statistics.stdev(returns) / len(returns) ** 0.5
-            counters.return_to_beat = statistics.fmean(returns) + 2 * error
+        if record.get("kl") is not None:
+            self._highest_kl = max(record["kl"], self._highest_kl or 0.0)
+        enough = _FIRST_EPISODES if 3 * counters.env_steps < self._budget else 2
+        if counters.return_to_beat is None and self._knows_start and len(returns) >= enough:
+            counters.return_to_beat, self._first_episodes = _upper_bound(returns), counters.episodes
+        is_better = self._is_better()
+        self._was_better |= bool(is_better)
+        # Records that are very close in steps add nothing, and would make the window large.
+        if not window or record["env_steps"] >= window[-1]["env_steps"] + self._span / 100:
+            window.append(record | {"rewarded": was_rewarded, "is_better": is_better})
+            self._was_rewarded = False
+        while len(window) > 1 and window[1]["env_steps"] <= counters.env_steps - self._span:
+            window.popleft()
 
-    def _findings(self) -> Iterator[tuple[str, str, str, str]]:
-        """The kind, what was found, what to try, and a pattern for the setting's name."""
+    def _is_better(self) -> bool | None:
+        """Than at the start, by more than chance. None if the start is not known."""
+        counters = self._counters
+        later = min(counters.episodes // 2, counters.episodes - self._first_episodes)
+        now, bar = counters.recent_returns[::-1][:later], counters.return_to_beat
+        if not self._knows_start and bar is None:
+            return None
+        if bar is None or not now:  # too few episodes have ended
+            now, bar = self._signal.last_rates, _upper_bound(self._signal.first_rates)
+        return statistics.fmean(now) - 2 * standard_error(now) > bar + 1e-6 * abs(bar)
+
+    def _about_rewards(self, is_long: bool) -> _Finding | None:
+        """A task of costs has no reward left once it is solved, but then no episode did better."""
         counters, first, last = self._counters, self._window[0], self._window[-1]
-        due = max(_LEAST_STEPS, min(_MOST_STEPS_UNREWARDED, 0.9 * self._budget))
-        if not counters.has_seen_reward and counters.env_steps >= due:
-            yield "no_reward", *self._about_the_search("No reward has been seen yet", first, last)
-        if last["env_steps"] - first["env_steps"] < self._span:
-            return
-        if counters.env_steps >= due and self._has_lost_the_reward():
+        returns, best = counters.recent_returns, counters.best_episode_return
+        is_silent = is_long and not any(each["rewarded"] for each in self._window)
+        if not counters.has_seen_reward:
+            unseen = "No reward has been seen yet"
+        elif is_silent and returns and best is not None and returns[-1] < best:
             unseen = f"No reward has been seen in the last {self._span:,} steps"
-            yield "no_reward", *self._about_the_search(unseen, first, last)
-        best = max(
-            (x["episode_return"] for x in self._window if x["episode_return"] is not None),
-            default=None,
-        )
-        bar = counters.return_to_beat
-        if counters.has_seen_reward and (best is None or bar is None or best > bar):
-            return
-        stuck = f"The return is no better than at the start, and for {self._span:,} steps"
-        is_often_rewarded = self._median("rewarded") == 1
-        if self._median("bonus_scaled") < 1e-4:
-            finding = f"{stuck} the bonus has been next to nothing."
-            yield "bonus_faded", finding, "{} = 40000", r"Bonus\.scale_memory$"
-        if is_often_rewarded and self._median("bonus_share") > 0.9:
-            finding = f"{stuck} the bonus has drowned the reward."
-            yield "bonus_drowns_reward", finding, "a lower {}", r"Bonus\w*\.coefficient$"
-        if self._median("entropy") < self._least_entropy():
-            finding = f"{stuck} the policy has hardly varied its actions."
-            yield "entropy_collapsed", finding, "a higher {}", r"Agent\.entropy_coefficient$"
-        elif self._median("kl") < 1e-6:
-            finding = f"{stuck} the updates have not moved the policy."
-            yield "policy_still", finding, "a higher {}", r"^(?!\w*Bonus)\w+\.learning_rate$"
-        if is_often_rewarded and self._median("explained_variance_extrinsic") < 0.02:
-            finding = f"{stuck} the critic has explained nothing of it."
-            yield "critic_explains_nothing", finding, "{} = True", r"Agent\.use_rnns$"
-
-    def _has_lost_the_reward(self) -> bool:
-        """A task of costs pays nothing once it is solved, but then no episode has done better."""
-        returns, best = self._counters.recent_returns, self._window[-1].get("best_episode_return")
-        is_unpaid = not any(record["rewarded"] for record in self._window)
-        return is_unpaid and best is not None and bool(returns) and returns[-1] < best
-
-    def _about_the_search(self, unseen: str, first: Record, last: Record) -> tuple[str, str, str]:
-        if "bonus_scaled" not in last and any(x.endswith("Agent.bonus") for x in self._settings):
-            return (
-                f"{unseen}, and nothing pays for exploring.",
-                "{} = @RndBonus()",
-                r"Agent\.bonus$",
-            )
-        more_steps = "a higher {}", r"\.num_environment_steps$"
+        else:
+            return None
+        unseen += " beyond the cost of acting" * self._signal.has_cost_of_acting
+        if "bonus_scaled" not in last and self._names(r"Agent\.bonus$"):
+            text = f"{unseen}, and nothing rewards exploring."
+            return _Finding("no_reward", text, "{} = @RndBonus()", r"Agent\.bonus$")
         if "coverage" not in last:
-            return f"{unseen}.", *more_steps
+            return _Finding("no_reward", f"{unseen}.", "a higher {}", _BUDGET)
         if last["coverage"] > 1.01 * first["coverage"]:
-            return f"{unseen}, but new states are still being found.", *more_steps
-        finding = f"{unseen}, and no new states are being found."
+            text = f"{unseen}, but new states are still being found."
+            return _Finding("no_reward", text, "a higher {}", _BUDGET)
+        text = f"{unseen}, and no new states are being found."
         if self._settings.get("RndBonus.new_parts") == "False":
-            return finding, "{} = True", r"Bonus\.new_parts$"
-        if any(part.dtype.is_floating for part in self._action_parts):
-            return finding, "a higher {}", r"\.action_repeat$"
-        return finding, "a higher {}", r"Bonus\.breadth$"
+            return _Finding("no_reward", text, "{} = True", r"Bonus\.new_parts$")
+        is_continuous = any(part.dtype.is_floating for part in self._action_parts)
+        pattern = r"\.action_repeat$" if is_continuous else r"Bonus\.breadth$"
+        return _Finding("no_reward", text, "a higher {}", pattern)
+
+    def _about_learning(self) -> _Finding | None:
+        """The first cause that applies, since each also brings about the signs of later ones."""
+        is_often_rewarded, kl = self._median("rewarded") == 1, self._highest_kl
+        norm = tf.linalg.global_norm(self._weights)
+        is_frozen = abs(norm - self._first_norm) < 1e-6 * norm if kl is None else kl < 1e-5
+        if kl is not None and kl > 1:
+            text = f"{_STUCK} single updates have upset the policy."
+            return _Finding("steps_too_large", text, "a lower {}", _STEP_SIZE)
+        if self._median("entropy") < self._least_entropy():
+            text = f"{_STUCK} the policy has hardly varied its actions."
+            return _Finding("entropy_collapsed", text, "a higher {}", r"\.entropy_coefficient$")
+        if is_frozen or self._median("kl") < 1e-6:
+            text = f"{_STUCK} the updates have not moved the policy."
+            return _Finding("policy_still", text, "a higher {}", _STEP_SIZE)
+        if is_often_rewarded and self._median("bonus_share") > 0.9:
+            text = f"{_STUCK} the bonus has drowned the reward."
+            return _Finding("bonus_drowns_reward", text, "a lower {}", r"Bonus\w*\.coefficient$")
+        if self._median("bonus_scaled") < 1e-4:
+            text = f"{_STUCK} the bonus has been next to nothing."
+            return _Finding("bonus_faded", text, "{} = 40000", r"Bonus\.scale_memory$")
+        has_memory = "True" in map(self._settings.get, self._names(_MEMORY))
+        is_blind = is_often_rewarded and self._median("explained_variance_extrinsic") < 0.02
+        if is_blind and not (has_memory or self._was_better):
+            text = f"{_STUCK} the critic cannot predict it from the observations."
+            return _Finding("critic_explains_nothing", text, "{} = True", _MEMORY)
+        return None
+
+    def _about_the_rest(self) -> _Finding:
+        if self._was_better:
+            text = "The return rose, and has fallen back to where it started."
+            return _Finding("relapsed", text, "a lower {}", _STEP_SIZE)
+        text = f"{_STUCK} no metric shows a fault."
+        return _Finding("no_progress", text, "a higher {}", _BUDGET)
 
     def _least_entropy(self) -> float:
-        """Another choice in 300, or a twentieth of the first deviation."""
+        """Another choice in 300, or a twentieth of the first standard deviation."""
         sizes = [(part.shape.num_elements(), part.dtype.is_floating) for part in self._action_parts]
         if amounts := sum(size for size, is_amount in sizes if is_amount):
             return (self._first_entropy or 0.0) - 3 * amounts
@@ -162,3 +200,11 @@ class Diagnoser:
         """NaN, which passes no comparison, for what the run does not log."""
         values = [record[name] for record in self._window if record.get(name) is not None]
         return statistics.median(values) if values else float("nan")
+
+    def _names(self, pattern: str) -> list[str]:
+        return [name for name in self._settings if re.search(pattern, name)]
+
+
+def _upper_bound(samples: Sequence[float]) -> float:
+    """The most that their mean could be by chance."""
+    return statistics.fmean(samples) + 2 * standard_error(samples)

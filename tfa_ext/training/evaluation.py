@@ -1,23 +1,27 @@
 """The environment of an evaluation, and playing whole episodes in it without learning."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gin
+import gymnasium
 import numpy as np
 import tensorflow as tf
 from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors
-from tfa_ext.environments import batched
+from tfa_ext.environments import batched, habits
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment, load_environment
 from tfa_ext.policies.policy import Policy
 from tfa_ext.rollout.actor import Actor
 from tfa_ext.rollout.collector import Episode
+from tfa_ext.training.policy_copy import PolicyCopy
 from tfa_ext.training.settings import Settings
 
 _SETTINGS = ("train_eval.eval_env_name", "train_eval.eval_env_kwargs")
+_STEPS_WITHOUT_A_LIMIT = 27_000  # half an hour of an Atari game
 
 
 def environment_of(settings: Settings) -> dict[str, Any]:
@@ -31,7 +35,7 @@ def environment_of(settings: Settings) -> dict[str, Any]:
 
 def look_at_environment(settings: Settings, training: EnvironmentInfo) -> EnvironmentInfo:
     """That of the evaluations. It is refused if the policy could not act in it."""
-    if settings.eval_env_name is None and settings.eval_env_kwargs is None:
+    if not settings.evaluates_elsewhere:
         return training
     try:
         info = inspect_environment(**environment_of(settings))
@@ -46,21 +50,51 @@ def look_at_environment(settings: Settings, training: EnvironmentInfo) -> Enviro
     return info
 
 
+def runs_outside_python(info: EnvironmentInfo) -> bool:
+    """Whether stepping it leaves this process's interpreter and global random numbers alone."""
+    has_workers = bool(gin.get_bindings(load_environment).get("num_workers"))
+    return has_workers or info.definition.runs_in_threads
+
+
+def step_limit(settings: Settings, info: EnvironmentInfo) -> float | None:
+    """Where an evaluation cuts an episode. None if nothing says that every episode ends."""
+    if settings.max_eval_episode_steps is not None:
+        return settings.max_eval_episode_steps
+    definition = info.definition
+    if info.kind == "atari" or "max_episode_steps" in info.task:
+        return math.inf
+    if (callable(definition.origin) or definition.wrappers) and not runs_outside_python(info):
+        with definition.make() as env:
+            if any(isinstance(x, gymnasium.wrappers.TimeLimit) for x in habits.layers(env)):
+                return math.inf
+    return None
+
+
 class Evaluator:
     """Plays rounds of one episode per environment, so that short episodes are not favoured."""
 
-    def __init__(self, policy: Policy, env: PyEnvironment, max_steps: int) -> None:
-        self._env, self._max_steps = env, max_steps
+    def __init__(self, policy: Policy, env: PyEnvironment, limit: float | None) -> None:
+        self._policy, self._env, self._limit = policy, env, limit
         self._actor = Actor(policy, env.batch_size, policy.suits_xla)
+
+    def take_policy(self, training_lengths: Sequence[float]) -> None:
+        """Call it before `run`, whenever the policy has changed.
+
+        An environment may have a limit that only the lengths of its episodes show.
+        """
+        if isinstance(self._policy, PolicyCopy):
+            self._policy.take_weights()
+        self._actor.refresh()
+        longest = max(training_lengths, default=0)
+        self._max_steps = self._limit or max(_STEPS_WITHOUT_A_LIMIT, 2 * longest)
 
     def run(
         self, count: int, on_step: Callable[[np.ndarray | None, ts.TimeStep], None]
     ) -> list[Episode]:
-        """Returns `count` episodes. One that reaches the cap counts with its score so far.
+        """Returns `count` episodes. One that is cut counts with its score so far, and no `info`.
 
         `on_step` gets each time step, after the action that led to it. A reset has none.
         """
-        self._actor.refresh()
         episodes: list[Episode] = []
         while len(episodes) < count:
             size = min(self._env.batch_size, count - len(episodes))

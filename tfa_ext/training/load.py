@@ -22,7 +22,7 @@ from tfa_ext.environments.spaces import fields, stacking
 from tfa_ext.reporting import run_files
 from tfa_ext.rollout.actor import Actor
 from tfa_ext.run_folder import restoring
-from tfa_ext.run_folder.checkpoints import Checkpoints
+from tfa_ext.run_folder.checkpoints import Checkpoints, Counters
 from tfa_ext.training import build, hardware
 from tfa_ext.training.settings import Settings
 
@@ -34,7 +34,7 @@ class Restored(NamedTuple):
     settings: Settings
     info: EnvironmentInfo
     policy: str  # 'best' or 'latest'
-    env_steps: int
+    counters: Counters
     changed: list[str]  # the settings to which `gin_param` gives another value than the run had
 
 
@@ -64,7 +64,7 @@ def restored(root: Path, policy: str, gin_param: GinParam = ()) -> Iterator[Rest
         unused.refuse(why for name, why in refusals.items() if name not in had)
         restoring.restore(snapshot, algorithm.state_variables())
         changed = _changed(bindings, had)
-        yield Restored(algorithm, settings, info, policy, snapshot.counters.env_steps, changed)
+        yield Restored(algorithm, settings, info, policy, snapshot.counters, changed)
 
 
 def _changed(bindings: Bindings, had: Mapping[str, str]) -> list[str]:
@@ -103,7 +103,7 @@ class TrainedRun:
 
     def __init__(self, run: Restored, bound: gin_internals.Table) -> None:
         self.agent: TFAgent = run.algorithm.agent
-        self.env_steps = run.env_steps
+        self.env_steps = run.counters.env_steps
         self._run, self._bound, self._layout = run, bound, run.info.layout
         self._forms = run.info.raw_forms
         self._actors: dict[Mode, Actor] = {}

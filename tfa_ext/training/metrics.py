@@ -9,7 +9,7 @@ import psutil
 
 from tfa_ext import errors
 from tfa_ext.environments.notices import notify
-from tfa_ext.reporting.run_files import INFO, RECENT_EPISODES
+from tfa_ext.reporting.run_files import INFO, RECENT_EPISODES, SUCCESS
 from tfa_ext.rollout.collector import Episode
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.supervision import phases
@@ -56,7 +56,7 @@ class Recorder:
             "episodes": counters.episodes,
             "wall_secs": counters.wall_secs,
             "steps_per_sec": (counters.env_steps - steps_before) / max(now - since, 1e-9),
-            **self.resources(),
+            **self._resources(),
             "graph_traces": graph_traces,
             "episode_return": _mean(counters.recent_returns),
             "episode_length": _mean(counters.recent_lengths),
@@ -74,7 +74,7 @@ class Recorder:
         self._diagnostics.clear()
         return record
 
-    def resources(self) -> Record:
+    def _resources(self) -> Record:
         """What the run holds: memory of all its processes, and the trainer's threads and files."""
         if time.monotonic() > self._read_at + _SECS_BETWEEN_RESOURCE_READINGS:
             self._read_at, process = time.monotonic(), psutil.Process()
@@ -113,9 +113,18 @@ class Recorder:
 
 
 def info_means(prefix: str, infos: Sequence[Mapping[str, float]]) -> Record:
-    """Each number's mean over the episodes that ended with it."""
-    keys = list(dict.fromkeys(key for info in infos for key in info))[:_MOST_INFO_KEYS]
-    return {prefix + key: _mean([info[key] for info in infos if key in info]) for key in keys}
+    """Each number's mean over the episodes that ended with it.
+
+    An outcome is a share of all the episodes, since one that did not report it did not reach it.
+    That is a success, and any switch if some episodes ended with no numbers, as those that are cut.
+    """
+    means = {}
+    for key in list(dict.fromkeys(key for info in infos for key in info))[:_MOST_INFO_KEYS]:
+        values = [info[key] for info in infos if key in info]
+        is_success = key.rpartition("/")[2] in SUCCESS
+        is_outcome = is_success or (set(values) <= {0, 1} and not all(infos))
+        means[prefix + key] = sum(values) / len(infos if is_outcome else values)
+    return means
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -19,8 +19,9 @@ from tfa_ext.reporting.video import Video
 from tfa_ext.run_folder import atomic
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.watch import watch
-from tfa_ext.training.evaluation import Evaluator, environment_of, look_at_environment
+from tfa_ext.training import evaluation
 from tfa_ext.training.load import GinParam, restored
+from tfa_ext.training.metrics import info_means
 
 _FRAMES_PER_SEC = {"atari": 15.0}  # real time, at four frames a step
 
@@ -38,13 +39,18 @@ def replay(
     with watch(), contextlib.ExitStack() as stack:
         with phases.phase("start-up"):
             run = stack.enter_context(restored(root, which, gin_param))
-            algorithm, settings, info, which, steps, changed = run
-            info = look_at_environment(settings, info)
-            viewer = stack.enter_context(load_viewer(**environment_of(settings), seed=seed))
+            algorithm, settings, info, which, counters, changed = run
+            steps, info = counters.env_steps, evaluation.look_at_environment(settings, info)
+            limit, named = (
+                evaluation.step_limit(settings, info),
+                evaluation.environment_of(settings),
+            )
+            viewer = stack.enter_context(load_viewer(**named, seed=seed))
             greedy = settings.eval_greedy if greedy is None else greedy
             policy = algorithm.policy("greedy" if greedy else "sample")
             policy.restart_random(seed)
-            evaluator = Evaluator(policy, viewer, settings.max_eval_episode_steps)
+            evaluator = evaluation.Evaluator(policy, viewer, limit)
+            evaluator.take_policy(counters.recent_lengths)
             title = algorithm.bonus.bonus.title if algorithm.bonus else ""
             film = Video(video, _FRAMES_PER_SEC.get(info.kind, 30.0), title) if video else None
             routes = Routes(info.env_id, viewer)
@@ -54,18 +60,26 @@ def replay(
         console.say(
             f"The {which} policy, from {steps:,} steps, {'greedy' if greedy else 'sampling'}:"
         )
-        returns = []
+        returns, infos = [], []
         with phases.phase("evaluate"):
             for number in range(1, num_episodes + 1):
                 (episode,) = evaluator.run(1, spectator.watch)
                 spectator.stop_filming()
                 returns.append(episode.raw_return)
+                infos.append(episode.info)
                 console.say(
-                    f"  episode {number}: {episode.raw_return:,.6g} in {episode.length:,} steps"
+                    f"  episode {number}: {_plain(episode.raw_return)} in {episode.length:,} steps"
                 )
         mean, low, high = intervals.mean(returns)
-        interval = "" if low is None else f" (95% interval {low:,.4g} to {high:,.4g})"
-        console.say(f"Mean return {mean:,.6g}{interval}")
+        interval = (
+            ""
+            if low is None or high is None
+            else f" (95% interval {_plain(low)} to {_plain(high)})"
+        )
+        numbers = info_means("", infos)
+        for key, value in numbers.items():
+            console.say(f"Mean {key} {_plain(value)}")
+        console.say(f"Mean return {_plain(mean)}{interval}")
         if routes.rooms:
             console.say(f"Rooms visited: {', '.join(map(str, routes.rooms))}")
         if video:
@@ -74,7 +88,12 @@ def replay(
             console.say(f"The result is not stored, since the run had another {changed[0]}.")
             return
         result = {"policy": which, "greedy": greedy, "env_steps": steps, "returns": returns}
-        _store(root, result | {"rooms": routes.rooms}, routes.picture())
+        _store(root, result | {"info": numbers, "rooms": routes.rooms}, routes.picture())
+
+
+def _plain(value: float) -> str:
+    """Six significant digits, and no exponent however large it is."""
+    return f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.6g}"
 
 
 def _store(root: Path, result: dict[str, object], picture: bytes | None) -> None:

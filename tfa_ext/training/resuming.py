@@ -32,8 +32,7 @@ def read(
     """Refuses a run that `setup` cannot go on with. It writes nothing."""
     snapshot = earlier_run(checkpoints)
     if snapshot is None:
-        start_from_other_run(variables, settings, setup)
-        return Counters(), History(setup)
+        return start_from_other_run(variables, settings, setup), History(setup)
     steps, difference = snapshot.counters.env_steps, Difference(snapshot.history.setup, setup)
     restoring.restore(snapshot, variables, setup)
     difference.refuse_unused(steps, settings.num_environment_steps)
@@ -43,11 +42,17 @@ def read(
     return snapshot.counters, snapshot.history
 
 
-def start_from_other_run(variables: State, settings: Settings, setup: Setup) -> None:
+def start_from_other_run(variables: State, settings: Settings, setup: Setup) -> Counters:
+    """On the same task, the diagnoses judge the new run by where the other began."""
     if (root := settings.init_from) is None:
-        return
+        return Counters()
     source = Checkpoints(root / "checkpoints")
     if not source.exist():
         raise errors.refuse("train_eval.init_from", str(root), "the root_dir of an earlier run")
-    restoring.copy_weights(source.latest(), variables, setup.settings)
+    snapshot = source.latest()
+    restoring.copy_weights(snapshot, variables, setup)
     console.say(f"Starting from the weights of {root}.")
+    if snapshot.history.setup.task != setup.task:
+        return Counters()
+    theirs = snapshot.counters
+    return Counters(has_seen_reward=theirs.has_seen_reward, return_to_beat=theirs.return_to_beat)

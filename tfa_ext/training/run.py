@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tf_keras
 
@@ -19,6 +20,7 @@ from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments.batched import BatchedEnvironment, misfit
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
 from tfa_ext.environments.notices import notify
+from tfa_ext.environments.spaces.fields import MaskField
 from tfa_ext.reporting import run_files
 from tfa_ext.run_folder import replay_files
 from tfa_ext.run_folder.atomic import WriteError
@@ -28,15 +30,18 @@ from tfa_ext.run_folder.lock import lock_folder
 from tfa_ext.run_folder.policy_export import PolicyExporter
 from tfa_ext.run_folder.writer import RunWriter
 from tfa_ext.supervision import phases
-from tfa_ext.supervision.memory import usage
+from tfa_ext.supervision.memory import limits, usage
 from tfa_ext.supervision.watch import Watching
 from tfa_ext.training import build, evaluation, hardware, resuming
 from tfa_ext.training.callbacks import Callback
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.diagnoses import Diagnoser
 from tfa_ext.training.evaluation import Evaluator
+from tfa_ext.training.logbook import Logbook
 from tfa_ext.training.loop import Loop
 from tfa_ext.training.memory_plan import MemoryPlan
+from tfa_ext.training.policy_copy import PolicyCopy
+from tfa_ext.training.scoring import Scorer
 from tfa_ext.training.settings import Settings
 
 
@@ -58,8 +63,10 @@ class Run:
             setting = "train_eval.num_parallel_environments"
             raise errors.refuse(setting, settings.num_parallel_environments, wanted)
         self._num_envs = settings.num_parallel_environments // workers.size
-        eval_info = evaluation.look_at_environment(settings, info)
-        if not settings.num_eval_episodes:
+        self._eval_info = eval_info = evaluation.look_at_environment(settings, info)
+        if settings.num_eval_episodes:
+            self._eval_limit = evaluation.step_limit(settings, eval_info)
+        else:
             apart = ("train_eval.eval_env_name", "train_eval.eval_env_kwargs")
             unused.declare("it does not evaluate", *apart)
         tf_keras.utils.set_random_seed(settings.random_seed)  # Python's, NumPy's and TensorFlow's
@@ -71,6 +78,7 @@ class Run:
         self.counters = Counters()
         self.summary: dict[str, Any] = {}
         self._evaluator: Evaluator | None = None
+        self._can_overlap = False
         self._writer: RunWriter | None = None
 
         self._plan = MemoryPlan(algorithm, info, settings, self._hardware, eval_info)
@@ -103,11 +111,8 @@ class Run:
 
     def rehearse(self) -> None:
         """The end of a dry run: checks what the run would start from, and shows the protocol."""
-        settings, variables, setup = (
-            self.settings,
-            self.algorithm.state_variables(),
-            self._in_force(),
-        )
+        settings, setup = self.settings, self._in_force()
+        variables = self.algorithm.state_variables()
         if settings.root_dir and (folder := Checkpoints(settings.root_dir / "checkpoints")).exist():
             resuming.read(variables, settings, setup, folder)
         else:
@@ -135,11 +140,7 @@ class Run:
         if folder is None:
             return
         if settings.num_eval_episodes:
-            env = self._load(stack, settings.num_eval_environments, 1, 0)
-            if settings.eval_env_name is not None or settings.eval_env_kwargs is not None:
-                console.say(f"Evaluation on {env.protocol}")
-            policy = self.algorithm.policy("greedy" if settings.eval_greedy else "sample")
-            self._evaluator = Evaluator(policy, env, settings.max_eval_episode_steps)
+            self._open_evaluation(stack)
         folder.follow()  # loading many games takes long enough for it to have moved
         checkpoints.folder = folder.path / "checkpoints"
         exporter, keep = PolicyExporter(self.algorithm, self._info), settings.keep_checkpoints
@@ -154,15 +155,13 @@ class Run:
             return
         self._saved_at, self._steps_saved = time.monotonic(), self._steps_taken
         try:
-            parts = (self.counters, self._workers, self._evaluator, self._writer, callbacks)
-            about = (self.settings.num_environment_steps, self._setup.settings)
-            action_spec = self.algorithm.agent.action_spec
-            diagnoser = Diagnoser(self.counters, *about, action_spec, self._workers)
-            loop = Loop(self.algorithm, self._env, self.settings, *parts, diagnoser)
+            self._logbook = self._open_logbook(callbacks)
             if self._is_spent:
-                self._finish_without_training(loop)
+                self._finish_without_training()
             else:
-                loop.run(self._adopt, self._save_if_due)
+                loop = Loop(self.algorithm, self._env, self.settings, self.counters)
+                with contextlib.closing(self._logbook):
+                    loop.run(self._logbook, self._adopt, self._save_if_due)
                 self._save("finished")
             if self._writer is not None:
                 self._writer.check_up_to_date()
@@ -170,22 +169,62 @@ class Run:
             self._save_after(error)
             raise
 
+    def _open_evaluation(self, stack: contextlib.ExitStack) -> None:
+        settings = self.settings
+        try:
+            env = self._load(stack, settings.num_eval_environments, 1, 0)
+        except errors.Error as error:
+            raise errors.ConfigError(
+                "Evaluation makes environments of its own beside those of training, and these "
+                "could not be made. If yours allows no second instance, turn evaluation off with "
+                f"--num_eval_episodes=0, and run `tfa-ext evaluate` afterwards.\n{error}",
+                "train_eval.num_eval_episodes",
+            ) from error
+        if settings.evaluates_elsewhere:
+            console.say(f"Evaluation on {env.protocol}")
+        policy = self.algorithm.policy("greedy" if settings.eval_greedy else "sample")
+        is_alone = self._hardware.strategy.num_replicas_in_sync == 1
+        if is_alone and evaluation.runs_outside_python(self._eval_info):
+            policy, self._can_overlap = PolicyCopy(policy, env.batch_size), limits.cpu_limit() > 1
+        self._evaluator = Evaluator(policy, env, self._eval_limit)
+
+    def _open_logbook(self, callbacks: Sequence[Callback]) -> Logbook:
+        settings, counters, workers = self.settings, self.counters, self._workers
+        scorer, algorithm, writer = None, self.algorithm, self._writer
+        if self._evaluator is not None and writer is not None:
+            # A callback gets each score together with the agent that earned it.
+            overlaps, count = self._can_overlap and not callbacks, settings.num_eval_episodes
+            scorer = Scorer(self._evaluator, count, counters, writer, workers, overlaps)
+        diagnoser = Diagnoser(
+            counters,
+            settings.num_environment_steps,
+            self._setup.settings,
+            algorithm.agent.action_spec,
+            workers,
+            [each for each in algorithm.policy("greedy").variables() if each.trainable],
+            is_new_task=bool(self._difference.of_the_task),
+        )
+        return Logbook(algorithm, settings, counters, workers, scorer, writer, callbacks, diagnoser)
+
     def _in_force(self) -> Setup:
         objects = {f"object.{name}": f"<{x}>" for name, x in self._bindings.objects().items()}
-        return Setup(self.settings_in_force() | objects, self._info.task)
+        eval_task = self._eval_info.task if self.settings.evaluates_elsewhere else None
+        settings = self.settings_in_force() | objects
+        return Setup(settings, self._info.task, eval_task, _meaning_of_spaces(self._info))
 
     @property
     def _is_spent(self) -> bool:
         return self.counters.env_steps >= self.settings.num_environment_steps
 
-    def _finish_without_training(self, loop: Loop) -> None:
+    def _finish_without_training(self) -> None:
         """Evaluates the last policy if that is still to do. Else the folder stays as it is."""
         console.say("The run has spent its budget. Raise --num_environment_steps to go on.")
         counters = self.counters
         is_scored = counters.eval_env_steps == counters.env_steps
         if self.settings.num_eval_episodes and (self._difference.of_evaluating or not is_scored):
             self._adopt()
-            loop.evaluate()
+            with contextlib.closing(self._logbook):
+                self._logbook.evaluate_last_policy()
             self._save("finished")
         elif self._writer and (summary := self._writer.finished_summary()):
             self.summary = summary
@@ -277,7 +316,8 @@ class Run:
             raise errors.ConfigError(str(error), "train_eval.root_dir") from error
 
     def _save_if_due(self, now: bool) -> None:
-        if now or time.monotonic() - self._saved_at >= self.settings.checkpoint_interval_secs:
+        is_due = time.monotonic() - self._saved_at >= self.settings.checkpoint_interval_secs
+        if now or (is_due and self._logbook.is_up_to_date):
             self._save("running")
         elif self._writer is not None:
             self._writer.keep_up()
@@ -325,6 +365,23 @@ class Run:
         if self._writer is not None:
             self.summary = self._writer.summarize(self.summary)
             self._watching.on_abort(self._writer.root / run_files.SUMMARY)
+
+
+def _meaning_of_spaces(info: EnvironmentInfo) -> dict[str, str]:
+    """`Setup.spaces`. A mask is no input of the network, so it may come and go."""
+    fields = [each for each in info.layout.leaves if not isinstance(each, MaskField)]
+    parts = [
+        f"action{''.join(f'[{key!r}]' for key in path)} of shape {part.shape}"
+        + ("" if part.is_continuous else f" from {part.low.tolist()} to {part.high.tolist()}")
+        for path, part in info.layout.action.parts.items()
+    ]
+    kinds = (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+    classes = [each for each, _ in info.definition.wrappers if isinstance(each, type)]
+    return {
+        "observations": ", ".join(sorted(f"{each.label} of shape {each.shape}" for each in fields)),
+        "actions": ", ".join(parts),
+        "wrappers": ", ".join(each.__name__ for each in classes if issubclass(each, kinds)),
+    }
 
 
 @contextlib.contextmanager

@@ -19,12 +19,11 @@ _MINIMA = {
     "rollout_length": 1,
     "random_seed": 0,
     "num_eval_episodes": 0,
-    "max_eval_episode_steps": 1,
     "log_interval_steps": 1,
     "keep_checkpoints": 2,
     "num_devices": 1,
 }
-_OPTIONAL_COUNTS = ("eval_interval_steps", "num_threads")
+_OPTIONAL_COUNTS = ("eval_interval_steps", "max_eval_episode_steps", "num_threads")
 
 
 @gin.configurable("train_eval", module="tfa_ext")
@@ -45,7 +44,7 @@ class Settings:
     eval_env_name: Any = None
     eval_env_kwargs: Mapping[str, Any] | None = None
     eval_greedy: bool = True
-    max_eval_episode_steps: int = 27_000
+    max_eval_episode_steps: int | None = None
     log_interval_steps: int = 2048
     checkpoint_interval_secs: float = 120.0
     keep_checkpoints: int = 3
@@ -90,6 +89,15 @@ class Settings:
     @property
     def steps_per_rollout(self) -> int:
         return self.num_parallel_environments * self.rollout_length
+
+    @property
+    def steps_between_evaluations(self) -> int:
+        usual = max(self.num_environment_steps // 10, 10 * self.steps_per_rollout)
+        return self.eval_interval_steps or usual
+
+    @property
+    def evaluates_elsewhere(self) -> bool:
+        return self.eval_env_name is not None or self.eval_env_kwargs is not None
 
     @property
     def num_eval_environments(self) -> int:

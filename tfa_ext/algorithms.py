@@ -47,10 +47,6 @@ def _acktr_title(settings: Mapping[str, str]) -> str:
     return _with_bonus(base, "AcktrAgent", settings)
 
 
-def _dqn_title(settings: Mapping[str, str]) -> str:
-    return _with_bonus("DQN", "DqnAgent", settings)
-
-
 def _with_bonus(title: str, agent: str, settings: Mapping[str, str]) -> str:
     bonus = _class_in(settings.get(f"{agent}.bonus", "None"))
     which = _which_rnd(settings) if bonus == "RndBonus" else ""
@@ -114,7 +110,7 @@ TABLE = {
         "tfa_ext.agents.dqn:DqnAgent",
         "tfa_ext.agents.off_policy:OffPolicy",
         "dqn",
-        title=_dqn_title,
+        title=lambda settings: _with_bonus("DQN", "DqnAgent", settings),
         is_discrete_only=True,
         parts={
             "DqnAgent.bonus": (*_BONUS, "DqnAgent.bonus_refresh"),

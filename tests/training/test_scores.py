@@ -10,7 +10,7 @@ import toy_algorithm
 from test_history import Paying, _toy_algorithm, paying, train  # noqa: F401
 
 import tfa_ext
-from tfa_ext.run_folder.checkpoints import Checkpoints
+from tfa_ext.run_folder.checkpoints import Checkpoints, deserialize
 from tfa_ext.training import evaluation, play
 from tfa_ext.training.metrics import info_means
 
@@ -89,6 +89,20 @@ def test_a_lead_within_the_noise_does_not_keep_the_last_policy_out(tmp_path, mon
     assert Scripted.script == []
 
 
+@pytest.fixture
+def _overlapping(monkeypatch):
+    monkeypatch.setattr(evaluation, "runs_outside_python", lambda _: True)
+    monkeypatch.setattr("tfa_ext.supervision.memory.limits.cpu_limit", lambda: 2)
+
+
+@pytest.mark.usefixtures("_overlapping", "_once_without_exports")
+def test_evaluations_that_follow_each_other_keep_no_checkpoint_out(tmp_path):
+    train(tmp_path, 192, eval_interval_steps=64, checkpoint_interval_secs=0)
+    saved = [deserialize(path).counters for path in sorted(tmp_path.glob("checkpoints/ckpt-*"))]
+    assert [(x.env_steps, x.eval_env_steps) for x in saved] == [(64, 64), (128, 128), (192, 192)]
+
+
+@pytest.mark.usefixtures("_overlapping")
 def test_training_goes_on_while_an_earlier_policy_is_scored_and_kept(tmp_path, monkeypatch):
     has_trained_on = threading.Event()
 
@@ -97,8 +111,6 @@ def test_training_goes_on_while_an_earlier_policy_is_scored_and_kept(tmp_path, m
             assert has_trained_on.wait(60)
             return super().step(action)
 
-    monkeypatch.setattr(evaluation, "runs_outside_python", lambda _: True)
-    monkeypatch.setattr("tfa_ext.supervision.memory.limits.cpu_limit", lambda: 2)
     learn_in_turn(monkeypatch, [LEFT, RIGHT, LEFT, LEFT], lambda n: n < 2 and has_trained_on.set())
     options = {"eval_interval_steps": 128, "max_eval_episode_steps": 9}
     result = train(tmp_path, 256, eval_env_name=lambda: Waiting(), **options)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,7 +68,10 @@ def learning_curves(scores: Scores) -> Any:
     for index, panel in enumerate(scores.panels):
         axes = figure.add_subplot(rows, columns, index + 1)
         _draw(axes, scores.groups, panel.name, panel.metric)
-        axes.set(title=panel.name, ylabel=tables.METRIC_NAMES[panel.metric])
+        title = textwrap.fill(
+            panel.name, 72 // columns, break_long_words=False, break_on_hyphens=False
+        )
+        axes.set(title=title, ylabel=tables.METRIC_NAMES[panel.metric])
         if panel.threshold is not None:
             limits = axes.get_ylim()  # a threshold far out of reach must not flatten the curves
             axes.axhline(panel.threshold, color="#777", linestyle="dotted", linewidth=0.8)

@@ -133,10 +133,6 @@ class Checkpoints:
         self.folder = folder
         self._damaged: set[str] = set()
 
-    @property
-    def _best(self) -> Path:
-        return self.folder / BEST
-
     def exist(self) -> bool:
         return bool(self._numbered())
 
@@ -157,7 +153,7 @@ class Checkpoints:
     def best(self) -> Snapshot | None:
         """Returns None if no policy was evaluated. Raises `DamagedCheckpoint`."""
         fix = "Restore it from a backup, or ask for the policy 'latest'."
-        return _read(self._best, fix) if self._best.exists() else None
+        return _read(self.folder / BEST, fix) if (self.folder / BEST).exists() else None
 
     def save(self, snapshot: Snapshot, keep: int) -> None:
         """Deletes old checkpoints only after the new one is on disk."""
@@ -173,7 +169,7 @@ class Checkpoints:
                     path.unlink()
 
     def save_best(self, snapshot: Snapshot) -> None:
-        self._write(self._best, snapshot)
+        self._write(self.folder / BEST, snapshot)
 
     def _numbered(self) -> list[tuple[int, Path]]:
         matches = ((_NUMBERED.fullmatch(path.name), path) for path in self.folder.glob("ckpt-*"))

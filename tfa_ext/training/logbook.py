@@ -82,6 +82,13 @@ class Logbook:
         """For a run that has no step left to take."""
         self._conclude(self._new_record(), is_evaluated=False)
 
+    def catch_up(self) -> None:
+        """Waits for any evaluation that holds records back. No other worker waits with it."""
+        if self._scorer is not None and not self.is_up_to_date:
+            with phases.phase("evaluate"):
+                self._scorer.wait()
+            self._write()
+
     def close(self) -> None:
         """Gives up any evaluation that is under way, and writes every record."""
         if self._scorer is not None:

@@ -3,7 +3,11 @@
 import dataclasses
 import json
 
+import gymnasium
+
 from tfa_ext import console, errors
+from tfa_ext.environments.loading import EnvironmentInfo
+from tfa_ext.environments.spaces.fields import MaskField
 from tfa_ext.run_folder import restoring
 from tfa_ext.run_folder.checkpoints import Checkpoints, Counters
 from tfa_ext.run_folder.history import Difference, History, Setup
@@ -56,3 +60,20 @@ def start_from_other_run(variables: State, settings: Settings, setup: Setup) -> 
         return Counters()
     theirs = snapshot.counters
     return Counters(has_seen_reward=theirs.has_seen_reward, return_to_beat=theirs.return_to_beat)
+
+
+def meaning_of_spaces(info: EnvironmentInfo) -> dict[str, str]:
+    """`Setup.spaces`. A mask is no input of the network, so it may come and go."""
+    fields = [each for each in info.layout.leaves if not isinstance(each, MaskField)]
+    parts = [
+        f"action{''.join(f'[{key!r}]' for key in path)} of shape {part.shape}"
+        + ("" if part.is_continuous else f" from {part.low.tolist()} to {part.high.tolist()}")
+        for path, part in info.layout.action.parts.items()
+    ]
+    kinds = (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+    classes = [each for each, _ in info.definition.wrappers if isinstance(each, type)]
+    return {
+        "observations": ", ".join(sorted(f"{each.label} of shape {each.shape}" for each in fields)),
+        "actions": ", ".join(parts),
+        "wrappers": ", ".join(each.__name__ for each in classes if issubclass(each, kinds)),
+    }

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 import tf_keras
 
@@ -20,7 +19,6 @@ from tfa_ext.configuration.bindings import Bindings
 from tfa_ext.environments.batched import BatchedEnvironment, misfit
 from tfa_ext.environments.loading import EnvironmentInfo, load_environment
 from tfa_ext.environments.notices import notify
-from tfa_ext.environments.spaces.fields import MaskField
 from tfa_ext.reporting import run_files
 from tfa_ext.run_folder import replay_files
 from tfa_ext.run_folder.atomic import WriteError
@@ -210,7 +208,7 @@ class Run:
         objects = {f"object.{name}": f"<{x}>" for name, x in self._bindings.objects().items()}
         eval_task = self._eval_info.task if self.settings.evaluates_elsewhere else None
         settings = self.settings_in_force() | objects
-        return Setup(settings, self._info.task, eval_task, _meaning_of_spaces(self._info))
+        return Setup(settings, self._info.task, eval_task, resuming.meaning_of_spaces(self._info))
 
     @property
     def _is_spent(self) -> bool:
@@ -316,8 +314,11 @@ class Run:
             raise errors.ConfigError(str(error), "train_eval.root_dir") from error
 
     def _save_if_due(self, now: bool) -> None:
-        is_due = time.monotonic() - self._saved_at >= self.settings.checkpoint_interval_secs
-        if now or (is_due and self._logbook.is_up_to_date):
+        """An evaluation under way puts a checkpoint off, by one more interval at most."""
+        age, interval = time.monotonic() - self._saved_at, self.settings.checkpoint_interval_secs
+        if age >= 2 * interval:
+            self._logbook.catch_up()
+        if now or (age >= interval and self._logbook.is_up_to_date):
             self._save("running")
         elif self._writer is not None:
             self._writer.keep_up()
@@ -365,23 +366,6 @@ class Run:
         if self._writer is not None:
             self.summary = self._writer.summarize(self.summary)
             self._watching.on_abort(self._writer.root / run_files.SUMMARY)
-
-
-def _meaning_of_spaces(info: EnvironmentInfo) -> dict[str, str]:
-    """`Setup.spaces`. A mask is no input of the network, so it may come and go."""
-    fields = [each for each in info.layout.leaves if not isinstance(each, MaskField)]
-    parts = [
-        f"action{''.join(f'[{key!r}]' for key in path)} of shape {part.shape}"
-        + ("" if part.is_continuous else f" from {part.low.tolist()} to {part.high.tolist()}")
-        for path, part in info.layout.action.parts.items()
-    ]
-    kinds = (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
-    classes = [each for each, _ in info.definition.wrappers if isinstance(each, type)]
-    return {
-        "observations": ", ".join(sorted(f"{each.label} of shape {each.shape}" for each in fields)),
-        "actions": ", ".join(parts),
-        "wrappers": ", ".join(each.__name__ for each in classes if issubclass(each, kinds)),
-    }
 
 
 @contextlib.contextmanager

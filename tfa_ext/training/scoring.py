@@ -45,7 +45,7 @@ class Scorer:
 
     def begin(self, record: Record) -> None:
         """Evaluates the policy as it is now, and adds the result to `record`."""
-        self._wait()
+        self.wait()
         self._record = record
         self._writer.nominate()
         self._evaluator.take_policy(self._counters.recent_lengths)
@@ -57,12 +57,12 @@ class Scorer:
     def awaited_record(self) -> Record | None:
         """The record whose evaluation is still being played, if any."""
         if self._playing is not None and self._playing.done():
-            self._wait()
+            self.wait()
         return self._record if self._playing else None
 
     def conclude(self) -> None:
         """Makes the policy that was evaluated last the best, unless the best clearly beats it."""
-        self._wait()
+        self.wait()
         score = self._record["eval_return"]
         self._counters.forget_evaluation()  # so that a run which is stopped here does it again
         if self._is_new_best:
@@ -79,7 +79,7 @@ class Scorer:
         if self._thread is not None:
             self._thread.shutdown()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         """It reports no progress of its own, so the watchdog notices an evaluation that hangs."""
         if self._playing is not None:
             while concurrent.futures.wait([self._playing], 0.1).not_done:

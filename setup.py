@@ -9,7 +9,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 PRESETS = {f"tfa_ext.presets.{p.name}": f"gin/{p.name}" for p in sorted(HERE.glob("gin/*"))}
-REPORT = ["imageio-ffmpeg>=0.5", "matplotlib>=3.8"]
+REPORT = ["imageio-ffmpeg>=0.5", "jinja2>=3.1", "matplotlib>=3.8"]
 ENVPOOL = ['envpool>=1.2.5,<1.3; python_version >= "3.11"']
 # 5.1 fails with SQLAlchemy 2.0.24, the last that pip can install beside the pins of TF-Agents.
 SWEEP = ["optuna>=5,<5.1"]
@@ -47,7 +47,7 @@ setup(
     python_requires=">=3.10,<3.14",
     packages=[*find_packages(include=["tfa_ext*"]), *PRESETS],
     package_dir=PRESETS,
-    package_data={"": ["*.gin", "py.typed"]},
+    package_data={"": ["*.gin", "*.jinja", "py.typed"]},
     install_requires=[
         "absl-py>=2,<3",
         "ale-py>=0.12.1,<0.13",
@@ -61,13 +61,13 @@ setup(
         "numpy>=2,<2.4",  # 2.4 breaks TF-Agents' CategoricalProjectionNetwork
         "opencv-python-headless>=4.10,<6",
         "packaging>=23",
-        "platformdirs>=3",
         "psutil>=5.9",
         "setuptools>=68",  # provides distutils, which TF-Agents imports, on Python 3.12 and later
         "tensorboard>=2.22,<2.23",
         "tensorflow>=2.22,<2.23",
         "tf-agents==0.19.0",  # its last release
         "tf-keras>=2.22,<2.23",
+        "tqdm>=4.66",
         "wrapt>=2.2",  # with 1.17 or 2.1, tracing fails on the dicts that TensorFlow tracks
     ],
     extras_require={

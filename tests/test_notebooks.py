@@ -35,7 +35,7 @@ def outputs(name, folder, repeat=None):
 
 def test_quick_start_from_cold(tmp_path):
     text = outputs("quick_start", tmp_path, repeat=1)
-    shown = ("<progress", "has spent its budget", "image/png", "Mean return", "<video")
+    shown = ("train 100%", "has spent its budget", "image/png", "Mean return", "<video")
     assert [sign for sign in shown if sign not in text] == []
     assert "WARNING" not in text
 

@@ -102,10 +102,12 @@ class Viewer(BatchedEnvironment):
                 ids.SETTING,
             )
         frame = np.asarray(frame)
+        if frame.dtype.kind == "f" and ((frame >= 0) & (frame <= 1)).all():
+            frame = np.round(frame * 255)
         if frame.ndim != 3 or frame.shape[2] != 3 or (frame != frame.astype(np.uint8)).any():
             raise errors.ConfigError(
                 f"render() returned {frame.dtype} of shape {frame.shape}, which cannot be filmed. "
-                "Return [height, width, 3] whole numbers from 0 to 255.",
+                "Return [height, width, 3] whole numbers from 0 to 255, or floats from 0 to 1.",
                 ids.SETTING,
             )
         return frame.astype(np.uint8)

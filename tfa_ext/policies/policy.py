@@ -10,7 +10,6 @@ from tf_agents.trajectories.time_step import TimeStep
 from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext.compute.random_stream import RandomStream, substream
-from tfa_ext.rollout.numpy_graph import SAMPLING_SCOPE
 
 Mode = Literal["collect", "warm_up", "greedy", "sample"]
 
@@ -53,8 +52,13 @@ class Policy(TFPolicy):
             self.random.state.assign([seed, 0])
 
     def _action(
-        self, time_step: TimeStep, policy_state: NestedTensor, seed: int | None = None
+        self, time_step: TimeStep, policy_state: NestedTensor, seed: Any = None
     ) -> PolicyStep:
-        with tf.name_scope(SAMPLING_SCOPE):
-            own_seed = self.next_seed()
-        return self.decide(time_step.observation, time_step.step_type, policy_state, own_seed)
+        """A run gives a `next_seed()`. Stock code gets TensorFlow's generator, as from any policy.
+
+        A variable would be saved by `PolicySaver`, and every copy would then draw the same noise.
+        """
+        if not tf.is_tensor(seed):
+            drawn = tf.random.uniform([2], 0, 2**62, tf.int64, seed) if self.random else [0, 0]
+            seed = substream(tf.cast(drawn, tf.int64), self._worker_index)
+        return self.decide(time_step.observation, time_step.step_type, policy_state, seed)

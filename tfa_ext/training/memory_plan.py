@@ -45,6 +45,9 @@ class MemoryPlan:
         state = algorithm.state_variables().values()
         sizes = [size_in_bytes([each]) for each in state if not isinstance(each, ArrayState)]
         resident_state, self._in_transit = sum(sizes), _COPIES_IN_TRANSIT * max(sizes, default=0)
+        # An evaluation keeps a copy of the policy's weights, and sets another aside for the best's.
+        weights = size_in_bytes(algorithm.policy("greedy").variables())
+        self._in_transit += 2 * weights * bool(settings.num_eval_episodes)
         self._runtime = (
             usage.tree_rss()
             + _GRAPHS_BYTES

@@ -54,6 +54,8 @@ def _with_bonus(title: str, agent: str, settings: Mapping[str, str]) -> str:
 
 
 def _which_rnd(settings: Mapping[str, str]) -> str:
+    if settings.get("RndBonus.use_error") == "False":
+        return " (the count alone)"
     return "" if settings.get("RndBonus.new_parts") == "True" else " (the paper's bonus)"
 
 

@@ -11,10 +11,9 @@ _CONTROL_SEEDS = 3
 
 def with_controls(arm: Arm, *of_the_paper: str) -> dict[str, Arm]:
     control = arm._replace(num_seeds=_CONTROL_SEEDS)
-    count = ("import evidence.controls", "RndPpoAgent.bonus=@CountAlone()")
     return {
         DEFAULT: arm,
-        "The count alone": control.also(*count),
+        "The count alone": control.under("rnd/count.gin"),
         "The paper's RND": control.under("rnd/paper.gin").also(*of_the_paper),
     }
 
@@ -27,6 +26,28 @@ def sparse(env_name: str, has_controls: bool = False) -> Task:
         plain = without_rnd(arm)._replace(num_seeds=_CONTROL_SEEDS)
         arms = with_controls(arm) | {"No bonus": plain}
     return Task(name, arms, 0.9, 294_912, episodes=0, stops_at_threshold=True)
+
+
+def shifted(env_name: str, threshold: float, agent: str) -> Task:
+    def arm(offset: int) -> Arm:
+        wrappers = (
+            f"load_environment.wrappers=[('evidence.offsets.Offset', {{'offset': {offset}}})]"
+        )
+        plain = untuned(env_name, wrappers, algorithm="acktr" if agent == "ACKTR" else "rnd")
+        return without_rnd(plain) if agent == "PPO" else plain
+
+    arms = {f"Offset {offset}": arm(offset) for offset in (-1, 0, 10)}
+    options = {"seeds": SEEDS[:1], "stops_at_threshold": True, "metric": "info/score"}
+    return Task(
+        f"{env_name.split(':')[-1]}, {agent}", arms, threshold, episodes=0, steps=300_000, **options
+    )
+
+
+def fetch(name: str, steps: int, seeds: int) -> Task:
+    """It needs `pip install gymnasium-robotics "mujoco<3.3"`."""
+    arms = {DEFAULT: untuned(f"gymnasium_robotics:Fetch{name}-v4")}
+    options = {"seeds": SEEDS[:seeds], "metric": "info/is_success"}
+    return Task(f"Fetch{name}", arms, 0.9, steps, episodes=0, **options)
 
 
 def deep_sea(size: int) -> Task:
@@ -187,10 +208,21 @@ CLAIMS = {
         sparse("held_out:Switches"),
         sparse("held_out:Courier", has_controls=True),
     ],
+    "offsets": [
+        shifted(env_name, threshold, agent)
+        for env_name, threshold in (
+            ("evidence.offsets:Sign-v0", 17),
+            ("evidence.offsets:Dock-v0", 35),
+            ("Pendulum-v1", -250),
+        )
+        for agent in ("PPO", DEFAULT, "ACKTR")
+    ],
+    "robotics": [fetch("Reach", 94_208, seeds=3), fetch("Push", 1_994_752, seeds=1)],
     "pretraining": [pretrained("sparse:PointMaze"), pretrained("sparse:PixelKey")],
     "deep_sea": [deep_sea(20), deep_sea(30), deep_sea(40)],
     "dense": [
         dense("CartPole-v1", 475, 100_000),
+        dense("MountainCarContinuous-v0", 90, 100_000),
         dense("LunarLander-v3", 200, 500_000),
         dense("Hopper-v5", 2383, 1_000_000),
         dense("ALE/Pong-v5", 15, 2_000_000, seeds=1),

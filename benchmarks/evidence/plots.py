@@ -38,7 +38,8 @@ def draw(done: Finished, path: Path) -> None:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Agent steps", fontsize=10)
-    figure.supylabel("Success rate" if done[0][0].time_limit else "Return", fontsize=10)
+    is_rate = done[0][0].time_limit or done[0][0].metric == "info/is_success"
+    figure.supylabel("Success rate" if is_rate else "Return", fontsize=10)
     figure.legend(handles.values(), handles, loc="outside upper center", ncols=4, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=90)

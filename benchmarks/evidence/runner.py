@@ -121,7 +121,11 @@ def _score(task: Task, record: dict[str, Any]) -> float | None:
     key = run_files.TRAINING_RETURN if task.episodes == 0 else run_files.EVAL_RETURN
     if not run_files.settled([record], key):
         return None
-    return _success_rate(task.time_limit, record) if task.time_limit else record.get(key)
+    return (
+        _success_rate(task.time_limit, record)
+        if task.time_limit
+        else record.get(task.metric or key)
+    )
 
 
 def _success_rate(time_limit: int, record: dict[str, Any]) -> float | None:

@@ -38,6 +38,7 @@ class Task:
     stops_after: int | None = None  # steps; unlike `steps`, it leaves the rate's schedule alone
     shows_scenes: bool = False  # the screens seen in training, which stand for a game's rooms
     shows_kl: bool = False  # against its target, for an arm that has one and logs every update
+    metric: str | None = None  # of the training episodes, in the place of their return
     time_limit: int | None = None  # of a MiniGrid maze, whose curves then show the success rate
     starts_from: "Task | None" = None  # of one arm, whose run with the same seed is `init_from`
 

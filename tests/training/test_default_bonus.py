@@ -1,5 +1,6 @@
 """Whole runs with the default bonus, and runs that start from theirs."""
 
+import gymnasium
 import numpy as np
 import pytest
 from rollouts import state_of
@@ -28,10 +29,52 @@ def explored(tmp_path_factory, _without_exports):
 def test_it_finds_the_treasure_and_then_gives_way(explored):
     first, last = explored.metrics[0], explored.metrics[-1]
     assert explored.summary["eval_return"] > 0.98 and explored.summary["diagnoses"] == []
-    assert first["bonus_share"] == first["bonus_weight"] == 1 and last["bonus_weight"] < 0.5
+    assert 0.9 < first["bonus_share"] < 1 and first["bonus_weight"] > 0.99
+    assert last["bonus_weight"] < 0.5
     assert last["coverage"] > first["coverage"] and last["predictor_loss"] > 0
     assert last["graph_traces"] == first["graph_traces"]
     assert algorithms.TABLE["rnd"].title(run_files.read_settings(explored.root_dir)) == "RND-PPO"
+
+
+class Corridor(gymnasium.Env):
+    """Seen as pixels, the goal is 22 steps away, and three actions of four go back or nowhere."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (48, 48, 1), np.uint8)
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        self._place = self._time = 0
+        return self._picture(), {}
+
+    def step(self, action):
+        self._place, self._time = max(0, self._place + (-1, 0, -1, 1)[action]), self._time + 1
+        is_there = self._place == 22
+        return self._picture(), float(is_there), is_there, self._time == 40, {}
+
+    def _picture(self):
+        picture = np.full((48, 48, 1), 40, np.uint8)
+        picture[20:26, 2 * self._place : 2 * self._place + 4] = 255
+        return picture
+
+
+@pytest.mark.usefixtures("_without_exports")
+def test_it_learns_from_pixels_what_chance_never_finds(tmp_path):
+    """With the Atari preset, which the README's first command takes."""
+    run = tfa_ext.train_eval(
+        tmp_path,
+        gin_file="rnd/atari.gin",
+        env_name=Corridor,
+        num_environment_steps=80_000,
+        num_eval_episodes=0,
+        callbacks=[lambda record, _: (record["episode_return"] or 0) > 0.9],
+    )
+    assert run.metrics[0]["best_episode_return"] == 0 and run.metrics[-1]["episode_return"] > 0.9
+
+
+def test_the_count_alone_builds_no_rnd(capsys):
+    agent = tfa_ext.train_eval(gin_file="rnd/count.gin", env_name="CartPole-v1", dry_run=True).agent
+    assert "RndBonus (the count alone)" in capsys.readouterr().out
+    assert not [name for name in agent.state_variables() if "predictor" in name]
 
 
 @pytest.mark.parametrize("options", [{"algorithm": "acktr"}, {"use_rnd": False}])
@@ -75,12 +118,12 @@ def test_every_agent_takes_it_by_default_and_the_papers_on_request(algorithm, ca
     options = {"env_name": "CartPole-v1", "algorithm": algorithm, "dry_run": True}
     bonus = f"{algorithms.TABLE[algorithm].agent_name}.bonus = @RndBonus()"
     tfa_ext.train_eval(gin_param=bonus, **options)
-    assert "RndBonus (on new parts)" in capsys.readouterr().out
+    assert "RndBonus (count-weighted)" in capsys.readouterr().out
     paper = tfa_ext.train_eval(gin_file="rnd/paper.gin", gin_param=bonus, **options).agent.bonus
     assert vars(paper._settings) == vars(tfa_ext.RndBonus()._settings) and not paper.episodic
 
 
-@pytest.mark.parametrize(("files", "title"), [([], "on new parts"), (["rnd/paper.gin"], "paper")])
+@pytest.mark.parametrize(("files", "title"), [([], "count-weighted"), (["rnd/paper.gin"], "paper")])
 def test_on_atari_the_return_runs_through_episode_ends(files, title):
     options = {"env_name": "ALE/Pong-v5", "num_parallel_environments": 2, "dry_run": True}
     bonus = tfa_ext.train_eval(gin_file=files, **options).agent.bonus

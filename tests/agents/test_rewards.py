@@ -1,0 +1,113 @@
+"""Neither an offset of the rewards nor a unit of the observations changes what is learnt."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from rollouts import (
+    CONTINUOUS,
+    assert_same_update,
+    make_agent,
+    random_outcomes,
+    random_rollout,
+    state_of,
+    update,
+)
+
+import tfa_ext
+from tfa_ext.learning.returns import episodic_advantages
+from tfa_ext.normalization.moments import Moments
+from tfa_ext.normalization.rewards import RewardCentre
+
+pytestmark = pytest.mark.usefixtures("_without_xla")
+ONCE = {"num_epochs": 1, "num_minibatches": 2}
+
+
+def default_bonus():
+    return tfa_ext.RndBonus(new_parts=True, yields_at=0.25, breadth=0.03)
+
+
+def timed(rollout, offset=0.0, factor=1.0):
+    """Its episodes end only at a time limit."""
+    reward = tf.where(rollout.is_boundary(), 0.0, factor * rollout.reward + offset)
+    return rollout._replace(reward=reward, discount=tf.ones_like(reward))
+
+
+@pytest.mark.parametrize(
+    ("agent_class", "options"),
+    [
+        (tfa_ext.RndPpoAgent, lambda: ONCE | {"use_rnd": False}),
+        (
+            tfa_ext.RndPpoAgent,
+            lambda: ONCE | {"bonus": default_bonus(), "reward_transform": "bound"},
+        ),
+        (tfa_ext.AcktrAgent, dict),
+    ],
+)
+def test_an_offset_changes_no_update(agent_class, options):
+    agent = make_agent(agent_class, action=CONTINUOUS, **options())
+    before, rollouts = state_of(agent), [random_rollout(agent, 3, 11, seed) for seed in (0, 1)]
+
+    def learnt(offset):
+        for name, variable in agent.state_variables().items():
+            variable.assign(before[name])
+        if agent.bonus:
+            agent.bonus._memories._kept.clear()
+            agent.bonus._features.coordinates._sums.clear()
+        for rollout in rollouts:
+            update(agent, timed(rollout, offset))
+        return state_of(agent)
+
+    plain = learnt(0)
+    for offset in (-1, 10):
+        assert_same_update(before, plain, learnt(offset), tolerance=0.02)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_centred_rewards_give_the_true_advantages_also_where_episodes_terminate(seed):
+    rng, gamma = np.random.default_rng(seed), 0.9
+    first, later = timed(random_outcomes(rng, 3, 8), 7), random_outcomes(rng, 4, 13)
+    centre, is_real_step = RewardCentre(gamma), ~first.is_boundary()
+    centre.update(first.reward, first.discount, is_real_step)
+    ranked = np.sort(first.reward[is_real_step])
+    assert centre.baseline == ranked[(len(ranked) - 1) // 2] and not later.discount.numpy().all()
+    centre.update(later.reward, later.discount, ~later.is_boundary())
+    values = tf.constant(rng.normal(size=(4, 13)), tf.float32)
+
+    def advantages(rewards, values):
+        return episodic_advantages(later, rewards[:, :-1], values, gamma, 0.8)
+
+    true = advantages(later.reward, values + ranked[(len(ranked) - 1) // 2] / (1 - gamma))
+    centred = advantages(centre(later.reward, later.discount), values)
+    np.testing.assert_allclose(centred, true, atol=1e-4)
+
+
+def test_a_task_that_terminates_at_once_keeps_its_own_zero():
+    steps, centre = random_outcomes(np.random.default_rng(0), 4, 13), RewardCentre(0.9)
+    centre.update(steps.reward + 5, steps.discount, ~steps.is_boundary())
+    assert centre.baseline == 0 and not centre.is_constant
+
+
+def test_the_task_counts_from_its_first_unequal_reward_and_soon_in_full():
+    agent = make_agent(tfa_ext.RndPpoAgent, bonus=default_bonus(), reward_transform="bound", **ONCE)
+    rollout, fresh, targets = random_rollout(agent, 3, 11), state_of(agent), agent._targets
+    assert update(agent, timed(rollout, -3, factor=0))["bonus_share"] == 1
+    assert update(agent, timed(rollout, -3))["bonus_share"] < 0.9
+    assert targets._task_weight() == 2  # rewards that came late are no noise
+
+    for name, variable in agent.state_variables().items():
+        variable.assign(fresh[name])
+    update(agent, timed(rollout))
+    weights = []
+    for steps in (1, 50_001, 500_000):
+        targets.centre[0].assign(steps)
+        weights.append(float(targets._task_weight()))
+    assert 0 < weights[0] < 0.1 and weights[1:] == pytest.approx([2 * weights[0], 2])
+
+
+@pytest.mark.parametrize("spares_constants", [False, True])
+def test_standardising_knows_no_unit(spares_constants):
+    values = np.random.default_rng(0).normal(3, 2, (50, 1)) * [1e-20, 1e-7, 1, 1e12]
+    moments, given = Moments([4]), tf.constant(values, tf.float32)
+    moments.merge(moments.sums(given, tf.ones(50, tf.bool)))
+    result = moments.standardize(given, 10, spares_constants=spares_constants)
+    np.testing.assert_allclose(result, (values - values.mean(0)) / values.std(0), atol=1e-5)

@@ -79,7 +79,7 @@ def update(agent, rollout, progress=0.0):
 
 
 def state_of(agent):
-    return {name: variable.numpy() for name, variable in agent.state_variables().items()}
+    return {name: np.array(x.numpy()) for name, x in agent.state_variables().items()}
 
 
 def assert_same_update(before, one, other, tolerance=2e-3):

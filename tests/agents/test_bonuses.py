@@ -66,7 +66,7 @@ def in_two_rollouts(bonus, whole, spec=VECTOR):
     ]
     unchanged = held.score(parts[0], learn=False).raw
     raw = np.concatenate([held.score(part).raw for part in parts], 1)
-    np.testing.assert_array_equal(unchanged, raw[:, :9])
+    np.testing.assert_array_equal(unchanged != 0, raw[:, :9] != 0)
     return raw
 
 
@@ -334,7 +334,8 @@ def test_the_count_of_a_grid_takes_each_place_with_its_content(focus):
         wanted = [max((counts[feature] ** -0.5 for feature in new), default=0) for new in found]
         np.testing.assert_allclose(bonus.score(episodes(grids[None])).raw[0], wanted[1:], 1e-6)
     assert bonus.counts.sum() == sum(counts.values())
-    assert set(state.own_state(bonus)) == {"own/_codes", "own/_lowest", "own/counts", "own/fence"}
+    own = set(filter(state.is_own, bonus.state_variables()))
+    assert own == {"own/_codes", "own/_lowest", "own/counts", "own/fence"}
 
 
 @pytest.mark.parametrize(

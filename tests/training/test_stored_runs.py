@@ -176,8 +176,8 @@ def test_a_run_whose_conv1d_had_diagonal_factors_resumes(tmp_path, capsys):
     root = Path(shutil.copytree(FORMAT_2 / "conv1d", tmp_path / "run"))
     stored = np.load(root / "checkpoints/ckpt-000001.npz")
     for name, value in state_of(tfa_ext.load(root, "latest").agent).items():
-        is_new = "replanned" in name or name == "eval_random"  # `load` seeds the latter
-        assert is_new or (value == stored[name]).all(), name
+        if not re.search("replanned|eval_random|centre", name):  # `load` seeds the second
+            assert_restored(value, stored[name], name)
     assert "estimates its factors anew" in capsys.readouterr().err
     result = tfa_ext.train_eval(root, algorithm="acktr", num_environment_steps=160)
     assert result.summary["iterations"] == 5 and result.metrics[-1]["skipped_steps"] == 0

@@ -25,6 +25,7 @@ class Keys(Protocol):
     count: int
     bits: int  # of an episode's memory, where a key is at its remainder
     shift: int  # the low bits of a key that the table of counts does without
+    has_twins: bool  # whether one observation can have a key twice
     start_size: int  # how many numbers of an episode's first observation it needs later
 
     def keys(
@@ -152,6 +153,8 @@ class Count:
             rows, bits = flat // features.count, column.ravel()[flat] % features.bits
             where, masks = offsets[rows] + (bits >> 3), np.uint8(1) << (bits & 7).astype(np.uint8)
             is_new = np.flatnonzero(seen[where] & masks == 0)
+            if features.has_twins:
+                is_new = is_new[np.unique((8 * where + bits % 8)[is_new], return_index=True)[1]]
             np.bitwise_or.at(seen, where[is_new], masks[is_new])
             flat, rows = flat[is_new], rows[is_new]
             found.append(flat + t * column.size)

@@ -28,6 +28,7 @@ class _CountBonus(Bonus):
     """A subclass is the `Keys` of its own `_count`. Its return ends with the episode."""
 
     shift = start_size = 0
+    has_twins = False
     _count: Count
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
@@ -77,6 +78,7 @@ class FactoredCountBonus(_CountBonus):
             raise errors.refuse("FactoredCountBonus.levels", levels, "at most 256")
         self._block = tuple(errors.check_int("FactoredCountBonus.block", side) for side in block)
         self._focus = None if focus is None else _check_focus(focus)
+        self.has_twins = focus is not None
 
     def build(self, observation_spec: NestedTensorSpec) -> None:
         settings, leaves = self._settings, tf.nest.flatten(tensor_spec.from_spec(observation_spec))

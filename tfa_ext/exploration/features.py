@@ -34,7 +34,7 @@ class Features:
     other numbers are coordinates, whose features are pairs of them, in bins.
     """
 
-    shift = 32 - _COUNTED_BITS
+    shift, has_twins = 32 - _COUNTED_BITS, False
 
     def __init__(self, leaves: Sequence[tf.TensorSpec], replicas: Replicas) -> None:
         self._leaves, self._replicas = leaves, replicas

@@ -69,9 +69,9 @@ class Moments(tf.Module):
             scale = 1.0 / (tf.sqrt(tf.cast(self.variance, tf.float32)) + floor)
         else:
             size, deviation = tf.abs(self.mean), tf.sqrt(self.variance)
-            least = tf.maximum(_ROUNDING * size, _LEAST_DEVIATION)
-            of_constants = tf.maximum(size, 1.0) if spares_constants else least
-            scale = tf.cast(1.0 / tf.where(deviation < least, of_constants, deviation), tf.float32)
+            if spares_constants:
+                deviation = tf.where(deviation > _ROUNDING * size, deviation, tf.maximum(size, 1.0))
+            scale = tf.cast(1.0 / tf.maximum(deviation, _LEAST_DEVIATION), tf.float32)
         return tf.clip_by_value(centred * scale, -limit, limit)
 
     def state_variables(self) -> dict[str, tf.Variable]:

@@ -29,6 +29,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     "Square": np.square,
     "Sqrt": np.sqrt,
     "Less": np.less,
+    "Greater": np.greater,
     "Minimum": np.minimum,
     "Maximum": np.maximum,
     "Exp": np.exp,

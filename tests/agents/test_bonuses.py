@@ -102,7 +102,7 @@ def test_a_full_episodic_memory_errs_as_seldom_as_it_says():
 @pytest.mark.parametrize(("seed", "stages"), [(0, 1), (1, 2), (2, 5)])
 def test_the_factored_count_is_that_of_a_counter(seed, stages):
     whole = stream(seed, few_frames)
-    whole = whole._replace(reward=tf.round(whole.reward / 2))
+    whole = whole._replace(reward=tf.round(whole.reward / 3))
     kind, reward, frames = whole.step_type.numpy(), whole.reward.numpy(), whole.observation.numpy()
     counts, seen, stage = collections.Counter(), [set(), set(), set()], [0, 0, 0]
 
@@ -132,6 +132,7 @@ def test_the_factored_count_is_that_of_a_counter(seed, stages):
     bonus = tfa_ext.FactoredCountBonus(block=(9, 5), levels=4, stages=stages)
     np.testing.assert_allclose(in_two_rollouts(bonus, whole, FRAMES), expected, rtol=1e-6)
     assert bonus.metrics()["features_seen"] == len(counts)
+    assert (max(stage for stage, *_ in counts) > 0) == (stages > 1)
     assert bonus.metrics()["first_visit_share"] == pytest.approx(
         (expected[:, 9:] > 0).sum() / (kind[:, 9:-1] != LAST).sum()
     )

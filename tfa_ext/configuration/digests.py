@@ -1,23 +1,24 @@
 """A digest of any Python value, the same in every process that builds it in the same way.
 
-Installed code counts by its name. The user's own counts by its instructions and by the globals and
-closure variables that it reads, so a comment, a docstring or an unrelated function changes nothing.
+Installed code counts by its name. The user's own counts by its source, without comments and
+docstrings, and by the values of the globals and closure variables that it names.
 """
 
+import ast
 import copyreg
-import dis
+import dataclasses
 import functools
 import hashlib
 import importlib.util
-import inspect
-import itertools
+import linecache
 import os
 import pkgutil
 import random
+import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -30,12 +31,15 @@ _OURS = Path(__file__).parents[1]
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 # What these hold differs from one process to the next, and is no part of a task.
 _CHANCE = (np.random.Generator, np.random.RandomState, random.Random, type(os.environ))
-_WRITES = frozenset({"append", "extend", "add", "put", "write"})
+# A name that is used so is a log or a counter.
+_WRITTEN = r"\b{0}\.(append|extend|add|put|write)\(|\b(global|nonlocal) .*\b{0}\b"
 
 
 def digest(value: Any) -> str:
-    """Returns 64 hexadecimal digits."""
-    return _Walk().digest(value, 0)
+    """Returns 64 hexadecimal digits, after an "s" if any source of the user's went into them."""
+    walk = _Walk()
+    digits = walk.digest(value, 0)
+    return "s" * walk.has_source + digits
 
 
 def is_installed(module: str) -> bool:
@@ -78,6 +82,7 @@ class _Walk:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Any, str]] = {}  # holding the object keeps its id unique
+        self.has_source = False
 
     def digest(self, value: Any, depth: int) -> str:
         if isinstance(value, np.generic):
@@ -87,6 +92,7 @@ class _Walk:
         if type(value) in _ATOMS and not _is_users_id(value):
             return _hash(repr(value).encode())
         if id(value) not in self._known:
+            self.has_source |= _is_users(value)
             # What a cycle, or too deep a nest, finds in the object's place.
             self._known[id(value)] = (value, _hash(type(value).__name__.encode()))
             if depth < _DEEPEST:
@@ -126,14 +132,6 @@ def _parts(value: Any) -> list[Any]:
         return [value.__name__]
     if isinstance(value, type):
         return _class_parts(value)
-    if isinstance(value, types.CodeType):
-        return [
-            (
-                step.opname,
-                value.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval,
-            )
-            for step in dis.get_instructions(value)
-        ]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, property):
@@ -148,62 +146,73 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _class_parts(cls: type) -> list[Any]:
-    if is_installed(cls.__module__):
+    if not _is_users(cls):
         return [cls.__module__.partition(".")[0], cls.__qualname__]
-    own = {
-        name: value
-        for name, value in vars(cls).items()
-        if name != "_abc_impl" and (inspect.isfunction(value) or not name.startswith("__"))
-    }
+    # Most special methods of a dataclass are generated, and differ between versions of Python.
+    methods = [name for name, value in vars(cls).items() if isinstance(value, types.FunctionType)]
+    kept = ("__call__", "__post_init__") if dataclasses.is_dataclass(cls) else methods
+    own = {k: x for k, x in vars(cls).items() if k in kept or not k.startswith(("__", "_abc_"))}
     return [cls.__name__, cls.__bases__, own]
 
 
+def _is_users(value: Any) -> bool:
+    if isinstance(value, type):
+        return not is_installed(value.__module__)
+    return type(value) is types.FunctionType and not _is_installed_file(value.__code__.co_filename)
+
+
 def _function_parts(function: types.FunctionType) -> list[Any]:
-    code = function.__code__
-    cells = dict(_filled_cells(function))
-    if not _is_installed_file(code.co_filename):
-        read = dict(_reads(code, {**function.__globals__, **cells}))
-        return [code, function.__defaults__, function.__kwdefaults__, read]
-    if hasattr(function, "__wrapped__"):  # a library's decorator, such as gin's
-        return [function.__wrapped__]
-    return [str(function.__module__).partition(".")[0], function.__qualname__, cells]
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    closure = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+    if not _is_users(function):
+        if hasattr(function, "__wrapped__"):  # a library's decorator, such as gin's
+            return [function.__wrapped__]
+        return [str(function.__module__).partition(".")[0], function.__qualname__, closure]
+    text, names = _source(function.__code__), _names(function.__code__)
+    scope = {name: x for name, x in function.__globals__.items() if name in names} | closure
+    read = {
+        name: _as_read(value, names)
+        for name, value in scope.items()
+        if not re.search(_WRITTEN.format(name), text)
+    }
+    ids = [each for each in re.findall(r"'([^'\s]+)'", text) if _is_users_id(each)]
+    return [text, ids, function.__defaults__, function.__kwdefaults__, read]
 
 
-def _filled_cells(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():
-            yield name, cell.cell_contents
+def _source(code: types.CodeType) -> str:
+    """Python keeps none for `exec` or its own input. There the names and constants stand in."""
+    found = _functions("".join(linecache.getlines(code.co_filename)))
+    texts = [text for *place, text in found if place == [code.co_name, code.co_firstlineno]]
+    constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
+    return "\n".join(texts) or repr((sorted(_names(code)), constants))
 
 
-def _reads(code: types.CodeType, scope: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What `code` reads from outside itself. Of `args.size`, that is the size alone."""
-    steps = list(dis.get_instructions(code))
-    assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    for position, step in enumerate(steps):
-        if isinstance(step.argval, types.CodeType):
-            yield from _reads(step.argval, scope)
-        if step.opname not in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"):
-            continue
-        if step.argval in scope and step.argval not in assigned:
-            attributes = itertools.takewhile(_is_attribute, steps[position + 1 :])
-            names = [each.argval for each in attributes]
-            if _WRITES.isdisjoint(names):
-                yield ".".join([step.argval, *names]), _follow(scope[step.argval], names)
+@functools.lru_cache(8)
+def _functions(text: str) -> list[tuple[str, int, str]]:
+    """The name, the first line and the text of each one in a file."""
+    found = []
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.FunctionDef):
+            node.body = node.body[ast.get_docstring(node) is not None :]
+            line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            found.append((node.name, line, ast.unparse(node)))
+        elif isinstance(node, ast.Lambda):
+            found.append(("<lambda>", node.lineno, ast.unparse(node)))
+    return found
 
 
-def _is_attribute(step: dis.Instruction) -> bool:
-    return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+def _names(code: types.CodeType) -> set[str]:
+    """The globals and attributes that it names."""
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return set(code.co_names).union(*map(_names, inner))
 
 
-def _follow(value: Any, names: list[str]) -> Any:
-    """Goes down the attributes that are plainly stored, and stops at an installed module."""
-    for name in names:
-        if isinstance(value, types.ModuleType) and is_installed(value.__name__):
-            break
-        if isinstance(value, type) or name not in getattr(value, "__dict__", {}):
-            break
-        value = vars(value)[name]
-    return value
+def _as_read(value: Any, names: set[str]) -> Any:
+    """Of `args`, a function that names `args.size` reads the size alone."""
+    is_library = isinstance(value, types.ModuleType) and is_installed(value.__name__)
+    if is_library or callable(value):
+        return value
+    return {name: x for name, x in getattr(value, "__dict__", {}).items() if name in names} or value
 
 
 def _object_parts(value: Any) -> list[Any]:

@@ -2,12 +2,16 @@
 
 import inspect
 import io
+import itertools
 import re
 
+import forks
 import gin
 import numpy as np
 import pytest
 import tensorflow as tf
+from commands import Python
+from tf_agents.agents.dqn.dqn_agent import DqnAgent
 from tf_agents.agents.ppo.ppo_agent import PPOAgent
 
 import tfa_ext
@@ -153,6 +157,11 @@ def test_a_run_starts_from_gin_and_leaves_it_as_found():
     [
         ("RndPPOAgent.gamma = 0.9", "Did you mean RndPpoAgent.gamma"),
         ("RndPpoAgent.learning_rate = 0.1", "Adam.learning_rate"),
+        ("RndPpoAgent.gama = 0.9", "Did you mean RndPpoAgent.gamma"),
+        ("RndPpoAgent.action_spec = 1", "Gin may not set action_spec"),
+        ("Kfac.weight_decay = 0.1", "only in Python"),
+        ("MyLayer.width = 3", "Gin knows no MyLayer"),
+        ("AcktrAgent.target_kl = 0.01", "Set Kfac.kl_clip to twice"),
         ("RndPpoAgent.gamma = 1.5", "at most 1"),
         ("RndPpoAgent.use_rnd = 'False'", "True or False"),
         ("RndPpoAgent.optimizer = @Nadam()", "Nadam"),
@@ -252,6 +261,8 @@ def test_saved_values_are_the_same_in_every_process():
         ("train_eval.actor_fc_layers", "hidden_sizes"),
         ("train_eval.norm_init_episodes", "RndBonus.warm_up_steps"),
         ("RNDPPOAgent.entropy_regularization", "entropy_coefficient"),
+        ("DqnAgent.epsilon_greedy", "Set DqnAgent.epsilon and"),
+        ("DqnAgent.target_update_period", "Set DqnAgent.target_period"),
         ("PPOAgent.discount_factor", "RndPpoAgent.gamma"),
         ("RndPpoAgent.importance_ratio_clipping", "clip_ratio"),
     ],
@@ -282,12 +293,57 @@ def test_advice_names_only_settings_of_the_agent_that_runs(algorithm, foreign):
         settle(params=["train_eval.discount_factor = 0.9"], algorithm=algorithm)
 
 
-def test_every_keyword_of_stock_ppo_is_ours_or_gets_its_successor():
-    ours = inspect.signature(tfa_ext.RndPpoAgent.__init__).parameters
-    theirs = inspect.signature(PPOAgent.__init__).parameters.keys() - ours.keys() - {"name"}
+@pytest.mark.parametrize(
+    ("agent", "stock"), [(tfa_ext.RndPpoAgent, PPOAgent), (tfa_ext.DqnAgent, DqnAgent)]
+)
+def test_every_keyword_of_a_stock_agent_is_ours_or_gets_its_successor(agent, stock):
+    ours = inspect.signature(agent.__init__).parameters
+    theirs = inspect.signature(stock.__init__).parameters.keys() - ours.keys() - {"name"}
     for keyword in theirs:
         with pytest.raises(tfa_ext.ConfigError, match=f"takes no {keyword}.*migrating"):
-            tfa_ext.RndPpoAgent(None, None, **{keyword: 1})
+            agent(None, None, **{keyword: 1})
+
+
+def test_whatever_is_suggested_is_a_setting():
+    owners = ["DqnAgent", "Kfac", "Adam", "load_environment", "PPOAgent", "Dqn"]
+    arguments = ["epsilon_gredy", "self", "options", "variable", "gamma", "name", "time_step_spe"]
+    suggested = set()
+    with run_bindings(ALIASES):
+        for name in map(".".join, itertools.product(owners, arguments)):
+            try:
+                names.key_of(name)
+            except tfa_ext.ConfigError as error:
+                suggested.update(re.findall(r"(?:mean|or) ([\w.]+\.\w+)", str(error)))
+        assert "DqnAgent.epsilon" in suggested and all(map(names.key_of, suggested))
+
+
+def test_gins_tensorflow_names_work_and_a_run_that_used_them_loads(tmp_path):
+    (tmp_path / "stock.gin").write_text(
+        "import gin.tf.external_configurables\n"
+        "RndPpoAgent.optimizer = @tf.keras.optimizers.Adam()\n"
+        "tf.keras.optimizers.Adam.beta_1 = 0.5\n"
+        "ActorCriticNetwork.activation = @tf.nn.elu\n"
+        "tf.keras.optimizers.Adam.learning_rate = @ExponentialDecay()\n"
+        "ExponentialDecay:\n  initial_learning_rate = 0.02\n  decay_steps = 1\n  decay_rate = 1\n"
+    )
+    train = """
+import tfa_ext
+small = dict(num_environment_steps=16, num_parallel_environments=2, rollout_length=8)
+options = dict(env_name="CartPole-v1", use_rnd=False, num_eval_episodes=0, **small)
+tfa_ext.train_eval("run", gin_file="stock.gin", **options)
+ours = tfa_ext.train_eval(gin_param="Adam.learning_rate = 0.5", dry_run=True, **options)
+assert ours.agent.optimizer._optimizer.learning_rate == 0.5
+"""
+    load = """
+import tfa_ext, tensorflow as tf
+adam = tfa_ext.load("run", "latest").agent.optimizer._optimizer
+assert (adam.beta_1, adam.learning_rate) == (0.5, 0.02) and not hasattr(tf, "estimator")
+"""
+    for program in (train, load):
+        Python(tmp_path, "-c", program, cwd=tmp_path, env=forks.BRIEF).finish(0)
+
+
+def test_train_eval_refuses_a_keyword_of_the_2019_script():
     with pytest.raises(tfa_ext.ConfigError, match="hidden_sizes"):
         tfa_ext.train_eval(actor_fc_layers=(200, 100), dry_run=True)
 

@@ -18,8 +18,9 @@ USED: Table = config._OPERATIVE_CONFIG
 REGISTRY = config._REGISTRY  # configurables by selector
 is_literal: Callable[[Any], bool] = config._is_literally_representable
 
-# In our runs it is ours. Elsewhere it stays TF-Agents' own, as programs that bind it expect.
-_SHARED_NAME = "DqnAgent"
+# Libraries' configurables that share a name with one of ours. In our runs the bare name is ours.
+_STOCK_DQN = "tf_agents.agents.dqn.dqn_agent.DqnAgent"
+SHADOWED = (_STOCK_DQN, "tf.keras.optimizers.Adam", "tf.keras.optimizers.RMSprop")
 # Inside a run: why each of these settings has no effect, though gin has handed it over.
 _idle: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar("idle", default=None)
 
@@ -103,10 +104,9 @@ def before_unknown_names(prepare: Callable[[str], None]) -> None:
 
 
 def _unshared(selector: str) -> str:
-    """Gin would refuse a name that we share with TF-Agents as ambiguous."""
-    if selector != _SHARED_NAME:
+    """Gin would refuse a shared name as ambiguous."""
+    matches, ours = set(REGISTRY.matching_selectors(selector)), f"tfa_ext.{selector}"
+    if matches.difference(SHADOWED) != {ours}:
         return selector
-    matches, ours = REGISTRY.matching_selectors(selector), f"tfa_ext.{selector}"
-    if len(matches) != 2 or ours not in matches:
-        return selector
-    return next(name for name in matches if name != ours) if _idle.get() is None else ours
+    # Programs that bind DqnAgent outside our runs expect TF-Agents' own.
+    return _STOCK_DQN if _STOCK_DQN in matches and _idle.get() is None else ours

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+from collections.abc import Iterable
 
 from gin import config as gin_config
 
@@ -28,7 +29,9 @@ def name_of(key: Key) -> str:
     scope, selector, argument = key
     if selector == MACRO:
         return scope
-    return f"{scope}/{gin_internals.REGISTRY[selector].name}.{argument}".lstrip("/")
+    owner = gin_internals.REGISTRY[selector].name
+    is_taken = selector in gin_internals.SHADOWED
+    return f"{scope}/{selector if is_taken else owner}.{argument}".lstrip("/")
 
 
 def has_owner(name: str) -> bool:
@@ -58,16 +61,35 @@ def _suggestion(name: str) -> str:
     owner, _, argument = written.rpartition(".")
     if fix := successors.advice(owner, argument):
         return fix
-    known = [
-        f"{configurable.name}.{argument}"
-        for _, configurable in gin_internals.REGISTRY.items()
-        if is_ours(configurable.selector) or written.startswith(configurable.name)
-        for argument in inspect.signature(configurable.wrapped).parameters
-        if argument not in (configurable.denylist or ())
+    matches = gin_internals.REGISTRY.matching_selectors(owner)
+    meant = [each for each in matches if is_ours(each)] or matches
+    if any(argument in _parameters(each) for each in meant):
+        return f"Gin may not set {argument}. A run gives it, or your own call of {owner} does."
+    every = [selector for selector, _ in gin_internals.REGISTRY.items() if is_ours(selector)]
+    of_keras = [each for each in matches if each.startswith("tf.")]  # its Adam, beside ours
+    own, known = _settings_of(meant), _settings_of({*every, *of_keras})
+    elsewhere = sorted(each for each in known if each.endswith(f".{argument}"))
+    if own:
+        similar = difflib.get_close_matches(argument, [x.rpartition(".")[2] for x in own], 1)
+        near = elsewhere or [f"{owner}.{each}" for each in similar]
+        cause = ""
+    else:
+        near = difflib.get_close_matches(written, known, 1, 0.8) or elsewhere
+        cause = f"Gin knows no {owner}. If a module defines it, import that first. "
+    fix = f"Did you mean {' or '.join(near)}?" if near else "docs/configuration.md lists ours."
+    return cause + fix
+
+
+def _parameters(selector: str) -> list[str]:
+    parameters = inspect.signature(gin_internals.REGISTRY[selector].wrapped).parameters.values()
+    return [x.name for x in parameters if x.kind != x.VAR_KEYWORD and x.name != "self"]
+
+
+def _settings_of(selectors: Iterable[str]) -> list[str]:
+    """Only what gin would accept."""
+    return [
+        name_of(("", each.selector, argument))
+        for each in map(gin_internals.REGISTRY.__getitem__, selectors)
+        for argument in each.allowlist or _parameters(each.selector)
+        if argument not in (each.denylist or ())
     ]
-    elsewhere = [each for each in known if each.endswith(f".{argument}")]
-    near = difflib.get_close_matches(written, known, 1, 0.8)
-    if owner and any(each.startswith(f"{owner}.") for each in known):
-        near = elsewhere or near
-    near = near or elsewhere or difflib.get_close_matches(written, known, 2)
-    return f"Did you mean {' or '.join(near)}?" if near else "docs/configuration.md lists them."

@@ -31,7 +31,7 @@ _ACTIVATIONS = (
     "tf_keras.src.activations",
     *(f"tensorflow.python.ops.{name}" for name in ("gen_nn_ops", "math_ops", "nn_impl", "nn_ops")),
 )
-_LIBRARIES = {"gin", "gymnasium", "keras", "tensorflow", "tf_agents", "tf_keras", "tfa_ext"}
+LIBRARIES = {"gin", "gymnasium", "keras", "tensorflow", "tf_agents", "tf_keras", "tfa_ext"}
 _INSTALLED = {"site-packages", "dist-packages"}
 _NEVER = (
     "Code is never imported from a run folder. If you trust it, install it, or put it in another "
@@ -190,6 +190,6 @@ def _is_users(module: str) -> bool:
     if module == "__main__":
         return True
     file = getattr(sys.modules.get(module), "__file__", None)
-    if file is None or _is_of_python(module) or module.partition(".")[0] in _LIBRARIES:
+    if file is None or _is_of_python(module) or module.partition(".")[0] in LIBRARIES:
         return False
     return not _INSTALLED.intersection(Path(file).parts)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tfa_ext.configuration import gin_internals, names, statements, values
+from tfa_ext.configuration import gin_internals, gin_tf, names, statements, values
 from tfa_ext.configuration.statements import Assignment, Macro, Statement
 from tfa_ext.run_folder import migrations
 
@@ -138,4 +138,5 @@ def _others_modules() -> set[str]:
     theirs = [gin_internals.REGISTRY[each].wrapped for each in selectors if not names.is_ours(each)]
     modules = {getattr(each, "__module__", "") for each in theirs}
     known = {name for name in modules if getattr(sys.modules.get(name), "__spec__", None)}
-    return {name for name in known if name.split(".")[0] not in ("__main__", "gin")}
+    of_gin = {gin_tf.CONFIGURABLES for each in selectors if each.startswith("tf.")}
+    return of_gin | {name for name in known if name.split(".")[0] not in ("__main__", "gin")}

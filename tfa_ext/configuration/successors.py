@@ -1,4 +1,4 @@
-"""What replaces each setting of the 2019 RND script and of TF-Agents' stock `PPOAgent`."""
+"""What replaces each setting of the 2019 RND script, of stock TF-Agents and of earlier releases."""
 
 import contextlib
 import contextvars
@@ -31,6 +31,9 @@ _PPO = {
     "value": "Set {agent}.value_coefficient.",
     "rewards": "Set {agent}.reward_transform = 'scale'.",
     "penalty": _PENALTY,
+    **dict.fromkeys(("target", "n_steps", "warm_up"), "Remove it: this agent replays nothing."),
+    "epsilon": "This agent samples its policy. Set {agent}.entropy_coefficient to explore.",
+    "loss": _NOT_NEEDED,
     "capacity": f"{_ROLLOUT} With a replay buffer, set ReplayBuffer.capacity.",
 }
 _ACKTR = _PPO | {
@@ -38,7 +41,8 @@ _ACKTR = _PPO | {
     "norm": "Set Kfac.kl_clip, which bounds the KL of a step.",
     "ratio": "Set Kfac.kl_clip, which bounds the KL of a step.",
     "value_clipping": _ONLY_PPO,
-    "kl": "There is no KL penalty. AcktrAgent.target_kl is the KL that a step is sized to.",
+    "value": "Set AcktrAgent.critic_learning_rate, since the critic has steps of its own.",
+    "kl": "There is no KL penalty. A step is sized to a KL of half of Kfac.kl_clip.",
 }
 _REPLAY = _PPO | {
     **dict.fromkeys(("ratio", "value_clipping", "kl"), _ONLY_PPO),
@@ -47,6 +51,9 @@ _REPLAY = _PPO | {
     "rewards": "Rewards are not scaled. {agent}.reward_transform = 'sign' takes their sign.",
     "penalty": "Set {agent}.optimizer = @MomentumSgd(), which has a weight_decay.",
     "capacity": "Set ReplayBuffer.capacity.",
+    "target": "The target network is copied whole. Set {agent}.target_period.",
+    "n_steps": "Set {agent}.n_steps.",
+    "warm_up": "Set {agent}.warm_up_steps.",
 }
 _BY_AGENT = {
     "RndPpoAgent": _PPO,
@@ -56,6 +63,8 @@ _BY_AGENT = {
         "widths": "Set DqnNetwork.hidden_sizes.",
         "networks": "Set DqnNetwork.encoder_fn, or DqnNetwork.hidden_sizes.",
         "entropy": "There is no entropy bonus. Set DqnAgent.epsilon to explore.",
+        "epsilon": "Set DqnAgent.epsilon and DqnAgent.epsilon_decay_steps.",
+        "loss": "Set DqnAgent.head, and for the scalar head DqnAgent.huber.",
         "value": "Remove it: the value's loss is the only one.",
     },
     "EfficientZeroAgent": _REPLAY
@@ -63,6 +72,7 @@ _BY_AGENT = {
         "widths": "Set WorldModel.hidden_size.",
         "networks": "Set WorldModel.encoder_fn, or WorldModel.hidden_size.",
         "entropy": "Remove it: there is no entropy bonus, since the search explores.",
+        "epsilon": "Remove it: the search explores.",
     },
 }
 
@@ -111,8 +121,32 @@ SUCCESSORS = {
     "compute_value_and_advantage_in_train": _NOT_NEEDED,
     "update_normalizers_in_train": _NOT_NEEDED,
     "aggregate_losses_across_replicas": _NOT_NEEDED,
+    **dict.fromkeys(("q_network", "target_q_network"), "{networks}"),
+    **dict.fromkeys(("epsilon_greedy", "boltzmann_temperature"), "{epsilon}"),
+    **dict.fromkeys(("target_update_period", "target_update_tau"), "{target}"),
+    **dict.fromkeys(("emit_log_probability", "training_data_spec"), _NOT_NEEDED),
+    "fc_layer_params": "{widths}",
+    "n_step_update": "{n_steps}",
+    "initial_collect_steps": "{warm_up}",
+    "td_errors_loss_fn": "{loss}",
+    "reward_scale_factor": "{rewards}",
+    "num_iterations": "Set train_eval.num_environment_steps.",
+    "observation_and_action_constraint_splitter": "Put the mask in a field named action_mask.",
 }
 """The advice for each name. What is in braces depends on the agent."""
+
+_OF_OUR_OWN = {
+    "AcktrAgent.fit_step": "Remove it: every step is now fitted to its measured KL.",
+    "AcktrAgent.target_kl": "Set Kfac.kl_clip to twice that KL.",
+    "Kfac.nesterov": "Remove it. Set Kfac.scaling = 'adam' if it chose that scaling.",
+    "Kfac.patches_per_sample": "Remove it: a convolution's factor takes 4 patches of each image.",
+    "Kfac.wide_input": "Remove it: a wide map always gets a Kronecker product.",
+    "Kfac.wide_output_rank": "Remove it: a layer with a wide input keeps 64 output eigenvalues.",
+    **{
+        f"Kfac.{name}": "Keras's options are taken only in Python, and not by an agent's Kfac."
+        for name in ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema")
+    },
+}
 
 _GUIDE = "docs/migrating.md lists the other names."
 _in_use = contextvars.ContextVar("agent_in_use", default="RndPpoAgent")
@@ -129,7 +163,9 @@ def for_agent(agent: str) -> Iterator[None]:
 
 
 def advice(owner: str, argument: str) -> str | None:
-    """What to do about `owner.argument`, if it is another library's name."""
+    """What to do about `owner.argument`, if it is another library's name or a former one."""
+    if fix := _OF_OUR_OWN.get(f"{owner.rpartition('.')[2]}.{argument}"):
+        return fix
     if argument not in SUCCESSORS or not (owner.endswith(("Agent", "train_eval")) or not owner):
         return None
     candidates = (owner.rpartition(".")[2], _in_use.get(), "RndPpoAgent")
@@ -139,7 +175,7 @@ def advice(owner: str, argument: str) -> str | None:
 
 
 def refuse_keywords(agent_class: type, keywords: Iterable[str]) -> None:
-    """Raises for a keyword of stock `PPOAgent`'s that no constructor of the class takes."""
+    """Raises for a keyword with a successor that no constructor of the class takes."""
     ours = (each.__name__ for each in agent_class.__mro__ if each.__name__ in _BY_AGENT)
     owner = next(ours, "Agent")
     for keyword in keywords:

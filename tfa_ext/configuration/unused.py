@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from tfa_ext.configuration import gin_internals, names, successors, values
+from tfa_ext.configuration import gin_internals, names, received, successors, values
 from tfa_ext.configuration.names import Key, key_of, name_of
 from tfa_ext.configuration.precedence import Binding, Table
 from tfa_ext.errors import ConfigError
@@ -148,5 +148,5 @@ def _refusal(binding: Binding, choosers: list[Binding]) -> str:
     if advice := successors.advice(owner.name, argument):
         return " ".join([*sentences, advice])
     sentences.append("Remove it, or choose the part that it belongs to.")
-    is_library = owner.wrapped.__module__.partition(".")[0] in ("gin", "tf_agents", "tfa_ext")
+    is_library = owner.wrapped.__module__.partition(".")[0] in received.LIBRARIES
     return " ".join(sentences if is_library else [*sentences, _LAZY])

@@ -1,8 +1,8 @@
-"""Compares how fast a conv net learns with each structure for its wide Dense layer.
+"""Compares how fast a conv net learns with a full factor and a Kronecker product for a wide layer.
 
 The task is generated: an image shows a ball with a fainter trail, a paddle and noise. The label is
 which of eight bands, relative to the paddle, the ball reaches two frames later. Every batch is
-new, so the training loss is a test loss. All structures see the same weights and batches.
+new, so the training loss is a test loss. Both see the same weights and batches.
 
     python benchmarks/kfac_structures.py
 """
@@ -23,13 +23,7 @@ from tfa_ext.kfac.likelihoods import sampled_categorical_log_likelihood
 from tfa_ext.kfac.optimizer import Kfac
 
 SIZE, BATCH, CLASSES = 28, 128, 8
-NARROW = {"max_factor_width": 256}
-STRUCTURES: dict[str, dict[str, Any]] = {
-    "full": {"max_factor_width": 2048},
-    "kronecker": {**NARROW, "wide_output_rank": None},
-    "kronecker, top 32": {**NARROW, "wide_output_rank": 32},
-    "block_diagonal": {**NARROW, "wide_input": "block_diagonal", "wide_output_rank": None},
-}
+STRUCTURES = {"full": 2048, "kronecker": 256}  # by their max_factor_width
 
 
 def make_batch(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -46,7 +40,7 @@ def make_batch(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     return images[..., None].astype("float32"), labels.ravel().astype("int32")
 
 
-def train(options: dict[str, Any], seed: int, batches: list[Any]) -> np.ndarray:
+def train(width: int, seed: int, batches: list[Any]) -> np.ndarray:
     """Returns the loss at each update."""
     tf_keras.utils.set_random_seed(seed)
     layers = tf_keras.layers
@@ -60,7 +54,7 @@ def train(options: dict[str, Any], seed: int, batches: list[Any]) -> np.ndarray:
             layers.Dense(CLASSES),
         ]
     )
-    kfac = Kfac(model, inverse_period=20, kl_clip=0.02, damping=0.001, **options)
+    kfac = Kfac(model, inverse_period=20, kl_clip=0.02, damping=0.001, max_factor_width=width)
 
     @tf.function
     def update(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -85,8 +79,8 @@ def main() -> None:
     for seed in range(flags.seeds):
         rng = np.random.default_rng(seed)
         batches = [make_batch(rng) for _ in range(flags.updates)]
-        for name, options in STRUCTURES.items():
-            losses = train(options, seed, batches)
+        for name, width in STRUCTURES.items():
+            losses = train(width, seed, batches)
             results[name]["mean_loss"].append(round(losses.mean(), 3))
             results[name]["final_loss"].append(round(losses[-20:].mean(), 3))
             print(f"seed {seed}, {name}: mean {losses.mean():.3f}, final {losses[-20:].mean():.3f}")

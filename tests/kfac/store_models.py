@@ -15,6 +15,7 @@ import tfa_ext
 import tensorflow as tf
 import tf_keras
 
+FORMAT_3 = Path(__file__).with_name("format_3")
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(24, 3, 4, 2)).astype("f4"), RNG.normal(size=(24, 2)).astype("f4")
 WIDTH = 8  # so that the dense layer's 18 inputs are wide

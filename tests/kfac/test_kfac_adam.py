@@ -10,7 +10,7 @@ from rollouts import IMAGE, assert_same_update, make_agent, random_rollout, stat
 
 import tfa_ext
 from tfa_ext import ConfigError, Kfac, TrainingError
-from tfa_ext.kfac import adam
+from tfa_ext.kfac import adam, tuning
 
 layers = tf_keras.layers
 RNG = np.random.default_rng(0)
@@ -29,9 +29,12 @@ def slow_steps(weights, batches, from_gradient, nesterov):
     basis, factors, refreshed, counted = np.eye(weights.size), [0, 0], 0, 0
     for done, (x, y) in enumerate(batches):
         if done - refreshed >= np.clip(refreshed, 1, PERIOD):
-            new = np.kron(*(np.linalg.eigh(factor)[1] for factor in factors))
-            first, second = new.T @ basis @ first, (new.T @ basis) ** 2 @ second
-            basis, refreshed = new, done
+            units = np.maximum(10 / np.diag(factors[0]) ** 0.5, np.mean(weights**2, 1) ** 0.5)
+            units = np.diag(np.minimum(units + from_gradient, 1))
+            rows = units @ np.linalg.eigh(units @ factors[0] @ units)[1]
+            new = np.kron(rows, np.linalg.eigh(factors[1])[1])
+            change = np.linalg.solve(basis, new).T
+            first, second, basis, refreshed = change @ first, change**2 @ second, new, done
         errors = 2 * (x @ weights - y) / y.size
         gradient = x.T @ errors
         if done < PERIOD or done % adam.FACTOR_PERIOD == 0:
@@ -50,9 +53,12 @@ def slow_steps(weights, batches, from_gradient, nesterov):
     return weights
 
 
-@pytest.mark.parametrize(("from_gradient", "nesterov"), [(False, True), (True, False)])
-def test_its_steps_are_adams_in_the_full_eigenbasis(from_gradient, nesterov):
-    batches = [(X[i : i + 20 + i], Y[i : i + 20 + i]) for i in range(13)]
+@pytest.mark.parametrize(
+    ("from_gradient", "nesterov", "units"),
+    [(False, True, 1), (True, False, 1), (False, True, (1, 9, 25))],
+)
+def test_its_steps_are_adams_in_the_full_eigenbasis(from_gradient, nesterov, units):
+    batches = [(np.float32(units) * X[i : i + 20 + i], Y[i : i + 20 + i]) for i in range(13)]
     if from_gradient:
         matrix = tf.Variable(RNG.normal(size=(3, 2)), dtype=tf.float32)
         model, read, inputs = matrix, matrix.numpy, batches
@@ -62,13 +68,20 @@ def test_its_steps_are_adams_in_the_full_eigenbasis(from_gradient, nesterov):
         read = lambda: np.vstack(model.get_weights())  # noqa: E731
         inputs = [(np.hstack([x, np.ones((len(x), 1))]), y) for x, y in batches]
     start = read()
-    kfac = Kfac(
-        model, nesterov=nesterov, learning_rate=RATE, inverse_period=PERIOD, factor_decay=DECAY
-    )
+    kfac = Kfac(model, learning_rate=RATE, inverse_period=PERIOD, factor_decay=DECAY)
+    kfac.settle(tuning.ADAM if nesterov else tuning.FOR_PPO)
     for x, y in batches:
         kfac.minimize(lambda x=x, y=y: tf.reduce_mean((predict(tf.constant(x)) - y) ** 2))
     expected = slow_steps(start.astype("f8"), inputs, from_gradient, nesterov)
     np.testing.assert_allclose(read() - start, expected - start, rtol=5e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("max_factor_width", [1024, 2])
+def test_a_feature_in_large_units_is_learnt(max_factor_width):
+    model = model_of(layers.Dense(1, kernel_initializer="zeros"))
+    model.compile(Kfac(model, max_factor_width=max_factor_width), "mse", steps_per_execution=400)
+    x, y = np.tile(X * np.float32([1, 1, 1e4]), (200, 1)), np.tile(X @ [0.5, -0.3, 0.2], 200)
+    assert model.fit(x, y, 32, 3, 0).history["loss"][-1] < 0.01 * y.var()
 
 
 @pytest.mark.parametrize(
@@ -78,11 +91,6 @@ def test_the_default_rate_falls_with_the_root_of_the_width(sizes, rate):
     model = model_of(*map(layers.Dense, sizes))
     assert Kfac(model, scaling="adam").settings["learning_rate"] == pytest.approx(rate)
     assert Kfac(model, scaling="adam", learning_rate=0.0).settings["learning_rate"] == 0
-
-
-def test_nesterovs_momentum_is_refused_for_the_natural_gradient():
-    with pytest.raises(ConfigError, match="Kfac.nesterov"):
-        Kfac(model_of(layers.Dense(2)), nesterov=True, kl_clip=0.01)
 
 
 def test_every_kind_of_block_learns_and_no_matrix_keeps_a_diagonal(capsys):
@@ -113,13 +121,8 @@ def test_every_kind_of_block_learns_and_no_matrix_keeps_a_diagonal(capsys):
         ({"learning_rate": 3e-3, "momentum": 0.8}, "adam"),
         ({"kl_clip": 0.02}, "natural"),
         ({"damping": 0.1}, "natural"),
-        ({"learning_rate": 0.5}, "natural"),
+        ({"learning_rate": 0.5}, "adam"),
         ({"scaling": "natural"}, "natural"),
-        (
-            {"learning_rate": tf_keras.optimizers.schedules.CosineDecay(0.0, 99, 0, None, 0.3, 9)},
-            "natural",
-        ),
-        ({"learning_rate": tf_keras.optimizers.schedules.CosineDecay(0.01, 99)}, "adam"),
     ],
 )
 def test_fit_takes_adams_scaling_unless_the_settings_are_the_natural_gradients(given, scaling):
@@ -166,16 +169,14 @@ def test_the_natural_gradients_settings_are_refused():
     model = model_of(layers.Dense(2))
     with pytest.raises(ConfigError, match="Kfac.kl_clip"):
         Kfac(model, scaling="adam", kl_clip=0.1)
-    model.compile(Kfac(model), "mse", run_eagerly=True)
-    model.optimizer.learning_rate = 0.25  # as a callback for the natural gradient would
-    with pytest.raises(tf.errors.InvalidArgumentError, match="scaling='natural'"):
-        model.train_on_batch(X, Y)
     with pytest.raises(ConfigError, match="needs a trust region"):
         Kfac(model, scaling="adam").resize_step({}, 0.0)
     with pytest.raises(ConfigError, match="needs Kfac.scaling = 'adam'"):
         make_agent(tfa_ext.RndPpoAgent, optimizer=functools.partial(Kfac, damping=0.1))
     with pytest.raises(ConfigError, match="needs Kfac.scaling = 'natural'"):
         make_agent(tfa_ext.AcktrAgent, optimizer=functools.partial(Kfac, scaling="adam"))
+    with pytest.raises(ConfigError, match="without weight decay"):
+        make_agent(tfa_ext.AcktrAgent, optimizer=functools.partial(Kfac, use_ema=True))
 
 
 @pytest.mark.parametrize("kind", ["dense", "pixels", "recurrent"])

@@ -119,7 +119,8 @@ def test_a_rate_that_rises_from_zero_keeps_the_step_in_its_region(by_schedule):
     rates = [0.0, 0.0, 0.0, 5.0]
     schedule = tf_keras.optimizers.schedules.PiecewiseConstantDecay([0, 1, 2], rates)
     model = dense(layers.Dense(1))
-    kfac = Kfac(model, learning_rate=schedule if by_schedule else 0.1, momentum=0.5)
+    given = schedule if by_schedule else 0.1
+    kfac = Kfac(model, scaling="natural", learning_rate=given, momentum=0.5)
     model.compile(kfac, "mse", run_eagerly=True)
     before, y = model(X), X @ np.float32([[2], [-1], [0.5]])
     for rate in rates:

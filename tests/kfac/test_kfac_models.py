@@ -204,14 +204,32 @@ def test_factors_that_cannot_fit_are_refused_before_allocation():
         ("factor_decay", -0.1),
         ("inverse_period", 0),
         ("max_factor_width", 2.5),
-        ("wide_input", "diagonal"),
-        ("wide_output_rank", 0),
-        ("patches_per_sample", None),
+        ("weight_decay", -1),
+        ("clipnorm", 0),
+        ("use_ema", "False"),
     ],
 )
 def test_bad_settings_are_refused_by_name(name, value):
     with pytest.raises(ConfigError, match=f"Kfac.{name}"):
         Kfac([tf.Variable(1.0)], **{name: value})
+
+
+def test_a_keyword_that_does_not_exist_is_refused():
+    for keyword, fix in [("wide_input", "Kronecker product"), ("dampng", "docs/kfac.md")]:
+        with pytest.raises(ConfigError, match=f"takes no {keyword}.*{fix}"):
+            Kfac([tf.Variable(1.0)], **{keyword: 1})
+
+
+def test_a_function_that_branches_on_a_tensor_is_rewritten_for_minimize():
+    weight = tf.Variable(2.0)
+    kfac = Kfac([weight], scaling="adam")
+
+    def loss():
+        if weight > 0:
+            return weight**2
+        return -weight
+
+    assert tf.function(lambda: kfac.minimize(loss))()["loss"] == 4 > weight**2
 
 
 def test_bad_models_are_refused():

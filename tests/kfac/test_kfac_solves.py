@@ -16,6 +16,14 @@ layers = tf_keras.layers
 DAMPING = 0.03
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _all_patches_and_few_directions():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tfa_ext.kfac.patches.PER_IMAGE", 99)
+        patch.setattr("tfa_ext.kfac.plan._WIDE_OUTPUT_RANK", 3)
+        yield
+
+
 def exact(matrix):
     return matrix
 
@@ -74,7 +82,6 @@ def check_step(model, inputs, rows, approximate_input, approximate_output, **opt
         kl_clip=1e9,
         momentum=0.0,
         inverse_period=1,
-        patches_per_sample=99,
         **options,
     )
     deltas = rng.normal(0.3, 1, model(inputs).shape).astype("float32")
@@ -115,22 +122,7 @@ def relu_samples(*shape):
         ((9,), 7, {"max_factor_width": 5}, blocks_of(5), blocks_of(4), "2 x 5 + mean"),
         ((2, 3, 4), 5, {"max_factor_width": 6}, kronecker_of(6, 4), exact, "Kronecker 6 x 4"),
         ((2, 3, 4), 3, {"max_factor_width": 4}, kronecker_of(2, 3, 4), exact, "2 x 3 x 4"),
-        (
-            (2, 3, 4),
-            5,
-            {"max_factor_width": 6, "wide_input": "block_diagonal"},
-            blocks_of(6),
-            exact,
-            "block-diagonal 4 x 6",
-        ),
-        (
-            (2, 3, 4),
-            7,
-            {"max_factor_width": 8, "wide_output_rank": 2},
-            kronecker_of(6, 4),
-            top_directions(2),
-            "top 2 directions",
-        ),
+        ((2, 3, 4), 7, {"max_factor_width": 8}, kronecker_of(6, 4), top_directions(3), "top 3"),
     ],
 )
 def test_dense(shape, outputs, options, approximate_input, approximate_output, described, use_bias):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfa_ext.compute.executor import Metrics
-from tfa_ext.kfac import inverses
+from tfa_ext.kfac import inverses, units
 from tfa_ext.kfac.blocks import GradientBlock
 from tfa_ext.kfac.frames import Frame, frames_of
-from tfa_ext.kfac.rule import Gradients, Rule, descend
+from tfa_ext.kfac.rule import Rule, descend
 from tfa_ext.kfac.trust_region import dot
 
 SECOND_DECAY = 0.99
@@ -40,13 +40,13 @@ class AdamRule(Rule):
         wait = tf.clip_by_value(last, 1, self.tuning.inverse_period)
         tf.cond(state["moves"] - last >= wait, self._change_bases, lambda: None)
 
-    def apply(self, gradients: Gradients) -> Metrics:
-        rate = self.rate()
+    def apply(self, flat: Sequence[tf.Tensor]) -> Metrics:
+        rate, gradients = self.rate(), self.plan.by_block(flat)
         squares = tf.stack([dot(own, own) for own in gradients])
         total = tf.reduce_sum(squares)
         tf.cond(
             tf.math.is_finite(total + rate),
-            lambda: self._move(gradients, rate),
+            lambda: self._move(flat, rate),
             lambda: self.skip(gradients, rate, squares),
         )
         self.state["step"].assign_add(1)
@@ -62,8 +62,8 @@ class AdamRule(Rule):
 
     def _change_bases(self) -> None:
         state, old = self.state, self._bases()
-        inverses.run_all(self.plan.jobs, state)
-        overlaps = {k: tf.matmul(old[k], x, transpose_a=True) for k, x in self._bases().items()}
+        inverses.run_all(self.plan.jobs, state, units.of_inputs(self.plan.layer_blocks, state))
+        overlaps = {name: units.overlap(old[name], new) for name, new in self._bases().items()}
         squared = {name: tf.square(overlap) for name, overlap in overlaps.items()}
         for frame in self.frames:
             for name, change in (
@@ -73,9 +73,8 @@ class AdamRule(Rule):
                 state[name].assign(frame.rotate(change, state[name].read_value()))
         state["refreshed_at"].assign(state["moves"])
 
-    def _move(self, gradients: Gradients, rate: tf.Tensor) -> None:
+    def _move(self, flat: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
         state, memory = self.state, self.tuning.momentum
-        flat = (gradient for own in gradients for gradient in own)
         given = dict(zip(map(id, self.plan.variables), flat, strict=True))
         own = [x for x in self.plan.blocks if isinstance(x, GradientBlock) and x.sides]
         if own:

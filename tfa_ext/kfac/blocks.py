@@ -28,6 +28,8 @@ class Samples(NamedTuple):
 
     def select(self, tensor: tf.Tensor, width: int, dtype: tf.DType = tf.float32) -> tf.Tensor:
         """Returns the rows [M, width] that belong to the samples that count."""
+        if isinstance(tensor, tf.SparseTensor):
+            tensor = tf.sparse.to_dense(tensor, validate_indices=False)
         if self.kept is not None:
             per_sample = tf.size(tensor) // tf.maximum(self.size, 1)
             tensor = tf.gather(tf.reshape(tensor, [self.size, per_sample]), self.kept)
@@ -63,7 +65,6 @@ class LayerBlock:
     output: BlockDiagonal
     is_wide: bool
     output_rank: int | None  # G's other eigenvalues are replaced by their mean
-    patches_per_sample: int
     floats_per_sample: int  # in the layer's inputs and outputs
     is_centred: bool = True  # off, a wide input's eigenvectors are those of A, mean included
 
@@ -212,7 +213,7 @@ class LayerBlock:
         kept = tf.range(samples.size) if samples.kept is None else samples.kept
         rows = tf.reshape(kept[:, None] * images + tf.range(images), [-1])
         seeds = tf.reshape(tf.gather(samples.seeds, kept)[:, None] + tf.range(images), [-1])
-        return sample_patches(self.layer, *call, rows, seeds, self.patches_per_sample)
+        return sample_patches(self.layer, *call, rows, seeds)
 
 
 class EmbeddingBlock(LayerBlock):

@@ -17,7 +17,7 @@ Layer: TypeAlias = tf_keras.layers.Layer
 class Call(NamedTuple):
     """One call of a layer."""
 
-    inputs: tf.Tensor
+    inputs: tf.Tensor  # or a `tf.SparseTensor`
     preactivations: tf.Tensor
 
 
@@ -74,7 +74,7 @@ def _hook(layer: Layer) -> Callable[..., tf.Tensor | None]:
     @tf.autograph.experimental.do_not_convert
     def note(inputs: tf.Tensor, preactivations: tf.Tensor) -> None:
         graph, calls = _thread.graph, _thread.calls
-        is_dense = isinstance(inputs, tf.Tensor) and isinstance(preactivations, tf.Tensor)
+        is_dense = isinstance(preactivations, tf.Tensor)
         if is_dense and id(layer) in calls and graph is tf.compat.v1.get_default_graph():
             calls[id(layer)].append(Call(inputs, preactivations))
 

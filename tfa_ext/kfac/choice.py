@@ -23,13 +23,15 @@ def kfac_from(given: Any, network: tf_keras.layers.Layer, setting: str, preferre
         raise errors.refuse(setting, kfac, wanted)
     if set(map(id, kfac.trained_variables)) != set(map(id, network.trainable_weights)):
         raise errors.refuse(setting, kfac, "a Kfac of the agent's own network")
+    if kfac.has_keras_options:
+        raise errors.refuse(setting, kfac, "a Kfac without weight decay, clipping or an average")
     kfac.settle(preferred)
     if kfac.scaling != preferred.scaling:
         raise errors.ConfigError(
             f"{setting} needs Kfac.scaling = {preferred.scaling!r}, and this Kfac has "
-            f"{kfac.scaling!r}. A kl_clip, a damping or a rate of 0.05 or more asks for 'natural'.",
+            f"{kfac.scaling!r}. Only 'natural' has a kl_clip or a damping.",
             setting,
-            *(f"Kfac.{name}" for name in ("scaling", "kl_clip", "damping", "learning_rate")),
+            *(f"Kfac.{name}" for name in ("scaling", "kl_clip", "damping")),
         )
     return kfac
 
@@ -41,7 +43,7 @@ def kfac_for_part(
     input_spec: Any = None,
 ) -> Kfac:
     """Tuned as for PPO. Gin's `Kfac` settings that size a step are for the agent's own."""
-    tuning: dict[str, Any] = vars(FOR_PPO) | {"learning_rate": rate}
+    tuning: dict[str, Any] = FOR_PPO.keywords | {"learning_rate": rate}
     kfac = Kfac(model, input_spec=input_spec, variables=variables, **tuning)
     kfac.settle(FOR_PPO)
     return kfac

@@ -1,7 +1,7 @@
 """Spreads the eigendecompositions over the updates of one period."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -11,6 +11,8 @@ from tfa_ext.kfac.structures import decompose
 
 _JOBS_PER_TURN = 2  # a decomposition uses one core, so two take little longer than one
 _MAX_JOB_WORK = 512**3  # a block-diagonal factor is cut into jobs of about this much
+
+Units = Mapping[str, tf.Tensor]  # by factor: a column U, if it is decomposed as UAU
 
 
 class Job(NamedTuple):
@@ -52,18 +54,18 @@ def refresh(jobs: Sequence[Job], period: int, state: State) -> None:
     turns = share_out(jobs, period)
     has_factors = state["factor_updates"] > 0
     turn = tf.where(has_factors, state["refreshes"] % period, len(turns))
-    branches = [functools.partial(_run_jobs, jobs, due, state) for due in [*turns, []]]
+    branches = [functools.partial(_run_jobs, jobs, due, state, {}) for due in [*turns, []]]
     tf.switch_case(tf.cast(turn, tf.int32), branches)  # a turn out of range takes the last
     state["refreshes"].assign_add(tf.cast(has_factors, tf.int64))
 
 
-def run_all(jobs: Sequence[Job], state: State) -> None:
-    _run_jobs(jobs, list(range(len(jobs))), state)
+def run_all(jobs: Sequence[Job], state: State, units: Units) -> None:
+    _run_jobs(jobs, list(range(len(jobs))), state, units)
 
 
-def _run_jobs(jobs: Sequence[Job], due: Sequence[int], state: State) -> tf.Tensor:
+def _run_jobs(jobs: Sequence[Job], due: Sequence[int], state: State, units: Units) -> tf.Tensor:
     if due:
-        succeeded = tf.stack([_run_job(jobs[index], state) for index in due])
+        succeeded = tf.stack([_run_job(jobs[index], state, units) for index in due])
         indices = [[index] for index in due]
         for name, on_success, on_failure in [
             ("decomposed_at", state["step"] + 1, tf.gather(state["decomposed_at"], due)),
@@ -74,13 +76,16 @@ def _run_jobs(jobs: Sequence[Job], due: Sequence[int], state: State) -> tf.Tenso
     return tf.constant(True)
 
 
-def _run_job(job: Job, state: State) -> tf.Tensor:
+def _run_job(job: Job, state: State, units: Units) -> tf.Tensor:
     """Stores the decomposition if it is finite, and keeps the last good one otherwise."""
-    matrix = job.block.matrix(state, job.name)
+    matrix, unit = job.block.matrix(state, job.name), units.get(job.name)
     if job.run is not None:
-        matrix = matrix[job.run]
+        matrix, unit = matrix[job.run], None if unit is None else unit[job.run]
+    if unit is not None:
+        matrix *= unit * tf.linalg.matrix_transpose(unit)
     is_finite = tf.reduce_all(tf.math.is_finite(matrix))
     values, vectors = decompose(tf.where(is_finite, matrix, 0.0))
+    vectors = vectors if unit is None else unit * vectors
     succeeded = is_finite & tf.math.is_finite(tf.reduce_sum(values) + tf.reduce_sum(vectors))
     for suffix, new in [("values", values), ("vectors", vectors)]:
         variable = state[f"{job.name}/{suffix}"]

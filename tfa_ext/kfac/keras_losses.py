@@ -65,7 +65,9 @@ def likelihood_of(
     shares = tf.math.divide_no_nan(weights, tf.reduce_sum(weights))
     deviation = None
     if name in _REGRESSION:
-        errors = tf.reshape(tf.stop_gradient(rows(output)) - rows(label), tf.shape(weights))
+        dtype = tf.float64 if output.dtype == tf.float64 else tf.float32
+        means, labels = (tf.reshape(tf.cast(x, dtype), tf.shape(weights)) for x in (output, label))
+        errors = tf.cast(tf.stop_gradient(means) - labels, tf.float32)
         deviation = tf.sqrt(tf.reduce_sum(shares * tf.square(errors)) + 1e-24)
     count = tf.cast(tf.shape(output)[0], tf.float32)
     return Likelihood(

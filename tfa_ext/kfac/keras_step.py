@@ -1,53 +1,55 @@
-"""One batch of `model.fit` as an `Objective`. As under any optimiser, the model is called once."""
+"""One batch of `model.fit`. As under any optimiser, the model is called once."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 
-from tfa_ext.compute.executor import Executor, Metrics
-from tfa_ext.compute.replicas import Replicas
+from tfa_ext.compute.executor import Metrics
 from tfa_ext.errors import ConfigError
+from tfa_ext.kfac.core import Core
 from tfa_ext.kfac.keras_losses import Likelihood, likelihood_of
-from tfa_ext.kfac.optimizer import Kfac
-from tfa_ext.optimizers.interface import Batch, Objective, Sampled
 
 _NO_LABELS = "The model was compiled with a loss, but has no labels. Give them to fit."
 
 
-class _WholeBatch(Executor):
-    """Keras decides what is compiled, and batch statistics and states need the batch in one."""
-
-    def __init__(self) -> None:
-        super().__init__(1, Replicas())
-
-    def call(self, piece: Callable[..., Any], *args: Any, use_xla: bool = False) -> Any:
-        return piece(*args)
-
-    def sum(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> Any:
-        return piece(rows, *args)
-
-
 class KerasStep:
-    """The objective has no `kl`, since measuring one would call the model again."""
+    """It measures no KL, since that would call the model again.
 
-    def __init__(self, kfac: Kfac, model: tf_keras.Model) -> None:
-        self._kfac, self._model, self._executor = kfac, model, _WholeBatch()
-        self._objective = Objective(self._loss, log_likelihood=self._log_likelihood)
+    Attributes:
+        loss_divisor: What the loss of the step that is being made has been divided by.
+    """
+
+    def __init__(self, kfac: Core, model: tf_keras.Model, rate: tf.Variable) -> None:
+        self._kfac, self.model = kfac, model
+        self.loss_divisor: tf.Tensor | float = 1.0
         self._outputs: Any = None
         self._heads: dict[int, Likelihood] = {}
-        self._deviation = tf.Variable(math.nan, trainable=False)  # that the momentum is sized for
+        # The momentum is sized for these.
+        self._deviation = tf.Variable(math.nan, trainable=False)
+        self._last_rate = tf.Variable(tf.cast(rate, tf.float32), trainable=False)
 
     def __call__(self, data: Any) -> Metrics:
         """Returns the model's metrics."""
         x, y, sample_weight = tf_keras.utils.unpack_x_y_sample_weight(data)
-        self._kfac.prepare(self._executor)
-        self._kfac.step(self._executor, self._objective, Batch(tf.range(1), (x, y, sample_weight)))
-        self._kfac.raise_if_failing()
+        self._kfac.minimize(lambda: self._losses(x, y, sample_weight))
+        self.loss_divisor = 1.0
         self._follow_deviation()
-        return self._model.compute_metrics(x, y, self._outputs, sample_weight)
+        return self.model.compute_metrics(x, y, self._outputs, sample_weight)
+
+    def follow(self, keras_rate: tf.Variable) -> None:
+        """Before a step, brings K-FAC's rate and the one that callbacks read and set into line."""
+        kfac, given = self._kfac, self._kfac.settings["learning_rate"]
+        if callable(given):
+            step = tf.convert_to_tensor(kfac.state_variables()["step"])
+            last = tf.cast(given(tf.maximum(step - 1, 0)), tf.float32)
+            rate = tf.cast(keras_rate.assign(given(step)), tf.float32)
+        else:
+            last, rate = self._last_rate.read_value(), tf.cast(keras_rate, tf.float32)
+            self._last_rate.assign(rate)
+            kfac.learning_rate_scale.assign(rate / given)
+        kfac.shorten_momentum(last / rate)  # a higher rate makes the same momentum go further
 
     def _follow_deviation(self) -> None:
         """A regression's trust region is as wide as its errors, and so shrinks as it learns."""
@@ -60,21 +62,22 @@ class KerasStep:
         memory = self._kfac.settings["momentum"]
         self._deviation.assign(tf.where(now > before, memory * before + (1 - memory) * now, now))
 
-    def _loss(self, _rows: tf.Tensor, x: Any, y: Any, sample_weight: Any) -> Metrics:
-        self._outputs = self._model(x, training=True)
-        loss = self._model.compute_loss(x, y, self._outputs, sample_weight)
-        if self._kfac.scaling == "natural":
-            self._heads = _likelihoods(self._model, y, self._outputs, sample_weight)
-        elif y is None and any(tf.nest.flatten(self._model.loss)):
-            raise ConfigError(_NO_LABELS)
-        if self._heads and all(head.deviation is not None for head in self._heads.values()):
+    def _losses(self, x: Any, y: Any, sample_weight: Any) -> Any:
+        """What `minimize` asks for."""
+        self._outputs = self.model(x, training=True)
+        loss = self.model.compute_loss(x, y, self._outputs, sample_weight)
+        if self._kfac.scaling == "adam":
+            if y is None and any(tf.nest.flatten(self.model.loss)):
+                raise ConfigError(_NO_LABELS)
+            return loss
+        self._heads = _likelihoods(self.model, y, self._outputs, sample_weight)
+        if all(head.deviation is not None for head in self._heads.values()):
             # As the Gaussian's own loss is. Then no setting depends on the labels' units.
-            loss = tf.math.divide_no_nan(loss, 2.0 * tf.stop_gradient(tf.abs(loss)))
-        return {"loss": loss, "weight": tf.ones([])}
-
-    def _log_likelihood(self, *_: Any) -> Sampled:
+            divisor = 2.0 * tf.stop_gradient(tf.abs(loss))
+            loss = tf.math.divide_no_nan(loss, divisor)
+            self.loss_divisor = tf.cast(divisor, tf.float32)
         flat = tf.nest.flatten(self._outputs)
-        return Sampled(tf.add_n([head.sampled(flat[i]) for i, head in self._heads.items()]))
+        return loss, tf.add_n([head.sampled(flat[i]) for i, head in self._heads.items()])
 
 
 def _likelihoods(model: tf_keras.Model, y: Any, outputs: Any, weight: Any) -> dict[int, Likelihood]:

@@ -14,17 +14,22 @@ _COLD_GRADIENT_NORM = 0.5
 
 
 class NaturalRule(Rule):
-    """`Kfac` documents the methods that it passes on."""
+    """`Core` documents the methods that it passes on."""
 
     stat_names = (
         *("trust_region_scale", "predicted_kl", "learning_rate", "damping", "inverse_age"),
         *("is_preconditioned", "skipped_steps", "skipped_factor_updates"),
     )
 
+    @property
+    def target_kl(self) -> float:
+        return self.tuning.kl_clip / 2
+
     def refresh(self) -> None:
         inverses.refresh(self.plan.jobs, self.tuning.inverse_period, self.state)
 
-    def apply(self, gradients: Gradients) -> Metrics:
+    def apply(self, flat: Sequence[tf.Tensor]) -> Metrics:
+        gradients = self.plan.by_block(flat)
         rate, age, is_warm = self._outlook()
         directions = tf.cond(is_warm, lambda: self._precondition(gradients), lambda: gradients)
         # A direction that is not finite makes its inner product so too.
@@ -46,13 +51,13 @@ class NaturalRule(Rule):
     def stats_of_no_step(self) -> Metrics:
         return self._stats(tf.zeros([]), tf.zeros([]), *self._outlook())
 
-    def correct(self, stats: Mapping[str, tf.Tensor], kl_gradients: Gradients) -> None:
-        size, gradients = self._step_size(stats), _flat(kl_gradients)
+    def correct(self, stats: Mapping[str, tf.Tensor], gradients: Sequence[tf.Tensor]) -> None:
+        size = self._step_size(stats)
         exact = -size * dot(gradients, [momentum for _, momentum in self._momenta()])
         predicted = 2.0 * stats["predicted_kl"] * stats.get("step_scale", 1.0) ** 2
 
         def correct() -> None:
-            solved = _flat(self._precondition(kl_gradients))
+            solved = _flat(self._precondition(self.plan.by_block(gradients)))
             weight = trust_region.correction(predicted, exact, dot(gradients, solved))
             for (variable, momentum), direction in zip(self._momenta(), solved, strict=True):
                 change = tf.math.multiply_no_nan(direction / size + momentum, weight)

@@ -3,6 +3,7 @@
 import tensorflow as tf
 import tf_keras
 
+PER_IMAGE = 4  # patches that enter a convolution's input factor
 _PRIME = 2**31 - 1
 
 
@@ -26,9 +27,8 @@ def sample_patches(
     outputs: tf.Tensor,
     rows: tf.Tensor,
     seeds: tf.Tensor,
-    count: int,
 ) -> tf.Tensor:
-    """Returns up to `count` patches from each of `rows`, flattened in the kernel's order.
+    """Returns up to `PER_IMAGE` patches from each of `rows`, flattened in the kernel's order.
 
     Args:
       layer: A channels-last convolution.
@@ -36,7 +36,6 @@ def sample_patches(
       outputs: Its output, of which only the shape is read.
       rows: The images to take patches from [M], counting through all leading axes.
       seeds: One for each of `rows` [M].
-      count: Patches per image.
     """
     if layer.rank == 1:
         images, outputs = images[..., None, :, :], outputs[..., None, :, :]
@@ -46,8 +45,7 @@ def sample_patches(
     is_padded = layer.padding != "valid"
     sizes, output_sizes = _map_size(images), _map_size(outputs)
     total = output_sizes[0] * output_sizes[1]
-    if isinstance(total, int):
-        count = min(count, total)
+    count = min(PER_IMAGE, total) if isinstance(total, int) else PER_IMAGE
     positions = sample_positions(seeds, total, count)
     pixels = []  # per axis, [M, count, kernel size]
     for axis, position in enumerate([positions // output_sizes[1], positions % output_sizes[1]]):

@@ -12,7 +12,7 @@ import tf_keras
 
 from tfa_ext.console import format_bytes
 from tfa_ext.errors import ConfigError, refuse
-from tfa_ext.kfac import inverses
+from tfa_ext.kfac import inverses, patches
 from tfa_ext.kfac.blocks import (
     Block,
     DiagonalBlock,
@@ -31,6 +31,7 @@ from tfa_ext.networks.gru import Gru
 _MAX_BLOCK_SIZE = 256  # of a block-diagonal factor
 _MAX_EXACT_DIAGONAL = 64  # each element costs a pass from the variable to the likelihood
 _FLOAT_BYTES = 4
+_WIDE_OUTPUT_RANK = 64  # eigenvalues of its output factor that a layer with a wide input keeps
 _FACTORED = (
     tf_keras.layers.Dense,
     Conv2D,
@@ -41,29 +42,20 @@ _FACTORED = (
 )
 
 
-@dataclass(frozen=True)
-class Limits:
-    """The settings of `Kfac` that bound the cost of a layer."""
-
-    max_factor_width: int
-    wide_input: str
-    wide_output_rank: int | None
-    patches_per_sample: int
-
-
 @dataclass(frozen=True, eq=False)
 class Plan:
     """The blocks of a model, in the order of its trainable variables."""
 
     blocks: Sequence[Block]
     notes: Sequence[str]
-    limits: Limits
+    max_width: int  # of a full factor
+    input_spec: Any
     is_natural: bool = True
 
     def for_adam(self) -> "Plan":
         """The plan under Adam's scaling, which gives every matrix Kronecker factors."""
-        blocks = [_for_adam(block, self.limits) for block in self.blocks]
-        return Plan(blocks, self.notes, self.limits, is_natural=False)
+        blocks = [_for_adam(block, self.max_width) for block in self.blocks]
+        return dataclasses.replace(self, blocks=blocks, is_natural=False)
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -88,6 +80,11 @@ class Plan:
         """Of the factors that are summed over samples."""
         return {name: s for block in self.blocks for name, s in block.factor_shapes.items()}
 
+    def by_block(self, gradients: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
+        """Groups one tensor for each of `variables`."""
+        remaining = iter(gradients)
+        return [[next(remaining) for _ in block.variables] for block in self.blocks]
+
     @property
     def state_bytes(self) -> int:
         return sum(map(self._bytes_of, self.blocks))
@@ -102,7 +99,7 @@ class Plan:
             per_sample = 4 * block.floats_per_sample  # values, derivatives and copies of both
             if kernel_of(block.layer).shape.rank > 2:
                 patch = block.layer.kernel.shape[:-1].num_elements()
-                per_sample += 6 * block.patches_per_sample * patch
+                per_sample += 6 * patches.PER_IMAGE * patch
             floats += chunk_size * per_sample
         for diagonal in self.diagonal_blocks:
             if diagonal.fallback_reason is None:
@@ -137,7 +134,7 @@ class Plan:
 
 
 def make_plan(
-    model: Any, input_spec: Any, limits: Limits, only: Sequence[tf.Variable] | None = None
+    model: Any, input_spec: Any, max_width: int, only: Sequence[tf.Variable] | None = None
 ) -> Plan:
     """Returns the plan for `model`, or for a list of models and variables, or for `only` a part."""
     members = list(model) if isinstance(model, list | tuple) else [model]
@@ -173,17 +170,17 @@ def make_plan(
         name = f"block{len(blocks)}"
         owner = owners[id(variable)][-1] if owners[id(variable)] else None
         if owner is not None and not obstacles[id(owner)]:
-            blocks.append(_factored_block(name, owner, findings, limits))
+            blocks.append(_factored_block(name, owner, findings, max_width))
         else:
             obstacle = obstacles[id(owner)] if _is_keras_layer(owner) else None
             if obstacle is None and variable.shape.num_elements() > _MAX_EXACT_DIAGONAL:
                 obstacle = f"a free variable of more than {_MAX_EXACT_DIAGONAL} elements"
             blocks.append(DiagonalBlock(name, variable, obstacle))
         planned.update(map(id, blocks[-1].variables))
-    return Plan(blocks, findings.notes, limits)
+    return Plan(blocks, findings.notes, max_width, input_spec)
 
 
-def _for_adam(block: Block, limits: Limits) -> Block:
+def _for_adam(block: Block, max_width: int) -> Block:
     if isinstance(block, GruBlock):
         return dataclasses.replace(block, parts=list(map(_uncentred, block.parts)))
     if isinstance(block, LayerBlock):
@@ -192,7 +189,7 @@ def _for_adam(block: Block, limits: Limits) -> Block:
     heights = [shape[:axis].num_elements() for axis in range(1, shape.rank)]
     height = max(heights, key=lambda rows: min(rows, size // rows), default=1)
     widths = {"rows": height, "columns": size // height} if 1 < height < size else {}
-    sides = {f"{block.key}/{name}": _block_diagonal(x, limits) for name, x in widths.items()}
+    sides = {f"{block.key}/{name}": _block_diagonal(x, max_width) for name, x in widths.items()}
     return GradientBlock(block.key, block.variable, sides)
 
 
@@ -259,52 +256,50 @@ def _obstacle(
     return None
 
 
-def _factored_block(key: str, layer: Layer, findings: Findings, limits: Limits) -> Block:
+def _factored_block(key: str, layer: Layer, findings: Findings, max_width: int) -> Block:
     if isinstance(layer, Gru):
         sites = enumerate(sites_of(layer))
         return GruBlock(
-            key, layer, [_layer_block(f"{key}_{i}", site, findings, limits) for i, site in sites]
+            key, layer, [_layer_block(f"{key}_{i}", site, findings, max_width) for i, site in sites]
         )
     if isinstance(layer, tf_keras.layers.Embedding):
-        output = _block_diagonal(layer.output_dim, limits)
+        output = _block_diagonal(layer.output_dim, max_width)
         floats = findings.floats_per_sample.get(id(layer), layer.output_dim)
-        return EmbeddingBlock(key, layer, [], output, False, None, 0, floats)
-    return _layer_block(key, layer, findings, limits)
+        return EmbeddingBlock(key, layer, [], output, False, None, floats)
+    return _layer_block(key, layer, findings, max_width)
 
 
-def _layer_block(key: str, layer: Layer, findings: Findings, limits: Limits) -> LayerBlock:
+def _layer_block(key: str, layer: Layer, findings: Findings, max_width: int) -> LayerBlock:
     *input_shape, outputs = layer.kernel.shape
     width = math.prod(input_shape)
-    is_wide = width > limits.max_factor_width
+    is_wide = width > max_width
     inputs: list[Structure] = [BlockDiagonal(width + layer.use_bias)]
     if is_wide:
         layout = [tuple(input_shape)]
         if len(input_shape) == 1:
             layout = findings.layouts.get(id(layer), layout)
-        inputs = [_wide_structure(shape, limits) for shape in layout]
-    output = _block_diagonal(outputs, limits)
-    rank = limits.wide_output_rank
-    if not (is_wide and output.count == 1 and rank is not None and 2 * rank < outputs):
-        rank = None
+        inputs = [_wide_structure(shape, max_width) for shape in layout]
+    output = _block_diagonal(outputs, max_width)
+    saves_work = is_wide and output.count == 1 and outputs > 2 * _WIDE_OUTPUT_RANK
+    rank = _WIDE_OUTPUT_RANK if saves_work else None
     floats = findings.floats_per_sample.get(id(layer))
     if floats is None:
         built_for = getattr(layer, "_build_input_shape", None) or [None, input_shape[-1]]
         positions = math.prod(dim or 1 for dim in list(built_for)[1:-1])
         floats = positions * (input_shape[-1] + outputs)
-    return LayerBlock(key, layer, inputs, output, is_wide, rank, limits.patches_per_sample, floats)
+    return LayerBlock(key, layer, inputs, output, is_wide, rank, floats)
 
 
-def _wide_structure(shape: Shape, limits: Limits) -> Structure:
-    if limits.wide_input == "kronecker":
-        space_and_channels = (math.prod(shape[:-1]), shape[-1])
-        for candidate in (space_and_channels, shape):
-            dims = tuple(dim for dim in candidate if dim > 1)
-            if len(dims) > 1 and max(dims) <= limits.max_factor_width:
-                return Kronecker(dims)
-    return _block_diagonal(math.prod(shape), limits)
+def _wide_structure(shape: Shape, max_width: int) -> Structure:
+    space_and_channels = (math.prod(shape[:-1]), shape[-1])
+    for candidate in (space_and_channels, shape):
+        dims = tuple(dim for dim in candidate if dim > 1)
+        if len(dims) > 1 and max(dims) <= max_width:
+            return Kronecker(dims)
+    return _block_diagonal(math.prod(shape), max_width)
 
 
-def _block_diagonal(width: int, limits: Limits) -> BlockDiagonal:
-    if width <= limits.max_factor_width:
+def _block_diagonal(width: int, max_width: int) -> BlockDiagonal:
+    if width <= max_width:
         return BlockDiagonal(width)
-    return BlockDiagonal(width, -(-width // min(limits.max_factor_width, _MAX_BLOCK_SIZE)))
+    return BlockDiagonal(width, -(-width // min(max_width, _MAX_BLOCK_SIZE)))

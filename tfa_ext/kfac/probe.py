@@ -56,7 +56,7 @@ def probe(model: Layer, layers: Sequence[Layer], input_spec: Any, findings: Find
     used = {variable.name for variable in graph.variables}
     for layer in layers:
         seen = calls[id(layer)]
-        if not seen:
+        if not seen or not isinstance(seen[0].inputs, tf.Tensor):
             if kernel_of(layer).name in used:
                 findings.obstacles[id(layer)] = "runs in a nested graph or on sparse input"
         elif any((call.inputs.shape[0] or 0) % _BATCH for call in seen):

@@ -29,7 +29,8 @@ class Rule(abc.ABC):
         """Runs the decompositions that are due."""
 
     @abc.abstractmethod
-    def apply(self, gradients: Gradients) -> Metrics: ...
+    def apply(self, flat: Sequence[tf.Tensor]) -> Metrics:
+        """Steps, given the gradient of each of the plan's variables."""
 
     @abc.abstractmethod
     def stats_of_no_step(self) -> Metrics:

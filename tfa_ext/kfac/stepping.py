@@ -1,42 +1,57 @@
 """One whole K-FAC step on an `Objective`, in an executor's chunks."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tfa_ext.compute.executor import Executor, Metrics, means
+from tfa_ext.compute.replicas import Replicas
 from tfa_ext.kfac.adam import AdamRule
+from tfa_ext.kfac.fisher import record
 from tfa_ext.kfac.natural import NaturalRule
 from tfa_ext.optimizers.interface import Batch, Objective, Step, gradients_of, mean_gradients
 from tfa_ext.supervision import phases
 
-if TYPE_CHECKING:
-    from tfa_ext.kfac.optimizer import Kfac
-
 Gradients = list[tf.Tensor]
 
 
+class WholeBatch(Executor):
+    """The caller decides what is compiled, and batch statistics need the batch in one piece."""
+
+    def __init__(self) -> None:
+        super().__init__(1, Replicas())
+
+    def call(self, piece: Callable[..., Any], *args: Any, use_xla: bool = False) -> Any:
+        return piece(*args)
+
+    def sum(self, piece: Callable[..., Any], rows: tf.Tensor, *args: Any) -> Any:
+        return piece(rows, *args)
+
+
+@dataclasses.dataclass(eq=False)
 class AdamStepper:
     """Its methods are the pieces that the executor compiles, so one serves for every step."""
 
-    def __init__(
-        self, kfac: "Kfac", rule: AdamRule, executor: Executor, objective: Objective
-    ) -> None:
-        self._kfac, self._rule, self._executor, self._objective = kfac, rule, executor, objective
+    _rule: AdamRule
+    _descend: Callable[[Gradients], Metrics]  # the rule's `apply`, and whatever surrounds it
+    _executor: Executor
+    _objective: Objective
+    _suits_xla: bool
 
     def step(self, batch: Batch) -> Step:
         executor, objective = self._executor, self._objective
         gradients, factors, sums = executor.sum(self._sums, batch.rows, *batch.data)
         is_wanted = objective.is_wanted and executor.call(objective.is_wanted, sums, *batch.data)
         arguments = (gradients, factors, sums["weight"], is_wanted)
-        return Step(sums, executor.call(self._apply, *arguments, use_xla=self._kfac.suits_xla))
+        return Step(sums, executor.call(self._apply, *arguments, use_xla=self._suits_xla))
 
     def _sums(self, rows: tf.Tensor, *data: Any) -> tuple[Gradients, Metrics, Metrics]:
-        with self._kfac.record() as recording:
+        with record(self._rule.plan, self._rule.state["step"]) as recording:
             loss, sums = self._objective.penalized_loss(rows, *data)
         return *recording.gradients_and_factors(loss, self._rule.wants_factors(), rows), sums
 
@@ -44,26 +59,26 @@ class AdamStepper:
         self, gradients: Gradients, factors: Metrics, weight: tf.Tensor, is_wanted: tf.Tensor | None
     ) -> Metrics:
         def move() -> Metrics:
-            self._kfac.update_factors(factors)
-            pairs = zip(
-                mean_gradients(gradients, weight), self._kfac.trained_variables, strict=True
-            )
-            return self._kfac.apply_gradients(pairs)
+            self._rule.update_factors(factors)
+            return self._descend(mean_gradients(gradients, weight))
 
         return (
             move() if is_wanted is None else tf.cond(is_wanted, move, self._rule.stats_of_no_step)
         )
 
 
+@dataclasses.dataclass(eq=False)
 class NaturalStepper:
     """Like `AdamStepper`, and it fits each step to the KL that the objective measures."""
 
-    def __init__(
-        self, kfac: "Kfac", rule: NaturalRule, executor: Executor, objective: Objective
-    ) -> None:
-        self._kfac, self._rule, self._executor, self._objective = kfac, rule, executor, objective
-        self._variables = kfac.trained_variables
-        self._written = [*self._variables, *kfac.state_variables().values()]
+    _rule: NaturalRule
+    _descend: Callable[[Gradients], Metrics]
+    _executor: Executor
+    _objective: Objective
+
+    def __post_init__(self) -> None:
+        self._variables = self._rule.plan.variables
+        self._written = [*self._variables, *self._rule.state.values()]
 
     def step(self, batch: Batch) -> Step:
         executor, objective = self._executor, self._objective
@@ -88,9 +103,9 @@ class NaturalStepper:
 
     def _move(self, factors: Metrics, gradients: Gradients, weight: tf.Tensor) -> Metrics:
         executor = self._executor
-        executor.call(self._kfac.update_factors, factors)
+        executor.call(self._rule.update_factors, factors)
         with phases.phase("invert"):
-            executor.call(self._kfac.refresh_inverses)
+            executor.call(self._rule.refresh)
         return executor.call(self._apply, gradients, weight)
 
     def _fit(self, rows: tf.Tensor, batches: Sequence[Batch], stats: Metrics) -> Metrics:
@@ -132,7 +147,7 @@ class NaturalStepper:
     def _joint_sums(self, rows: tf.Tensor, *data: Any) -> tuple[Gradients, Metrics, Metrics]:
         """Under one recording, so that the likelihood can use the pass that the loss has made."""
         assert self._objective.log_likelihood is not None
-        with self._kfac.record() as recording:
+        with record(self._rule.plan, self._rule.state["step"]) as recording:
             loss, sums = self._objective.penalized_loss(rows, *data)
             sampled = self._objective.log_likelihood(rows, *data)
         return recording.gradients(loss), recording.factor_sums(*sampled), sums
@@ -145,7 +160,7 @@ class NaturalStepper:
 
     def _factor_sums(self, rows: tf.Tensor, *data: Any) -> Metrics:
         assert self._objective.log_likelihood is not None
-        with self._kfac.record() as recording:
+        with record(self._rule.plan, self._rule.state["step"]) as recording:
             sampled = self._objective.log_likelihood(rows, *data)
         return recording.factor_sums(*sampled)
 
@@ -162,18 +177,16 @@ class NaturalStepper:
     # What is done with their sums.
 
     def _apply(self, gradients: Gradients, weight: tf.Tensor) -> Metrics:
-        pairs = zip(mean_gradients(gradients, weight), self._variables, strict=True)
-        return self._kfac.apply_gradients(pairs)
+        return self._descend(mean_gradients(gradients, weight))
 
     def _correct(self, stats: Metrics, gradients: Gradients, weight: tf.Tensor) -> None:
-        pairs = zip(mean_gradients(gradients, weight), self._variables, strict=True)
-        self._kfac.correct_step(stats, pairs)
+        self._rule.correct(stats, mean_gradients(gradients, weight))
 
     def _resize(self, stats: Metrics, sums: Metrics) -> Metrics:
         given = self._objective.target_kl
-        target = given() if given else self._kfac.target_kl
+        target = given() if given else self._rule.target_kl
         kl = _total(sums) / sums["weight"]
-        return self._kfac.resize_step(stats, tf.where(sums["weight"] > 0, kl, target), target)
+        return self._rule.resize(stats, tf.where(sums["weight"] > 0, kl, target), target)
 
 
 def _total(sums: Metrics) -> tf.Tensor:

@@ -4,15 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import numpy as np
 import tensorflow as tf
 
 from tfa_ext import errors
-from tfa_ext.keywords import Count, Keywords, Positive, Switch
+from tfa_ext.keywords import Count, Keywords, Positive
 
-_STEPS = (0, 1, 3, 10, 100, 1000, 10_000)  # at which a schedule is looked at
 _NARROW, _RATE_WHEN_NARROW = 64, 0.01
-LEAST_NATURAL_RATE = 0.05  # no model trains at such a rate under Adam's scaling
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -25,9 +22,9 @@ class Tuning(Keywords):
     damping: Positive | None = None
     kl_clip: Positive | None = None
     momentum: float | None = None
-    nesterov: Switch | None = None
     factor_decay: float | None = None
     inverse_period: Count | None = None
+    nesterov: bool = False  # it goes with the use, and is no setting
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,28 +37,19 @@ class Tuning(Keywords):
             if self.scaling == "adam" and getattr(self, name) is not None:
                 wanted = "None under Kfac.scaling = 'adam', whose steps the learning rate sizes"
                 raise errors.refuse(f"Kfac.{name}", getattr(self, name), wanted)
-        if self.nesterov is not None and (self.asked_scaling == "natural"):
-            wanted = "None under the natural gradient, whose steps a trust region bounds"
-            raise errors.refuse("Kfac.nesterov", self.nesterov, wanted)
 
     @property
-    def asked_scaling(self) -> str | None:
-        """The scaling that is named, or else the only one that these settings suit."""
-        if self.scaling or self.damping or self.kl_clip:
-            return self.scaling or "natural"
-        rate = self.learning_rate
-        rates = [rate(tf.constant(x, tf.int64)) for x in _STEPS] if callable(rate) else [rate or 0]
-        known = [tf.get_static_value(tf.cast(each, tf.float32)) or 0 for each in rates]
-        if max(known) >= np.float32(LEAST_NATURAL_RATE):
-            return "natural"
-        return None if self.nesterov is None else "adam"
+    def keywords(self) -> dict[str, Any]:
+        """As `Kfac` takes them."""
+        return {name: value for name, value in vars(self).items() if name != "nesterov"}
 
     def completed(self, preferred: "Tuning", variables: Sequence[tf.Variable]) -> "Tuning":
         """With the rest from `preferred`, unless another scaling than its own is asked for."""
-        scaling = self.asked_scaling or preferred.scaling
+        has_trust_region = self.damping or self.kl_clip
+        scaling = self.scaling or ("natural" if has_trust_region else preferred.scaling)
         if scaling != preferred.scaling:
             preferred = NATURAL if scaling == "natural" else ADAM
-        given = {name: value for name, value in vars(self).items() if value is not None}
+        given = {name: value for name, value in self.keywords.items() if value is not None}
         given.setdefault("learning_rate", preferred.learning_rate or _rate_for(variables))
         return dataclasses.replace(preferred, **given)
 

@@ -80,6 +80,13 @@ def test_a_preset_turns_off_only_what_came_before_it(judge):
     assert (refused.keys(), excused) == ({"Kfac.momentum", "RndPpoAgent.use_rnd"}, {"Kfac.damping"})
 
 
+def test_a_weight_of_the_joint_step_does_not_choose_that_step(judge):
+    weight = "AcktrAgent.value_coefficient = 0.3"
+    with pytest.raises(tfa_ext.ConfigError, match="critic_epochs = 0"):
+        judge([], [weight], algorithm="acktr")
+    assert judge([], [weight, "AcktrAgent.critic_epochs = 0"], algorithm="acktr") == ({}, set())
+
+
 @gin.configurable
 def called_in_training(threshold=0):
     return threshold

@@ -15,7 +15,8 @@ from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, dim, means, weighted_sums
 from tfa_ext.compute.random_stream import substream
 from tfa_ext.configuration import unused
-from tfa_ext.keywords import Count, Positive, Switch, Weight, Whole, configurable
+from tfa_ext.errors import ConfigError
+from tfa_ext.keywords import Count, Positive, Weight, Whole, configurable
 from tfa_ext.kfac.choice import kfac_from
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.kfac.tuning import FOR_ACKTR
@@ -28,14 +29,7 @@ from tfa_ext.learning.targets import TargetMaker, Targets
 from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Batch, Objective, Sampled
 
-_OF_KFAC = (
-    "value_fisher_scale",
-    "fisher_samples",
-    "target_kl",
-    "fit_step",
-    "critic_epochs",
-    "critic_learning_rate",
-)
+_OF_KFAC = ("value_fisher_scale", "fisher_samples", "critic_epochs", "critic_learning_rate")
 _OF_ONE_STEP = {"value_coefficient": 0.1, "value_fisher_scale": 0.3}  # with their defaults
 
 
@@ -46,8 +40,6 @@ class AcktrSettings(ActorCriticSettings):
     reward_transform: Literal["none", "sign", "scale", "bound"] = "scale"
     value_fisher_scale: Positive | None = None
     fisher_samples: Count | None = None
-    target_kl: Positive | None = None
-    fit_step: Switch = True
     critic_epochs: Whole | None = None
     critic_learning_rate: Positive = 3e-3
 
@@ -81,7 +73,7 @@ class AcktrAgent(Agent):
             self._loss_sums,
             model.penalties,
             log_likelihood=self._log_likelihood,
-            kl=self._kl_sums if settings.fit_step else None,
+            kl=self._kl_sums,
             target_kl=self._policys_target,
             subsample=self._subsample,
         )
@@ -101,7 +93,7 @@ class AcktrAgent(Agent):
             metrics |= self._step(experience, targets)
         if self._critic:
             metrics |= self._critic.learn(experience, targets)
-            if self._critic.moves_policy and self._settings.fit_step:
+            if self._critic.moves_policy:
                 rows = executor.call(self.model.every_row, experience.step_type)
                 metrics |= executor.fused(self._whole_kl, rows, experience, targets)
         self.model.observe(experience)  # after the step, which must see what collection saw
@@ -111,12 +103,18 @@ class AcktrAgent(Agent):
         return metrics
 
     def _make_critic(self) -> Critic | None:
-        """None if the critic shares the policy's step, as the settings of such a step ask."""
+        """None if the critic shares the policy's step."""
         settings = self._settings
-        has_weights = any(getattr(settings, name) is not None for name in _OF_ONE_STEP)
-        if settings.critic_epochs == 0 or (settings.critic_epochs is None and has_weights):
+        if settings.critic_epochs == 0:
             unused.declare("the critic shares the policy's step", "AcktrAgent.critic_learning_rate")
             return None
+        given = [settings.name_of(x) for x in _OF_ONE_STEP if getattr(settings, x) is not None]
+        if given and settings.critic_epochs is None:
+            raise ConfigError(
+                f"{given[0]} has no effect while the critic has steps of its own. Remove it, or "
+                "set AcktrAgent.critic_epochs = 0 for one step for the policy and the critic.",
+                *given,
+            )
         unused.declare("the critic has steps of its own", *map(settings.name_of, _OF_ONE_STEP))
         own = (settings.critic_epochs, settings.critic_learning_rate)
         return Critic(self.model, *own, self._target_kl, self._random)
@@ -134,7 +132,7 @@ class AcktrAgent(Agent):
 
     def _target_kl(self) -> tf.Tensor:
         """A region that is the policy's own shrinks as the learning rate is annealed."""
-        target = tf.constant(self._settings.target_kl or self.optimizer.target_kl)
+        target = tf.constant(self.optimizer.target_kl)
         return target * self.optimizer.learning_rate_scale if self._critic else target
 
     def _policys_target(self) -> tf.Tensor:

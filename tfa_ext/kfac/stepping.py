@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfa_ext.compute.executor import Executor, Metrics, means
-from tfa_ext.compute.replicas import Replicas
+from tfa_ext.compute.placement import Placement
 from tfa_ext.kfac.adam import AdamRule
 from tfa_ext.kfac.fisher import record
 from tfa_ext.kfac.natural import NaturalRule
@@ -24,7 +24,7 @@ class WholeBatch(Executor):
     """The caller decides what is compiled, and batch statistics need the batch in one piece."""
 
     def __init__(self) -> None:
-        super().__init__(1, Replicas())
+        super().__init__(Placement(1))
 
     def call(self, piece: Callable[..., Any], *args: Any, use_xla: bool = False) -> Any:
         return piece(*args)

@@ -9,7 +9,7 @@ from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import compat, xla_cache
-from tfa_ext.rollout.numpy_graph import NumpyGraph, Unsupported
+from tfa_ext.rollout.numpy_graph import SAMPLING_SCOPE, NumpyGraph, Unsupported
 
 
 class Actor:
@@ -26,7 +26,9 @@ class Actor:
         def act(*flat: tf.Tensor) -> list[tf.Tensor]:
             step_type, observation, state = tf.nest.pack_sequence_as(inputs, flat)
             unused = tf.zeros([batch_size])
-            step = policy.action(ts.TimeStep(step_type, unused, unused, observation), state)
+            with tf.name_scope(SAMPLING_SCOPE):
+                seed = policy.next_seed()
+            step = policy.action(ts.TimeStep(step_type, unused, unused, observation), state, seed)
             return tf.nest.flatten((step.action, step.info, step.state))
 
         self._arrays = [

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from rollouts import IMAGE, assert_same_update, make_agent, random_rollout, state_of
+from rollouts import IMAGE, assert_same_update, compiles, make_agent, random_rollout, state_of
 
 import tfa_ext
 from tfa_ext import ConfigError, Kfac, TrainingError
@@ -180,7 +180,7 @@ def test_the_natural_gradients_settings_are_refused():
 
 
 @pytest.mark.parametrize("kind", ["dense", "pixels", "recurrent"])
-def test_ppo_and_its_predictor_step_alike_in_chunks_and_under_xla(kind):
+def test_ppo_steps_alike_in_chunks_and_under_xla(kind):
     """Five samples to a chunk leave padding. The second update is in the first one's bases."""
     network = functools.partial(
         tfa_ext.ActorCriticNetwork,
@@ -193,13 +193,11 @@ def test_ppo_and_its_predictor_step_alike_in_chunks_and_under_xla(kind):
     options |= {"optimizer": Kfac, "network": network, "num_epochs": 1, "num_minibatches": 2}
     states, rollout = [], None
     for chunk_size in (None, 5):
-        bonus = tfa_ext.RndBonus(optimizer="kfac", feature_size=3) if kind == "dense" else None
-        agent = make_agent(
-            tfa_ext.RndPpoAgent, bonus=bonus, use_rnd=bool(bonus), chunk_size=chunk_size, **options
-        )
+        agent = make_agent(tfa_ext.RndPpoAgent, use_rnd=False, chunk_size=chunk_size, **options)
         assert agent.optimizer.suits_xla
-        agent.executor.suits_xla &= kind == "dense" and not chunk_size
-        agent.executor.allows_xla = agent.executor.suits_xla
+        is_on = kind == "dense" and not chunk_size
+        compiles(agent, is_on)
+        agent.executor.placement = agent.executor.placement.within(chunk_size or 256, is_on)
         before, rollout = state_of(agent), rollout or random_rollout(agent, 6, 14)
         for _ in range(2):
             agent.conclude(agent.update(rollout))

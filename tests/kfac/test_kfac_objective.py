@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 from tfa_ext.compute.executor import Executor
-from tfa_ext.compute.replicas import Replicas
+from tfa_ext.compute.placement import Placement
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.optimizers.interface import Batch, Objective, Sampled
 from tfa_ext.supervision import phases
@@ -30,7 +30,7 @@ class Regression:
         tf_keras.utils.set_random_seed(0)
         self.model = tf_keras.Sequential([tf_keras.layers.Input([3]), tf_keras.layers.Dense(2)])
         self.kfac = Kfac(self.model, kl_clip=0.02, momentum=0.4, inverse_period=1)
-        self.executor = Executor(12, Replicas())
+        self.executor = Executor(Placement(12))
         objective = Objective(
             self.loss,
             penalties=lambda: [PENALTY * tf.reduce_sum(self.model.weights[0] ** 2)],

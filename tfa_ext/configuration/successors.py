@@ -138,6 +138,7 @@ SUCCESSORS = {
 _OF_OUR_OWN = {
     "AcktrAgent.fit_step": "Remove it: every step is now fitted to its measured KL.",
     "AcktrAgent.target_kl": "Set Kfac.kl_clip to twice that KL.",
+    "RndBonus.optimizer": "Remove it: the predictor is trained with Adam.",
     "Kfac.nesterov": "Remove it. Set Kfac.scaling = 'adam' if it chose that scaling.",
     "Kfac.patches_per_sample": "Remove it: a convolution's factor takes 4 patches of each image.",
     "Kfac.wide_input": "Remove it: a wide map always gets a Kronecker product.",

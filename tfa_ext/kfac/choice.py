@@ -37,13 +37,10 @@ def kfac_from(given: Any, network: tf_keras.layers.Layer, setting: str, preferre
 
 
 def kfac_for_part(
-    model: tf_keras.layers.Layer,
-    rate: float,
-    variables: Sequence[tf.Variable] | None = None,
-    input_spec: Any = None,
+    model: tf_keras.layers.Layer, rate: float, variables: Sequence[tf.Variable]
 ) -> Kfac:
     """Tuned as for PPO. Gin's `Kfac` settings that size a step are for the agent's own."""
     tuning: dict[str, Any] = FOR_PPO.keywords | {"learning_rate": rate}
-    kfac = Kfac(model, input_spec=input_spec, variables=variables, **tuning)
+    kfac = Kfac(model, variables=variables, **tuning)
     kfac.settle(FOR_PPO)
     return kfac

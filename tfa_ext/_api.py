@@ -1,7 +1,6 @@
 """The public names that need TensorFlow. Importing this registers every gin configurable."""
 
-import tfa_ext.compat
-import tfa_ext.kfac.keras_fit  # noqa: F401  (lets load_model rebuild a Kfac)
+import tfa_ext.compat  # noqa: F401
 from tfa_ext.agents.acktr import AcktrAgent
 from tfa_ext.agents.dqn import DqnAgent
 from tfa_ext.agents.efficientzero import EfficientZeroAgent

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 
-from tfa_ext.configuration import gin_internals
+from tfa_ext.configuration import gin_internals, gin_tf
 
 _OUR_GIN_NAMES = frozenset(
     [
@@ -57,3 +57,4 @@ def register_with_gin_on_demand() -> None:
             importlib.import_module("tfa_ext._api")
 
     gin_internals.before_unknown_names(load)
+    gin_tf.allow_import()

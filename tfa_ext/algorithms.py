@@ -99,10 +99,8 @@ TABLE = {
             "AcktrAgent.network": ("ActorCriticNetwork.",),
             "AcktrAgent.optimizer": (
                 "Kfac.",
-                *(
-                    f"AcktrAgent.{n}"
-                    for n in ("fisher_samples", "target_kl", "value_fisher_scale", "fit_step")
-                ),
+                "AcktrAgent.fisher_samples",
+                "AcktrAgent.value_fisher_scale",
                 "AcktrAgent.critic_",
             ),
         },

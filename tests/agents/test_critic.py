@@ -34,12 +34,11 @@ def test_a_critic_that_is_far_off_leaves_the_policy_its_region(shared):
         tfa_ext.AcktrAgent,
         action=CONTINUOUS,
         network=network,
-        optimizer=functools.partial(tfa_ext.Kfac, inverse_period=1),
+        optimizer=functools.partial(tfa_ext.Kfac, inverse_period=1, kl_clip=0.02),
         reward_transform="none",
         normalize_observations=False,
         advantage_floor=0.0,
         gamma=0.1,
-        target_kl=0.01,
     )
     for seed in range(3):
         rollout = random_rollout(agent, 16, 48, seed)

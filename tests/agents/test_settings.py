@@ -24,7 +24,7 @@ def make(agent_class=AcktrAgent, **options):
 @pytest.mark.parametrize(("transform", "slow"), [("none", lambda x: x), ("sign", np.sign)])
 def test_acktrs_loss_is_a2cs_on_the_transformed_rewards(transform, slow):
     options = {"gamma": 0.9, "entropy_coefficient": 0.3, "value_coefficient": 0.7}
-    options |= {"gae_lambda": 1.0, "normalize_advantages": False}
+    options |= {"gae_lambda": 1.0, "normalize_advantages": False, "critic_epochs": 0}
     agent = make(reward_transform=transform, **options)
     experience = random_rollout(agent, 3, 7)
     for variable in agent.network.trainable_weights:
@@ -53,9 +53,9 @@ def test_annealing_shrinks_a_step_by_the_budget_spent(anneal, share):
     np.testing.assert_allclose(steps[1], share * steps[0], atol=1e-6)
 
 
-def test_target_kl_sizes_the_step_in_place_of_kl_clip():
-    kfac = functools.partial(tfa_ext.Kfac, inverse_period=1, momentum=0.0, kl_clip=1e3)
-    agent = make(optimizer=kfac, target_kl=1e-4)
+def test_kl_clip_sizes_the_step():
+    kfac = functools.partial(tfa_ext.Kfac, inverse_period=1, momentum=0.0, kl_clip=2e-4)
+    agent = make(optimizer=kfac)
     updates = [update(agent, random_rollout(agent, 16, 16, seed)) for seed in range(9)]
     assert [each["target_kl"] for each in updates] == pytest.approx([1e-4] * 9)
     assert 5e-5 < np.median([each["kl"] for each in updates]) < 2e-4

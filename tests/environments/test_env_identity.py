@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import linecache
 import os
 import re
 import subprocess
@@ -56,6 +57,12 @@ def task(env_name, **settings):
 
 def task_of(script):
     names = {"__name__": "__main__"}
+    linecache.cache["script.py"] = (
+        0,
+        None,
+        script.splitlines(True),
+        "script.py",
+    )  # as IPython does
     try:
         exec(compile(script, "script.py", "exec"), names)
     finally:
@@ -63,8 +70,9 @@ def task_of(script):
     return names["task"]
 
 
-def test_another_process_finds_the_same():
-    command = [sys.executable, "-c", f"{SCRIPT}print(json.dumps(task))"]
+def test_another_process_finds_the_same(tmp_path):
+    (tmp_path / "mine.py").write_text(f"{SCRIPT}print(json.dumps(task))")
+    command = [sys.executable, tmp_path / "mine.py"]
     printed = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": "7"})
     assert json.loads(printed) == task_of(SCRIPT)
 

@@ -1,5 +1,6 @@
 """The default network of RND-PPO and ACKTR."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ class ActorCriticNetwork(network.Network):
         num_values: int = 1,
         *,
         hidden_sizes: Sequence[int] | None = None,
-        activation: str | None = None,
+        activation: Any = None,
         shared: bool | None = None,
         conv_layers: encoder.ConvLayers = encoder.NATURE_CONVOLUTIONS,
         residual_heads: bool = False,
@@ -68,6 +69,10 @@ class ActorCriticNetwork(network.Network):
             "ActorCriticNetwork.hidden_sizes", _or(hidden_sizes, (512,) if pixels else (64, 64))
         )
         activation = _or(activation, "relu" if pixels else "tanh")
+        for name in _ACTIVATIONS if callable(activation) else ():  # such as gin's @tf.nn.relu
+            if inspect.unwrap(activation) is inspect.unwrap(getattr(tf.nn, name)):
+                activation = name
+                break
         errors.check_choice("ActorCriticNetwork.activation", activation, _ACTIVATIONS)
         shared = errors.check_bool("ActorCriticNetwork.shared", _or(shared, pixels))
         errors.check_bool("ActorCriticNetwork.residual_heads", residual_heads)

@@ -1,10 +1,13 @@
 """Which settings trained which steps, and which changes a resumed run may make."""
 
 import dataclasses
+import re
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from tfa_ext.errors import ConfigError
+from tfa_ext.run_folder.migrations import FORMER_DIGEST
 
 _OF_THE_COMMAND = ("train_eval.root_dir", "train_eval.dry_run")
 # These change the weights by rounding at most. The budget only decides how many steps follow.
@@ -60,7 +63,8 @@ class Difference:
     """How one setup differs from an earlier one. A part of the task is named `task.<key>`."""
 
     def __init__(self, before: Setup, now: Setup) -> None:
-        self._before, self._now = _named(before, now), _named(now, before)
+        self._now = _named(now, before)
+        self._before = _with_todays_digests(_named(before, now), self._now)
         # Another setting that only one has belongs to a part that some changed setting chose.
         self.names = [
             name
@@ -158,6 +162,16 @@ def _named(setup: Setup, other: Setup) -> dict[str, str]:
     if setup.eval_task and other.eval_task and is_same_choice:  # else those settings say it all
         named |= {f"eval_task.{key}": text for key, text in setup.eval_task.items()}
     return {name: text for name, text in named.items() if name not in _OF_THE_COMMAND}
+
+
+def _with_todays_digests(before: dict[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """A digest of code as it was once compiled cannot be made again, so it is taken on trust."""
+    for name in [name for name, text in before.items() if text.endswith(FORMER_DIGEST)]:
+        if before[name] == now.get(name):
+            continue
+        is_of_source = re.search(r"[# ]s[\da-f]{7}$", now.get(name, ""))
+        before[name] = now[name] if is_of_source else before[name].removesuffix(FORMER_DIGEST)
+    return before
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

@@ -22,7 +22,6 @@ FORMAT_LINE = f"# Format: {FORMAT_VERSION}\n"
 FORMER_BEHAVIOUR = {
     1: {
         "AcktrAgent.advantage_floor": "0.0",
-        "AcktrAgent.fit_step": "False",
         "ActorCriticNetwork.balance_fields": "False",
         "Preprocessing.call_action_masks": "False",
         "Preprocessing.one_hot_grids": "False",
@@ -50,8 +49,13 @@ FORMER_ATTRIBUTES = {
 FORMER_BONUS_ATTRIBUTES = {"task_weight": None}
 UNCENTRED = (1.0, 0.0, 0.0, 0.0)
 """The state of a `RewardCentre` that leaves rewards as they were before format 4."""
-_GONE_IN_4 = ("RndBonus.optimizer",)
+_GONE_IN_4 = (
+    *("RndBonus.optimizer", "AcktrAgent.fit_step", "AcktrAgent.target_kl", "Kfac.nesterov"),
+    *("Kfac.patches_per_sample", "Kfac.wide_input", "Kfac.wide_output_rank"),
+)
 _RETIRED = ("collect_episodes_per_iteration", "replay_buffer_capacity", "norm_init_episodes")
+FORMER_DIGEST = "~"
+"""Follows a stored digest from when users' code counted by its bytecode."""
 _OUR_FILES = (
     "acktr|actor_critic|buffer|dqn2?|efficientzero|factored_count|first_order|first_visits|"
     "imitation|loading|noveld|optimizer|pair|pixels|preprocessing|protocol|rnd|rnd_ppo|settings|"
@@ -88,7 +92,7 @@ def upgrade_settings(settings: Mapping[str, str], version: int) -> dict[str, str
     if version < 3:
         settings = _settings_to_3(settings)
     if version < 4:
-        settings = _settings_to_4(settings)
+        settings = _settings_to_4(_with_one_setting_for_each_choice(settings))
     return settings
 
 
@@ -105,6 +109,9 @@ def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
             "has_seen_reward": True,  # it is not known, and so must raise no alarm
         }
         upgraded |= {"task": None, "changes": []}
+    if version < 4:
+        upgraded["settings"] = _with_former_digests(upgraded["settings"])
+        upgraded["task"] = upgraded["task"] and _with_former_digests(upgraded["task"])
     return upgraded
 
 
@@ -125,7 +132,7 @@ def upgrade_state(
     if version < 3:
         arrays = _state_to_3(arrays, fresh, settings)
     if version < 4:
-        arrays = _state_to_4(arrays, fresh)
+        arrays = _without_block_diagonal_maps(_state_to_4(arrays, fresh), fresh)
     return arrays
 
 
@@ -164,6 +171,40 @@ def _settings_to_3(settings: dict[str, str]) -> dict[str, str]:
 
 def _settings_to_4(settings: dict[str, str]) -> dict[str, str]:
     return {name: x for name, x in settings.items() if not name.endswith(_GONE_IN_4)}
+
+
+def _with_one_setting_for_each_choice(settings: dict[str, str]) -> dict[str, str]:
+    def value(name: str) -> str:
+        text = settings.get(f"AcktrAgent.{name}", "None")
+        while text.startswith("%") and text[1:] in settings:
+            text = settings[text[1:]]
+        return text
+
+    weights = {value("value_coefficient"), value("value_fisher_scale")} - {"None"}
+    if weights and value("critic_epochs") == "None":  # either of them chose one step for both
+        settings["AcktrAgent.critic_epochs"] = "0"
+    if "Kfac.kl_clip" in settings and re.fullmatch(r"[\d.e+-]+", value("target_kl")):
+        settings["Kfac.kl_clip"] = repr(2 * float(value("target_kl")))
+    return settings
+
+
+def _with_former_digests(texts: Mapping[str, str]) -> dict[str, str]:
+    digest = r"(#|^[\w.<>]+ )[\da-f]{8}$"
+    return {name: re.sub(digest, rf"\g<0>{FORMER_DIGEST}", text) for name, text in texts.items()}
+
+
+def _without_block_diagonal_maps(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:
+    """Only a Kronecker product has a second matrix for its input."""
+    lacking = [name for name in fresh.keys() - arrays.keys() if re.search(r"/input\d+_1$", name)]
+    owners = tuple(re.sub(r"(replanned/|adam/)?block\d.*", "", name) for name in lacking)
+    if not owners:
+        return arrays
+    console.warn(
+        "Notice: this checkpoint has block-diagonal factors for a layer that now gets a Kronecker "
+        "product, so K-FAC estimates its factors anew. The weights are as they were."
+    )
+    anew = {name: x.numpy() for name, x in fresh.items() if name.startswith(owners)}
+    return arrays | {name: x for name, x in anew.items() if not name.endswith("/step")}
 
 
 def _without_old_module(text: str) -> str:

@@ -122,10 +122,10 @@ class Sweep:
             self._prune_if_behind(trial)
 
     def _check_code(self, environment: str, folder: Path) -> None:
-        """Each run imports the environment anew. Its digest also depends on Python's version."""
+        """Each run imports the environment anew. A digest without an "s" was of its bytecode."""
         summary = _summary(folder)
         if code := (summary.get("task") or {}).get("code"):
-            python = summary["versions"]["python"].split(".")[:2]
+            python = [] if code.startswith("#s") else summary["versions"]["python"].split(".")[:2]
             if self._study.first_seen(["code", environment, python], code) != code:
                 raise TrainingError(
                     f"The code of {environment} has changed since the sweep's first run on it. "

@@ -20,7 +20,7 @@ import tfa_ext.compat  # noqa: F401  (before TensorFlow)
 # isort: split
 import tensorflow as tf
 
-from tfa_ext.search import gumbel, tree
+from tfa_ext.tree_search import gumbel, tree
 
 NAMES = ("gumbel_muzero_tree", "gumbel_muzero_reward_tree")
 

@@ -19,11 +19,11 @@ LAYERS = [
     "policies",
     "exploration",
     "replay",
-    "search",
+    "tree_search",
     "kfac",
     "optimizers",
     "compute",
-    "rollout",
+    "acting",
     "networks",
     "normalization",
     "environments",
@@ -92,7 +92,7 @@ def test_the_run_knows_no_concrete_agent_bonus_or_optimiser():
     classes = re.compile(
         r"\b((RndPpo|Acktr|Dqn|EfficientZero)Agent|ActorCritic\w*|\w+Bonus|Kfac|FirstOrder)\b"
     )
-    for folder in ("cli", "sweeps", "training", "run_folder", "reporting", "rollout"):
+    for folder in ("cli", "sweeps", "training", "run_folder", "reporting", "acting"):
         for path in (PACKAGE / folder).glob("*.py"):
             ours = [name.removeprefix("tfa_ext.") for name in imports(path)]
             reached = [name for name in ours if name.startswith(concrete)]

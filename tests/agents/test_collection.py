@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 import tfa_ext
-from tfa_ext.rollout import frames, storage
-from tfa_ext.rollout.actor import Actor
-from tfa_ext.rollout.collector import Collector
+from tfa_ext.acting import frames, storage
+from tfa_ext.acting.actor import Actor
+from tfa_ext.acting.collector import Collector
 from tfa_ext.state import size_in_bytes
 
 

@@ -11,7 +11,7 @@ from tf_agents.specs import BoundedArraySpec
 from tf_agents.trajectories import time_step as ts
 
 import tfa_ext
-from tfa_ext.rollout.actor import Actor
+from tfa_ext.acting.actor import Actor
 
 MASKED = {
     "grid": BoundedArraySpec((5, 4, 3), np.uint8, 0, 9),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfa_ext.search import gumbel, puct, tree
+from tfa_ext.tree_search import gumbel, puct, tree
 
 STATES, ACTIONS, SIMULATIONS, GAMMA, TREES = 211, 5, 14, 0.9, 7
 RNG = np.random.default_rng(0)

@@ -13,8 +13,8 @@ import tf_keras
 from rollouts import make_agent, random_rollout, state_of
 
 import tfa_ext
-from tfa_ext.rollout.actor import Actor
-from tfa_ext.rollout.collector import Collector
+from tfa_ext.acting.actor import Actor
+from tfa_ext.acting.collector import Collector
 
 HOST, DEVICE = "/device:CPU:0", "/device:XLA_CPU:0"
 ONE_TOWER = ["ActorCriticNetwork.hidden_sizes = (32,)", "ActorCriticNetwork.shared = True"]

@@ -13,8 +13,8 @@ import tfa_ext
 from tfa_ext.agents.on_policy import OnPolicy
 from tfa_ext.environments.loading import inspect_environment
 from tfa_ext.networks import encoder
-from tfa_ext.rollout.actor import Actor
-from tfa_ext.rollout.collector import Collector
+from tfa_ext.acting.actor import Actor
+from tfa_ext.acting.collector import Collector
 from tfa_ext.run_folder.policy_export import PolicyExporter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Gymnasium's, of odd bounds

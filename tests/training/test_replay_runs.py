@@ -20,8 +20,8 @@ from tf_agents.utils import common
 import tfa_ext
 from tfa_ext.agents.algorithm import Chunking, RolloutShape
 from tfa_ext.agents.off_policy import OffPolicy
-from tfa_ext.rollout.actor import Actor
-from tfa_ext.rollout.collector import Collector
+from tfa_ext.acting.actor import Actor
+from tfa_ext.acting.collector import Collector
 from tfa_ext.run_folder.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.usefixtures("_without_xla")

@@ -141,7 +141,7 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
         facts = (model.has_image, self.executor.replicas.is_distributed, model.settings.chunk_size)
         self.executor.placement = chosen = placement.choose(costs, weights, passes, *facts)
         for policy in model.policies.values():
-            policy.suits_xla = chosen.compiles_networks
+            policy.is_compiled = chosen.compiles_networks
 
     @property
     def _uncentred(self) -> tf.Variable | None:

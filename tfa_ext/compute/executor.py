@@ -15,7 +15,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tfa_ext import xla_cache
 from tfa_ext.compute.placement import Placement
 from tfa_ext.compute.replicas import Replicas
-from tfa_ext.rollout.frames import beside_rollout
+from tfa_ext.acting.frames import beside_rollout
 from tfa_ext.supervision import phases
 
 Size: TypeAlias = int | tf.Tensor

@@ -18,7 +18,7 @@ from tfa_ext.exploration import episodes
 from tfa_ext.exploration.rnd import Distillation
 from tfa_ext.keywords import Keywords, Weight
 from tfa_ext.normalization.returns import ReturnScaler
-from tfa_ext.rollout.frames import observations_at
+from tfa_ext.acting.frames import observations_at
 
 
 class Novelty(NamedTuple):

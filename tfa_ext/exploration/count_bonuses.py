@@ -18,7 +18,7 @@ from tfa_ext.exploration.count import Count, Rule
 from tfa_ext.exploration.features import Blocks, scramble
 from tfa_ext.keywords import Positive, Several, configurable
 from tfa_ext.networks.encoder import is_categorical, without_mask
-from tfa_ext.rollout.frames import newest_frames, pieces
+from tfa_ext.acting.frames import newest_frames, pieces
 from tfa_ext.supervision.memory.usage import require_memory
 
 _FOCUS, _CAPACITY = "FactoredCountBonus.focus", "FirstVisitBonus.capacity"

@@ -9,7 +9,7 @@ from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import errors
-from tfa_ext.rollout.frames import observations_at
+from tfa_ext.acting.frames import observations_at
 from tfa_ext.supervision import phases
 
 

@@ -20,7 +20,7 @@ from tfa_ext.normalization.pixels import Pool, StandardizedPixels
 from tfa_ext.optimizers.epochs import Epochs
 from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Objective
-from tfa_ext.rollout.frames import beside_rollout, gather_newest, newest_frame
+from tfa_ext.acting.frames import beside_rollout, gather_newest, newest_frame
 from tfa_ext.state import State, nest_state, numbered
 
 

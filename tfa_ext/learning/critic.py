@@ -11,7 +11,7 @@ from tfa_ext.compute.executor import Metrics, dim, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
 from tfa_ext.kfac.choice import kfac_for_part
 from tfa_ext.learning import losses
-from tfa_ext.learning.actor_critic import ActorCritic
+from tfa_ext.learning.on_policy_model import ActorCritic
 from tfa_ext.learning.targets import Targets
 from tfa_ext.optimizers.epochs import Epochs
 from tfa_ext.optimizers.interface import Objective

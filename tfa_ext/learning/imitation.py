@@ -15,11 +15,11 @@ from tfa_ext.compute.executor import Metrics, in_python, means, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
 from tfa_ext.keywords import Count, Keywords, Weight
 from tfa_ext.learning import losses
-from tfa_ext.learning.actor_critic import ActorCritic
+from tfa_ext.learning.on_policy_model import ActorCritic
 from tfa_ext.normalization.pixels import StandardizedPixels, enlarge, shrink
 from tfa_ext.optimizers.interface import Batch, Objective, Optimizer
 from tfa_ext.replay.clips import Clips, Outcomes
-from tfa_ext.rollout.frames import StackedFrames, column_of
+from tfa_ext.acting.frames import StackedFrames, column_of
 from tfa_ext.supervision.memory.usage import require_memory
 
 

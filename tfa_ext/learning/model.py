@@ -22,7 +22,7 @@ from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.policies import inputs
 from tfa_ext.policies.choice import ChoicePolicy
 from tfa_ext.policies.policy import Mode, Policy
-from tfa_ext.rollout.frames import drop_older
+from tfa_ext.acting.frames import drop_older
 
 _USUAL_STACK = 4  # frames
 

@@ -8,8 +8,8 @@ from tfa_ext.compute.random_stream import substream, uniform
 from tfa_ext.networks import support
 from tfa_ext.networks.distributions import Categoricals
 from tfa_ext.networks.world_model import WorldModel
-from tfa_ext.search import puct, tree
-from tfa_ext.search.gumbel import Gumbel
+from tfa_ext.tree_search import puct, tree
+from tfa_ext.tree_search.gumbel import Gumbel
 
 
 class Plan(NamedTuple):

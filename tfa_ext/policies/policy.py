@@ -20,7 +20,7 @@ class Policy(TFPolicy):
     `worker_index` keeps each worker's random numbers apart. Other arguments go to `TFPolicy`.
     """
 
-    suits_xla = False  # whether XLA, or NumPy if it is small, runs it faster than plain graphs
+    is_compiled = False  # by XLA, unless it is small enough for NumPy. Its agent's placement says
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import specs
-from tfa_ext.rollout.frames import StackedFrames, gather_newest
+from tfa_ext.acting.frames import StackedFrames, gather_newest
 from tfa_ext.supervision import phases
 
 Columns = dict[str, np.ndarray]

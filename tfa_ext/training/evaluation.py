@@ -15,8 +15,8 @@ from tfa_ext import errors
 from tfa_ext.environments import batched, habits
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment, load_environment
 from tfa_ext.policies.policy import Policy
-from tfa_ext.rollout.actor import Actor
-from tfa_ext.rollout.collector import Episode
+from tfa_ext.acting.actor import Actor
+from tfa_ext.acting.collector import Episode
 from tfa_ext.training.policy_copy import PolicyCopy
 from tfa_ext.training.settings import Settings
 
@@ -75,7 +75,7 @@ class Evaluator:
 
     def __init__(self, policy: Policy, env: PyEnvironment, limit: float | None) -> None:
         self._policy, self._env, self._limit = policy, env, limit
-        self._actor = Actor(policy, env.batch_size, policy.suits_xla)
+        self._actor = Actor(policy, env.batch_size)
 
     def take_policy(self, training_lengths: Sequence[float]) -> None:
         """Call it before `run`, whenever the policy has changed.

@@ -20,7 +20,7 @@ from tfa_ext.environments import source
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.environments.spaces import fields, stacking
 from tfa_ext.reporting import run_files
-from tfa_ext.rollout.actor import Actor
+from tfa_ext.acting.actor import Actor
 from tfa_ext.run_folder import restoring
 from tfa_ext.run_folder.checkpoints import Checkpoints, Counters
 from tfa_ext.training import build, hardware
@@ -173,7 +173,7 @@ class TrainedRun:
         if mode not in self._actors:
             policy = self._run.algorithm.policy(mode)
             with compat.random_state_kept():
-                self._actors[mode] = Actor(policy, 1, policy.suits_xla)
+                self._actors[mode] = Actor(policy, 1)
         return self._actors[mode]
 
 

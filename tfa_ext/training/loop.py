@@ -1,15 +1,15 @@
 """The one training loop: warm up, then collect, update, log and save."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tf_agents.environments.py_environment import PyEnvironment
 
 from tfa_ext import errors
 from tfa_ext.agents.algorithm import Algorithm, Mode
 from tfa_ext.reporting.progress import Progress
-from tfa_ext.rollout.actor import Actor
-from tfa_ext.rollout.collector import Collector
+from tfa_ext.acting.actor import Actor
+from tfa_ext.acting.collector import Collector
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.supervision import phases
 from tfa_ext.training.logbook import Logbook
@@ -21,11 +21,10 @@ class Loop:
     """Trains any `Algorithm`."""
 
     def __init__(
-        self, algorithm: Algorithm, env: PyEnvironment, settings: Settings, counters: Counters
+        self, algorithm: Algorithm, groups: Sequence[PyEnvironment], settings: Settings, counters: Counters
     ) -> None:
         self._algorithm, self._settings, self._counters = algorithm, settings, counters
-        self._batch_size = env.batch_size
-        self._collector = Collector(env, algorithm.agent.collect_data_spec, settings.rollout_length)
+        self._collector = Collector(groups, algorithm.agent.collect_data_spec, settings.rollout_length)
         self._state_names = set(algorithm.state_variables())
 
     def run(
@@ -39,12 +38,12 @@ class Loop:
         settings, counters = self._settings, self._counters
         pace = Pace(counters, settings.num_environment_steps)
         self._warm_up(adopt, save)
-        actor = self._compile("collect")
+        self._collector.start(self._algorithm.policy("collect"))  # no episode is partly random
         logbook.restart_clock()
         is_first = True
         while True:
             with phases.phase("collect"):
-                rollout, episodes = self._collector.collect(actor)
+                rollout, episodes = self._collector.collect()
             with phases.phase("compile" if is_first else "train"):
                 diagnostics = self._algorithm.learn(rollout, pace.progress, pace.annealing)
             if is_first:
@@ -62,14 +61,14 @@ class Loop:
         counters, wanted = self._counters, self._algorithm.warm_up_steps
         if counters.env_steps or counters.warm_up_steps >= wanted:
             return
-        actor = self._compile("warm_up")
+        self._collector.start(self._algorithm.policy("warm_up"))
         per_rollout = self._settings.steps_per_rollout
         wanted += -wanted % per_rollout
         progress = Progress("warm-up", counters.warm_up_steps, wanted)
         compiling: contextlib.AbstractContextManager[None] = phases.phase("compile")
         with phases.phase("warm-up"):
             while counters.warm_up_steps < wanted:
-                rollout, _ = self._collector.collect(actor)
+                rollout, _ = self._collector.collect()
                 with compiling:
                     self._algorithm.warm_up(rollout)
                 compiling = contextlib.nullcontext()
@@ -78,12 +77,6 @@ class Loop:
                 is_last = counters.warm_up_steps >= wanted
                 progress.show(counters.warm_up_steps, {}, is_last)
                 save(is_last)
-        self._collector.reset()  # so that no reported episode is partly random
-
-    def _compile(self, mode: Mode) -> Actor:
-        policy = self._algorithm.policy(mode)
-        with phases.phase("compile"):
-            return Actor(policy, self._batch_size, policy.suits_xla)
 
     def _refuse_late_state(self) -> None:
         if late := sorted(self._algorithm.state_variables().keys() - self._state_names):

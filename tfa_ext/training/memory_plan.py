@@ -6,7 +6,7 @@ from tfa_ext.agents.algorithm import Algorithm, Chunking, MemoryItem, RolloutSha
 from tfa_ext.console import format_bytes, rounded_down
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.errors import ConfigError
-from tfa_ext.rollout.storage import rollout_bytes
+from tfa_ext.acting.storage import rollout_bytes
 from tfa_ext.state import ArrayState, size_in_bytes
 from tfa_ext.supervision.memory import limits, usage
 from tfa_ext.training.hardware import Hardware

@@ -22,7 +22,7 @@ class PolicyCopy(Policy):
             clip=False,
             automatic_state_reset=bool(state),
         )
-        self.random, self.suits_xla = policy.random, policy.suits_xla
+        self.random, self.is_compiled = policy.random, policy.is_compiled
         inputs = tensor_spec.add_outer_dim((step.observation, step.step_type, state), batch_size)
         decide = tf.function(policy.decide, autograph=False)
         self._trace = decide.get_concrete_function(*inputs, tf.TensorSpec([2], tf.int64))

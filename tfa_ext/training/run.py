@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 import tf_keras
 
-from tfa_ext import console, errors
+from tfa_ext import console, errors, specs
 from tfa_ext.agents.algorithm import RolloutShape
 from tfa_ext.configuration import unused
 from tfa_ext.configuration.bindings import Bindings
@@ -133,8 +134,9 @@ class Run:
         if not is_same_task:
             self._check_disk(replaces=False)
         replay = self._restore_replay(folder.path if folder and is_same_task else None)
-        self._env = self._load(stack, self._num_envs, 0, workers.index * self._num_envs)
-        self._describe(self._env)
+        size, first = self._num_envs // self._num_groups, workers.index * self._num_envs
+        self._groups = [self._load(stack, size, 0, first + i * size) for i in range(self._num_groups)]
+        self._describe(self._groups[0])
         if folder is None:
             return
         if settings.num_eval_episodes:
@@ -157,7 +159,7 @@ class Run:
             if self._is_spent:
                 self._finish_without_training()
             else:
-                loop = Loop(self.algorithm, self._env, self.settings, self.counters)
+                loop = Loop(self.algorithm, self._groups, self.settings, self.counters)
                 with contextlib.closing(self._logbook):
                     loop.run(self._logbook, self._adopt, self._save_if_due)
                 self._save("finished")
@@ -203,6 +205,13 @@ class Run:
             is_new_task=bool(self._difference.of_the_task),
         )
         return Logbook(algorithm, settings, counters, workers, scorer, writer, callbacks, diagnoser)
+
+    @property
+    def _num_groups(self) -> int:
+        """Two gain where one can step in threads while the policy looks at the other's images."""
+        has_image = any(map(specs.is_image, tf.nest.flatten(self._info.specs[0])))
+        is_apart = self._info.definition.runs_in_threads and has_image
+        return 2 if is_apart and self._num_envs % 2 == 0 else 1
 
     def _in_force(self) -> Setup:
         objects = {f"object.{name}": f"<{x}>" for name, x in self._bindings.objects().items()}

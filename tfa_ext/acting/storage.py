@@ -9,7 +9,7 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.trajectories import trajectory
 
 from tfa_ext import compat, specs
-from tfa_ext.rollout.frames import StackedFrames
+from tfa_ext.acting.frames import StackedFrames
 
 
 def rollout_bytes(spec: trajectory.Trajectory, num_envs: int, length: int) -> int:
@@ -37,36 +37,50 @@ class RolloutStorage:
         self._observations = tf.nest.flatten(columns.observation)
         self._decisions = tf.nest.flatten((self.arrays.action, self.arrays.policy_info))
 
-    def write_decision(
-        self, t: int, step_type: np.ndarray, observation: Sequence[Any], decision: Sequence[Any]
-    ) -> None:
-        """Stores row t's flat observation, and its flat action and policy info."""
-        self.arrays.step_type[:, t] = step_type
-        for column, value in zip(self._observations, observation, strict=True):
-            column.write(t, value, step_type)
-        for array, value in zip(self._decisions, decision, strict=True):
-            array[:, t] = value
+    def begin(self) -> None:
+        """Call it before each rollout, whose first row is the last of the one before."""
+        for column in self._observations:
+            column.carry_over()
 
-    def write_outcome(self, t: int, following: ts.TimeStep) -> None:
-        """Stores what row t's action led to."""
-        self.arrays.next_step_type[:, t] = following.step_type
-        self.arrays.reward[:, t] = following.reward
-        self.arrays.discount[:, t] = following.discount
+    def write_decision(
+        self,
+        t: int,
+        rows: slice,
+        step_type: np.ndarray,
+        observation: Sequence[Any],
+        decision: Sequence[Any],
+    ) -> None:
+        """Stores step t of some environments: its flat observation, action and policy info."""
+        self.arrays.step_type[rows, t] = step_type
+        for column, value in zip(self._observations, observation, strict=True):
+            column.write(t, rows, value)
+        for array, value in zip(self._decisions, decision, strict=True):
+            array[rows, t] = value
+
+    def write_outcome(self, t: int, rows: slice, following: ts.TimeStep) -> None:
+        """Stores what their action t led to."""
+        self.arrays.next_step_type[rows, t] = following.step_type
+        self.arrays.reward[rows, t] = following.reward
+        self.arrays.discount[rows, t] = following.discount
 
     def trajectory(self) -> trajectory.Trajectory:
-        """A `[B, length + 1]` view of the buffer, valid until the next write."""
-        return tf.nest.map_structure(lambda column: column.tensor(), self._columns)
+        """A `[B, length + 1]` view of the buffer, valid until the next write. Call it once."""
+        is_first = self.arrays.step_type == ts.StepType.FIRST
+        return tf.nest.map_structure(lambda column: column.tensor(is_first), self._columns)
 
 
 class _Column:
     def __init__(self, leaf: tf.TensorSpec, outer: tuple[int, int]) -> None:
         self.array = compat.shareable_zeros((*outer, *leaf.shape), leaf.dtype.name)
 
-    def tensor(self) -> tf.Tensor:
+    def carry_over(self) -> None:
+        """Keeps what the next rollout needs of this one."""
+
+    def tensor(self, is_first: np.ndarray) -> tf.Tensor:
         return compat.view_as_tensor(self.array)
 
-    def write(self, t: int, value: np.ndarray, step_type: np.ndarray) -> None:
-        self.array[:, t] = value
+    def write(self, t: int, rows: slice, value: np.ndarray) -> None:
+        self.array[rows, t] = value
 
 
 class _FrameColumn(_Column):
@@ -78,17 +92,20 @@ class _FrameColumn(_Column):
         frame_shape = (*leaf.shape[:-1], leaf.shape[-1] // self._depth)
         self._frames = compat.shareable_zeros((1 + num_envs * slots, *frame_shape), leaf.dtype.name)
         self._index = compat.shareable_zeros((*outer, self._depth), np.int32)
-        self._first_slot = 1 + slots * np.arange(num_envs)
+        self._began = np.zeros((num_envs, 1), np.int64)  # the step, 0 or less, of each row's episode
         self.array = self._frames[1:].reshape(num_envs, slots, *frame_shape)
 
-    def tensor(self) -> StackedFrames:
+    def carry_over(self) -> None:
+        self.array[:, : self._depth] = self.array[:, -self._depth :]
+
+    def tensor(self, is_first: np.ndarray) -> StackedFrames:
+        (num_envs, slots), steps = self.array.shape[:2], np.arange(is_first.shape[1])
+        began = np.maximum.accumulate(np.where(is_first, steps, self._began), 1)
+        self._began = began[:, -1:] - steps[-1]
+        places = steps[:, None] + np.arange(self._depth)
+        is_of_episode = places >= began[..., None] + self._depth - 1
+        self._index[:] = (1 + slots * np.arange(num_envs)[:, None, None] + places) * is_of_episode
         return StackedFrames(*map(compat.view_as_tensor, (self._frames, self._index)))
 
-    def write(self, t: int, value: np.ndarray, step_type: np.ndarray) -> None:
-        depth, channels = self._depth, self.array.shape[-1]
-        for age in range(0 if t == 0 else depth - 1, depth):
-            self.array[:, t + age] = value[..., age * channels : (age + 1) * channels]
-            self._index[:, t, age] = self._first_slot + t + age
-        if t > 0:
-            continues = step_type != ts.StepType.FIRST
-            self._index[:, t, :-1] = self._index[:, t - 1, 1:] * continues[:, None]
+    def write(self, t: int, rows: slice, value: np.ndarray) -> None:
+        self.array[rows, t + self._depth - 1] = value[..., -self.array.shape[-1] :]

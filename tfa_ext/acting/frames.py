@@ -1,6 +1,7 @@
 """Observations in a rollout, where a stacked leaf may hold each frame only once."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def gather_rows(nest: Any, rows: tf.Tensor) -> Any:
 
     def gather(leaf: Any) -> tf.Tensor:
         if isinstance(leaf, StackedFrames):
-            return _join_channels(tf.gather(leaf.frames, gather(leaf.index)))
+            return stacked([tf.gather(leaf.frames, x) for x in tf.unstack(gather(leaf.index), axis=1)])
         return tf.gather(tf.reshape(leaf, [-1, *leaf.shape[2:]]), rows)
 
     with beside_rollout():
@@ -84,16 +85,17 @@ def newest_frame(stack: Any, channels: int) -> Any:
     return stack[..., -channels:]
 
 
-def _join_channels(frames: tf.Tensor) -> tf.Tensor:
-    """`[N, depth, ..., C]` to `[N, ..., depth × C]`."""
-    depth, channels = frames.shape[1], frames.shape[-1]
-    if (frames.dtype, depth, channels) == (tf.uint8, 4, 1):
-        return tf.bitcast(_pack_four_bytes(frames), tf.uint8)
-    return tf.concat(tf.unstack(frames, axis=1), -1)
+def stacked(frames: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Joins frames in their last axis."""
+    if len(frames) == 1:
+        return frames[0]
+    if len(frames) in (2, 4) and (frames[0].dtype, frames[0].shape[-1]) == (tf.uint8, 1):
+        return tf.bitcast(_as_words(frames), tf.uint8)
+    return tf.concat(frames, -1)
 
 
 @tf.function(jit_compile=True, autograph=False)
-def _pack_four_bytes(frames: tf.Tensor) -> tf.Tensor:
-    """Interleaves four grey frames as little-endian words, much faster than transposing."""
-    words = tf.cast(frames[..., 0], tf.int32)
-    return words[:, 0] + words[:, 1] * 2**8 + words[:, 2] * 2**16 + words[:, 3] * 2**24
+def _as_words(frames: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Interleaves grey frames as little-endian words, much faster than concatenating them."""
+    words = sum(tf.cast(frame[..., 0], tf.int32) * 256**age for age, frame in enumerate(frames))
+    return tf.cast(words, tf.uint16 if len(frames) == 2 else tf.int32)

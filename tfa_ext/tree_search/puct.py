@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfa_ext.search.tree import Edges, Tree
+from tfa_ext.tree_search.tree import Edges, Tree
 
 _LEAST_RANGE = 0.01  # so that Q-values which barely differ are not stretched apart
 _FORBIDDEN = -1e8  # logits below this are a mask's

@@ -18,7 +18,7 @@ from tfa_ext.learning.targets import Targets
 from tfa_ext.networks import distributions
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.factory import make_network
-from tfa_ext.policies.actor_critic import ActorCriticPolicy
+from tfa_ext.policies.stochastic import ActorCriticPolicy
 
 
 class Samples(NamedTuple):

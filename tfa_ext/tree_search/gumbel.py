@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tfa_ext.search.tree import Edges, Tree
+from tfa_ext.tree_search.tree import Edges, Tree
 
 _VALUE_SCALE, _VISIT_OFFSET = 0.1, 50.0
 # Of the Q-values' size. Stretched apart, a model's small errors would make the policy certain of

@@ -1,1 +1,0 @@
-"""Fixed-length collection and uint8 storage."""

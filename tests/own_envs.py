@@ -103,6 +103,44 @@ class Aim(gymnasium.Env):
         return self._cue, is_right - miss, True, False, {"is_success": is_right, "miss": miss}
 
 
+class Generated(gymnasium.Env):
+    """Draws from every generator that it can reach. It has each of the `traits` that is named."""
+
+    def __init__(self, traits):
+        self._traits, self._level, self._time = traits, self.np_random.random(), 0
+        self.action_space = spaces.MultiDiscrete([2, 3])
+        self.observation_space = spaces.Dict(
+            drawn=spaces.Box(0, 1, (3,), np.float64), note=spaces.Text(30), cue=spaces.Discrete(2)
+        )
+        if "picture" in traits:
+            self.observation_space = spaces.Box(0, 255, (36, 40), np.uint8)
+        if "method" in traits:
+            self.action_masks = self._mask
+
+    def reset(self, *, seed=None, options=None):  # it does not pass the seed on
+        self._time = 0
+        return self._observe(), {"action_mask": self._mask()} if "info" in self._traits else {}
+
+    def step(self, action):
+        self._time += 1
+        info = {"luck": self.np_random.random()}
+        if "info" in self._traits or ("late mask" in self._traits and self._time == 2):
+            info["action_mask"] = self._mask()
+        reward = float(action @ [1, 2]) if "nan" not in self._traits or self._time < 2 else np.nan
+        return self._observe(), reward, self.np_random.random() < 0.2, self._time == 4, info
+
+    def _mask(self):
+        return np.int8([1, 1, 1, *self.np_random.integers(2, size=2)])
+
+    def _observe(self):
+        seen = self.observation_space.sample()
+        if "picture" not in self._traits:
+            seen["drawn"][0] = self._level
+            seen["drawn"][1] += 2e9 * ("far" in self._traits)
+            seen["note"] = str(self._level) if "text" in self._traits else "hello"
+        return seen
+
+
 gymnasium.register("Walk-v0", Walk, vector_entry_point=Walks)
 gymnasium.register("Walks-v0", vector_entry_point=Walks, max_episode_steps=LIMIT)
 gymnasium.register("Mismatched-v0", Aim, vector_entry_point=Walks)

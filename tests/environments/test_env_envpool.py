@@ -4,6 +4,7 @@ One seed draws other mazes in the two. So the original is put in EnvPool's state
 it, and the states that the two start from are compared as distributions.
 """
 
+import ast
 import collections
 import contextlib
 import importlib.util
@@ -17,8 +18,9 @@ import pytest
 from minigrid.core import grid, world_object
 
 import tfa_ext
-from tfa_ext.environments import definition, envpool_families, loading, source
+from tfa_ext.environments import definition, envpool_families, loading, source, vector_source
 from tfa_ext.environments.source import FIRST, LAST, MID
+from tfa_ext.run_folder import migrations
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("envpool"), reason="it has no wheel for this Python"
@@ -38,10 +40,16 @@ SEED = 5  # one with which a wanderer soon reaches every goal
 LEFT, RIGHT, FORWARD, PICK_UP, DROP, TOGGLE = range(6)
 
 
+class Stepped(vector_source.VectorSource):
+    def step(self, actions):
+        self.send(actions)
+        return self.recv()
+
+
 @contextlib.contextmanager
 def pool_and_original(name, count=1, **settings):
     plan = definition.define(name, backend="envpool", **settings)
-    running = loading.start_envpool(plan, source.derive_seeds(0, 0, count), 1)
+    running = Stepped(plan, source.derive_seeds(0, 0, count), 1)
     with contextlib.closing(running), definition.define(name, **settings).make() as original:
         original.reset(seed=0)
         yield running, original
@@ -88,7 +96,7 @@ def maze_endings(name, **settings):
         while True:
             if step.step_type == FIRST:
                 original.reset()
-                copy_maze(running.pool.native.debug_states()[0], maze)
+                copy_maze(running.env.native.debug_states()[0], maze)
                 seen = maze.gen_obs()
             expected = [seen[leaf.path[0]] for leaf in running.layout.leaves]
             assert all(map(np.array_equal, (frame[0] for frame in step.frames), expected))
@@ -144,7 +152,7 @@ def largest_difference(name, count):
         running.reset()
         for _ in range(2):  # on to the second episodes
             running.step(np.zeros(count, int))
-        for state in running.pool.native.debug_states():
+        for state in running.env.native.debug_states():
             maze.agent_pos = (-1, -1)
             maze._gen_grid(maze.width, maze.height)
             theirs.update(traits(maze))
@@ -221,7 +229,7 @@ def test_a_batch_has_the_originals_specs_task_and_steps(load):
     assert {d for step in ours for d in step.discount[step.step_type == LAST]} == {0, 1}
     task = loading.inspect_environment(MAZE).task
     assert loading.inspect_environment(MAZE, backend="envpool").task == task
-    assert loading.inspect_environment(MAZE, backend="envpool_unchecked").task != task
+    assert loading.inspect_environment(f"EnvPool/{MAZE}").task != task
 
 
 def test_a_stream_depends_only_on_the_seed_and_the_index(load):
@@ -238,12 +246,15 @@ def test_a_stream_depends_only_on_the_seed_and_the_index(load):
 
 def test_stored_runs_keep_the_tasks_that_they_were_trained_on(load, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # ViZDoom leaves its settings in the working directory
-    for backend, colour in (("envpool_unchecked", 2), ("envpool", 5)):
-        env = load("MiniGrid-ObstructedMaze-1Dlh-v0", 16, 0, backend=backend)
-        cells = env.reset().observation["image"]
+    maze = "MiniGrid-ObstructedMaze-1Dlh-v0"
+    for name, backend, colour in ((f"EnvPool/{maze}", "gymnasium", 2), (maze, "envpool", 5)):
+        cells = load(name, 16, 0, backend=backend).reset().observation["image"]
         assert set(cells[cells[..., 0] == BOX][:, 1]) == {colour}
     np.ones((300, 300)) @ np.ones((300, 300))  # starts OpenBLAS's threads, which a fork must stop
-    screens = load("MyWayHome-v1", 2, 0, backend="envpool_unchecked").reset().observation
+    stored = {"train_eval.env_name": "'MyWayHome-v1'", "load_environment.backend": "'envpool'"}
+    upgraded = migrations.upgrade_settings(stored, 2)
+    name, backend = (ast.literal_eval(upgraded[setting]) for setting in stored)
+    screens = load(name, 2, 0, backend=backend).reset().observation
     assert screens.shape == (2, 84, 84, 4) and screens[..., 3].std() > 5
 
 

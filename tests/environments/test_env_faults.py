@@ -1,5 +1,7 @@
 """Environments that raise, die, block or return bad data, in this process and in workers."""
 
+import time
+
 import numpy as np
 import psutil
 import pytest
@@ -91,6 +93,18 @@ def test_a_slow_worker_that_keeps_finishing_environments_is_not_stuck(load, monk
     env.reset()
     monkeypatch.setattr(phases, "stall_timeout", lambda: 1.0)
     assert env.step(np.ones(15, np.int32)).reward.sum() == 15
+    env.close()
+
+
+def test_a_worker_steps_while_nobody_waits_for_it(load, tmp_path):
+    marker = tmp_path / "stepping"
+    env = load(FAULTY, num_workers=1, env_kwargs={"fault": "slow", "marker": str(marker)})
+    env.reset()
+    env.send(np.ones(1, np.int32))
+    deadline = phases.Deadline(60)
+    while not (marker.exists() or deadline.expired()):
+        time.sleep(0.01)
+    assert marker.exists() and env.recv().reward == 1
     env.close()
 
 

@@ -11,7 +11,6 @@ import tfa_ext
 from tfa_ext.environments import loading
 
 BYTES = spaces.Box(0, 255, (4,), np.uint8)
-LENIENT = tfa_ext.Preprocessing(strict=False)
 
 
 class Fixed(gymnasium.Env):
@@ -57,27 +56,20 @@ def test_a_value_that_would_be_destroyed_is_an_error(load, space, value, problem
         (spaces.Box(0, 255, (40, 40)), np.full((40, 40), 0.4, np.float32), "too dark"),
     ],
 )
-def test_a_value_that_would_lose_its_meaning_is_an_error_if_strict(
-    load, capsys, space, value, problem
+def test_a_value_that_would_lose_its_meaning_is_an_error_unless_asked_for(
+    load, space, value, problem
 ):
     with pytest.raises(tfa_ext.TrainingError, match=rf"observation\['goal'\] .*{problem}"):
         load(in_field(space, value), 2).reset()
-    load(in_field(space, value), 2, preprocessing=LENIENT).reset()
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "observation['goal']" in line and problem in line
+    as_it_is = tfa_ext.Preprocessing(read_as={"goal": "numbers"})
+    seen = load(in_field(space, value), preprocessing=as_it_is).reset().observation["goal"]
+    np.testing.assert_array_equal(seen.ravel(), np.float32(value).ravel())
 
 
-@pytest.mark.parametrize(
-    ("space", "value", "notice"),
-    [
-        (spaces.Box(0, 2**40, (1,), np.float64), [2**30 + 3.0], "drops their last digits"),
-        (spaces.Box(0, 255, (40, 40)), np.full((40, 40), 90.4, np.float32), "256 levels"),
-    ],
-)
-def test_a_float_that_is_only_rounded_is_a_notice(load, capsys, space, value, notice):
-    load(in_field(space, value), 2).reset()
+def test_an_image_that_is_only_rounded_is_a_notice(load, capsys):
+    load(in_field(spaces.Box(0, 255, (40, 40)), np.full((40, 40), 90.4, np.float32)), 2).reset()
     (line,) = capsys.readouterr().err.splitlines()
-    assert "observation['goal']" in line and notice in line
+    assert "observation['goal']" in line and "256 levels" in line
 
 
 def test_a_conversion_that_loses_nothing_is_silent(load, capsys):
@@ -94,12 +86,12 @@ def masked():
     return gymnasium.wrappers.TimeLimit(Masked(Fixed(spaces.Discrete(2), 0)), 9)
 
 
-def test_action_masks_is_called_at_every_step_or_the_run_says_not(load, capsys):
+def test_action_masks_is_called_at_every_step_unless_it_is_left_out(load):
     env = load(masked)
     masks = [env.reset(), env.step(np.array([1]))]
     assert [step.observation["action_mask"][0].tolist() for step in masks] == [[0, 1, 1], [1, 0, 1]]
-    load(masked, preprocessing=tfa_ext.Preprocessing(call_action_masks=False))
-    assert "action_masks() is not called" in capsys.readouterr().err
+    without = tfa_ext.Preprocessing(read_as={"action_masks()": "nothing"})
+    assert load(masked, preprocessing=without).reset().observation.tolist() == [0]
 
 
 def test_a_state_at_a_time_limit_keeps_its_mask(load):
@@ -121,16 +113,16 @@ class MaskedAtTimes(Fixed):
 
 
 def test_only_a_terminal_state_may_lack_its_mask(load):
-    def play(in_reset, ending, **settings):
-        env = load(lambda: MaskedAtTimes(in_reset, ending), **settings)
+    def play(in_reset, ending, load=load):
+        env = load(lambda: MaskedAtTimes(in_reset, ending))
         env.reset()
         return env.step(np.array([0]))
 
     assert play(True, (True, False)).is_last()
-    assert play(True, (False, True), preprocessing=LENIENT).is_last()
+    assert play(True, (False, True), loading.load_viewer).is_last()
     with pytest.raises(tfa_ext.TrainingError, match=r"info\['action_mask'\] is missing"):
         play(True, (False, True))
-    with pytest.raises(tfa_ext.TrainingError, match="that of reset had none"):
+    with pytest.raises(tfa_ext.TrainingError, match="its first had none"):
         play(False, (False, False))
 
 
@@ -156,14 +148,14 @@ class Centred(gymnasium.ObservationWrapper):
     "wrapper",
     [gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward, Centred],
 )
-def test_running_statistics_are_refused_wherever_the_wrapper_is_put(load, capsys, wrapper):
+def test_running_statistics_are_refused_wherever_the_wrapper_is_put(load, wrapper):
     problem = f"{wrapper.__name__} keeps running statistics"
     with pytest.raises(tfa_ext.ConfigError, match=problem):
-        loading.inspect_environment("CartPole-v1", wrappers=[wrapper, gymnasium.Wrapper])
+        load("CartPole-v1", wrappers=[wrapper, gymnasium.Wrapper])
     with pytest.raises(tfa_ext.ConfigError, match=problem):
         load(lambda: wrapper(gymnasium.make("CartPole-v1")))
-    load("CartPole-v1", wrappers=[wrapper], preprocessing=LENIENT)
-    assert problem in capsys.readouterr().err
+    with loading.load_viewer("CartPole-v1", wrappers=[wrapper]) as of_a_stored_run:
+        assert of_a_stored_run.reset().is_first()
 
 
 def test_fixed_statistics_and_those_that_only_report_are_welcome(load, capsys):

@@ -231,26 +231,55 @@ def test_a_users_py_environment(load):
     np.testing.assert_equal([steps[2].discount, steps[2].reward], [[1, 0], [1, 2]])
 
 
-@pytest.mark.parametrize(
-    ("given", "strict", "taken"), [(0, True, 0), (0, False, 1), (0.5, False, 1)]
-)
-def test_a_py_environments_discount_is_followed_or_refused(load, given, strict, taken):
-    class Discounted(Countdown):
-        def __init__(self, discount):
-            super().__init__()
-            self._discount = discount
+class Discounted(Countdown):
+    def __init__(self, discount):
+        super().__init__()
+        self._discount = discount
 
-        def _step(self, action):
-            return ts.transition(self._observe(), 0.0, self._discount)
+    def _step(self, action):
+        return ts.transition(self._observe(), 1.0, self._discount)
 
-    def step(discount, strict):
-        env = load(lambda: Discounted(discount), preprocessing=loading.Preprocessing(strict=strict))
+
+@pytest.mark.parametrize("action_repeat", [1, 3])
+def test_a_py_environments_discount_is_followed_or_refused(load, action_repeat):
+    def step(discount, load=load):
+        env = load(lambda: Discounted(discount), action_repeat=action_repeat)
         env.reset()
         return env.step(np.array([1]))
 
-    assert step(given, strict)[:3] == (MID, 0, taken)
+    assert step(0)[:3] == (MID, 1, 0)
     with pytest.raises(errors.TrainingError, match="set the agent's gamma"):
-        step(0.5, True)
+        step(0.5)
+    assert step(0.5, loading.load_viewer).reward == action_repeat  # playing needs no discount
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("CartPole-v1", {}),
+        ("CartPole-v1", {"num_workers": 1}),
+        ("CartPole-v1", {"backend": "vector"}),
+        ("ALE/Pong-v5", {}),
+    ],
+)
+def test_a_step_is_a_send_and_a_recv(load, name, settings):
+    whole, halves = (load(name, 2, 0, **settings) for _ in range(2))
+    with pytest.raises(errors.TrainingError, match="only after reset"):
+        halves.send(np.zeros(2, int))
+    np.testing.assert_equal(whole.reset(), halves.reset())
+    for actions in np.random.default_rng(0).integers(2, size=(30, 2)):
+        given = actions.copy()
+        halves.send(given)
+        given[:] = 1 - given
+        np.testing.assert_equal(whole.step(actions), halves.recv())
+    np.testing.assert_equal(whole.current_time_step(), halves.current_time_step())
+    with pytest.raises(errors.TrainingError, match="once after each send"):
+        halves.recv()
+    halves.send(actions)
+    with pytest.raises(errors.TrainingError, match="only after"):
+        halves.send(actions)
+    assert halves.reset().is_first().all()
+    halves.send(actions)  # and it is closed in the middle of a step
 
 
 @pytest.mark.parametrize(

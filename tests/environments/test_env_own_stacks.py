@@ -54,11 +54,10 @@ def test_the_saved_policy_converts_a_stack_alike():
     info = loading.inspect_environment(Clock, **settings((90, 48, 3), 2))
     raw = np.random.default_rng(0).integers(256, size=(3, 2, 90, 48, 3), dtype=np.uint8)
     converted, _ = RawFrames(info).before(lambda x, state: (x, state))(tf.constant(raw), [])
-    np.testing.assert_allclose(np.int64(converted), info.layout.leaves[0].convert(raw), atol=1)
+    np.testing.assert_allclose(np.int64(converted), info.layout.leaves[0].read(raw, []), atol=1)
 
 
-def test_a_stored_run_goes_on_stacking_again(load):
-    env = load(
-        Clock, preprocessing=loading.Preprocessing(stack_again=True), **settings((40, 48), 4)
-    )
+def test_what_is_called_an_image_is_one_frame(load):
+    as_stored = loading.Preprocessing(read_as={"*": "image"})
+    env = load(Clock, preprocessing=as_stored, **settings((40, 48), 4))
     assert env.observation_spec().shape == (40, 48, 16)

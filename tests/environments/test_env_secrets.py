@@ -6,6 +6,7 @@ import urllib.parse
 import fault_envs
 import gymnasium
 import pytest
+from gymnasium import spaces
 
 import tfa_ext
 
@@ -18,7 +19,10 @@ class Remote(fault_envs.Faulty):
     def __init__(self, login, fails_in=None):
         assert login == {"servers": [(f"db://me:{PASSWORD}@host", 5)]}
         self.fails_in = fails_in
-        super().__init__()
+        super().__init__(episode_length=5)
+
+    def step(self, action):
+        return *super().step(action)[:4], {"ping": {f"db://me:{PASSWORD}@caf\udce9": 0.5}}
 
     def _misbehave(self, moment):
         if moment == self.fails_in:
@@ -35,7 +39,7 @@ def remote(monkeypatch):
 
 @pytest.mark.usefixtures("_once_without_xla")
 def test_no_file_or_line_of_a_run_holds_it(tmp_path, capfd, monkeypatch):
-    tfa_ext.train_eval(
+    result = tfa_ext.train_eval(
         tmp_path,
         env_name="Remote-v0",
         use_rnd=False,
@@ -47,6 +51,7 @@ def test_no_file_or_line_of_a_run_holds_it(tmp_path, capfd, monkeypatch):
     )
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"{secret:PASSWORD}" in stored and MARK.encode() not in stored
+    assert result.metrics[-1][r"info/ping/db://me:{secret:PASSWORD}@caf\udce9"] == 0.5
     assert MARK not in str(capfd.readouterr())
     monkeypatch.delenv("TFA_EXT_SECRET_PASSWORD")
     with pytest.raises(tfa_ext.ConfigError, match="Set .* TFA_EXT_SECRET_PASSWORD"):
@@ -71,6 +76,26 @@ def test_no_error_holds_it(kwargs, num_workers):
         env.step([0])
     printed = "".join(traceback.format_exception(caught.value))
     assert "{secret:PASSWORD}" in str(caught.value) and MARK not in printed
+
+
+@pytest.mark.parametrize(
+    ("space", "shown"),
+    [
+        (spaces.Dict({PASSWORD: spaces.Discrete(2)}), {PASSWORD: 0}),
+        (spaces.Sequence(spaces.Dict({PASSWORD: spaces.Discrete(2)})), ()),
+        (spaces.Discrete(2), "x" * 60 + PASSWORD),  # a message shows only the start of a value
+    ],
+)
+def test_nor_does_a_refusal_of_what_the_environment_shows(load, space, shown):
+    class Shows(gymnasium.Env):
+        observation_space, action_space = space, spaces.Discrete(2)
+
+        def reset(self, **options):
+            return shown, {}
+
+    with pytest.raises((tfa_ext.ConfigError, tfa_ext.TrainingError)) as caught:
+        load(Shows).reset()
+    assert "{secret:PASSWORD}" in str(caught.value) and MARK not in str(caught.value)
 
 
 def test_nor_does_a_refusal_of_its_value():

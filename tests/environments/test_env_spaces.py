@@ -69,6 +69,7 @@ def test_every_image_format_gives_the_same_grey_frame(channels_first, dtype, hig
         (spaces.Discrete(3, start=4), {"frame_stack": 2}, (2,), np.int64),
         (spaces.MultiDiscrete([2, 5]), {"frame_stack": 2}, (4,), np.int64),
         (spaces.MultiBinary([2, 3]), {}, (2, 3), np.int64),
+        (spaces.Box(0, 1, (40, 40)), {"read_as": {"*": "numbers"}}, (40, 40, 1), np.float32),
     ],
 )
 def test_shapes_and_types(space, settings, shape, dtype):
@@ -83,13 +84,12 @@ def test_a_small_float_grid_keeps_its_values():
     np.testing.assert_array_equal(observation[0], grid.transpose(1, 2, 0))
 
 
-def test_nests_keep_their_form_but_lose_their_text(capsys):
+def test_nests_keep_their_form_but_lose_their_text():
     inner = spaces.Tuple([spaces.Text(4), spaces.Discrete(3, start=-1)])
     vector = spaces.Box(0, 1, (2,))
     picture = spaces.Box(0, 255, (40, 40, 3), np.uint8)
     space = spaces.Dict({"a": inner, "a_1": vector, "b_stack2": vector, "Eye/L": picture})
     spec, observation = first_observation(space)
-    assert "a/0" in capsys.readouterr().err
     (category,) = spec["a"]
     assert (category.minimum, category.maximum) == (-1, 1)
     assert observation["Eye/L"].shape == (1, 40, 40, 4)
@@ -181,7 +181,11 @@ def test_an_unsupported_space_is_refused_with_a_fix(make, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("size", 84), ("size", (0, 84)), ("grayscale", "no"), ("frame_stack", 0)]
+    ("name", "value"),
+    [
+        *[("size", 84), ("size", (0, 84)), ("grayscale", "no"), ("frame_stack", 0)],
+        *[("read_as", "x"), ("read_as", {"x": "picture"}), ("read_as", {"*": "nothing"})],
+    ],
 )
 def test_bad_preprocessing_is_refused_by_name(name, value):
     with pytest.raises(errors.ConfigError) as caught:

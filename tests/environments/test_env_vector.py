@@ -1,6 +1,6 @@
 """A Gymnasium `VectorEnv` gives what its plain environments would."""
 
-import functools
+import os
 
 import gymnasium
 import numpy as np
@@ -9,7 +9,7 @@ from gymnasium import vector
 from own_envs import Walk, Walks
 
 from tfa_ext import ConfigError, TrainingError
-from tfa_ext.environments import source
+from tfa_ext.environments import loading, source
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 COUNT = 5
@@ -40,13 +40,61 @@ def test_a_batched_simulator_gives_the_plain_transitions_in_one_call_a_step(load
     assert {"is_success": 1, "at/place": 3} in [x for _, own in ours for x in own.values()]
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", [vector.SyncVectorEnv, vector.AsyncVectorEnv])
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_gymnasiums_own_give_the_plain_transitions_of_the_same_seed(load, mode, kind):
-    one = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=18)
-    env = load(lambda num_envs: kind([one] * num_envs, autoreset_mode=mode), COUNT, 3)
-    assert_alike(played(env, 2), played(load("CartPole-v1", COUNT, 3, max_episode_steps=18), 2))
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_a_batch_that_is_taken_apart_keeps_what_its_function_did_to_each_row(load, num_workers):
+    def make(num_envs):
+        batch = vector.SyncVectorEnv([Walk] * (num_envs - 1) + [lambda: Walk(goal=1)])
+        batch.reset()
+        batch.envs[0].set_wrapper_attr("_goal", 2)
+        return batch
+
+    env = load(make, 3, first_index=7, num_workers=num_workers)
+    env.reset()
+    assert [env.step([2] * 3).is_last().argmax() for _ in range(3)] == [2, 0, 1]
+
+
+def test_an_async_batch_has_a_worker_for_each_row_and_forks_nothing(load, monkeypatch):
+    def make(num_envs):
+        return gymnasium.make_vec("CartPole-v1", num_envs, "async")
+
+    monkeypatch.setattr(os, "fork", None)
+    assert loading.inspect_environment(make).resident_bytes(16) < 2 * 2**30
+    assert "2 workers" in load(make, 2).protocol
+    assert "one VectorEnv" in load(lambda num_envs: vector.VectorWrapper(make(num_envs))).protocol
+
+
+def test_ales_own_batch_pays_the_games_scores(load):
+    env = load(lambda num_envs: gymnasium.make_vec("ale_py:ALE/Asterix-v5", num_envs), seed=1)
+    env.reset()
+    actions = np.random.default_rng(0).integers(9, size=(150, 1))
+    assert max(env.step(action).reward for action in actions) == 50
+
+
+def test_a_batchs_own_masks_and_shared_numbers_are_read(load):
+    class Shares(Walks):
+        def action_masks(self):
+            return super()._info()["action_mask"]
+
+        def _info(self):
+            return {"weights": np.array([0.1, 0.9]), "scale": np.array([7.0])}
+
+    ours, plain = played(load(Shares, COUNT, 3)), played(load(Walk, COUNT, 3))
+    assert_alike([(step, {}) for step, _ in ours], [(step, {}) for step, _ in plain])
+    assert {"scale": 7} in [numbers for _, own in ours for numbers in own.values()]
+
+
+@pytest.mark.parametrize("backend", ["gymnasium", "single"])
+def test_a_restart_in_the_last_step_is_read_rightly_or_refused(load, backend):
+    class Old(Walks):
+        def step(self, actions):
+            *outcome, info = super().step(actions)
+            return *outcome, {k.replace("final_obs", "final_observation"): info[k] for k in info}
+
+    said = load(Old, COUNT, 3, env_kwargs={"mode": "SameStep"}, backend=backend)
+    assert_alike(played(said), played(load(Walk, COUNT, 3)))
+    unsaid = {"mode": "SameStep", "says": "NextStep"}
+    with pytest.raises(TrainingError, match=r"metadata\['autoreset_mode'\]"):
+        played(load(Old, COUNT, env_kwargs=unsaid, backend=backend))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -92,7 +140,7 @@ def test_masks_that_a_batch_keeps_as_objects_are_checked(load, mask, problem):
         def step(self, action):
             return *super().step(action)[:4], {"action_mask": mask}
 
-    env = load(lambda num_envs: vector.SyncVectorEnv([Wrong] * num_envs), COUNT, 3)
+    env = load(lambda num_envs: vector.VectorWrapper(vector.SyncVectorEnv([Wrong] * num_envs)), 5)
     with pytest.raises(TrainingError, match=f"Environment 0 .*action_mask.*{problem}"):
         played(env)
 
@@ -142,8 +190,6 @@ def test_what_cannot_work_is_refused_with_the_line_to_write(load):
         load("Acrobot-v1", 2, backend="vector")
     with pytest.raises(ConfigError, match="NormalizeObservation keeps running statistics"):
         load(lambda num_envs: gymnasium.wrappers.vector.NormalizeObservation(Walks(num_envs)), 2)
-    with pytest.raises(TrainingError, match=r"metadata\['autoreset_mode'\]"):
-        played(load(lambda num_envs: Walks(num_envs, "SameStep", says="NextStep"), COUNT))
 
 
 def test_bad_data_names_its_row(load):

@@ -97,7 +97,8 @@ gin.parse_config(["Mine.shown = 4", "add.amount = %THREE"])
 plan = definition.define(lambda: gymnasium.make("Mine-v0"), wrappers=[add])
 running = pool.Pool(plan, {0: 0}, 1)
 print(running.reset().frames[0][0], psutil.Process().children()[0].pid, flush=True)
-running.step(np.array([0]))
+running.send(np.array([0]))
+running.recv()
 """
 
 

@@ -1,5 +1,6 @@
 """The batched `PyEnvironment` and its specs. The only module here that imports TensorFlow."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from tf_agents.specs import array_spec
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import ids, in_process, quiet
+from tfa_ext.environments import endings, ids, in_process, quiet
 from tfa_ext.environments import source as source_lib
 from tfa_ext.environments.spaces import fields, stacking
 from tfa_ext.environments.spaces import layout as layout_lib
@@ -20,6 +21,8 @@ _HUGE = 1e30  # Gymnasium environments often write float32's largest value for "
 
 class BatchedEnvironment(py_environment.PyEnvironment):
     """B environments that restart on their own: the step after a LAST is a FIRST.
+
+    A `step` is a `send` and a `recv`. Between the two, workers, Atari and EnvPool go on stepping.
 
     Attributes:
         protocol: One line that says what is run, where, and with what preprocessing.
@@ -32,6 +35,8 @@ class BatchedEnvironment(py_environment.PyEnvironment):
         self.endings: Mapping[int, dict[str, float]] = {}
         self._source: source_lib.Source | None = source
         self._layout = source.layout
+        self._is_stepping = False
+        self._safe_name = functools.lru_cache(1024)(endings.safe_name)
         self._num_envs = num_envs
         self._time_step_spec = time_step_spec(self._layout)
         self._action_spec = action_spec(self._layout)
@@ -63,12 +68,31 @@ class BatchedEnvironment(py_environment.PyEnvironment):
         if source is not None:
             source.close()
 
+    def send(self, action: Any) -> None:
+        """Begins a step."""
+        source = self._open_source()
+        if self._is_stepping or self._current_time_step is None:
+            raise errors.TrainingError("Call send() only after reset(), step() or recv().")
+        source.send(self._layout.action.check(action, self._num_envs))
+        self._is_stepping = True
+
+    def recv(self) -> ts.TimeStep:
+        """Finishes the step that `send` began."""
+        source = self._open_source()
+        if not self._is_stepping:
+            raise errors.TrainingError("Call recv() once after each send().")
+        self._is_stepping = False
+        step = self._current_time_step = self._time_step(source.recv())
+        return step
+
     def _reset(self) -> ts.TimeStep:
+        if self._is_stepping:
+            self.recv()
         return self._time_step(self._open_source().reset())
 
     def _step(self, action: Any) -> ts.TimeStep:
-        actions = self._layout.action.check(action, self._num_envs)
-        return self._time_step(self._open_source().step(actions))
+        self.send(action)
+        return self.recv()
 
     def _open_source(self) -> source_lib.Source:
         if self._source is None:
@@ -76,7 +100,11 @@ class BatchedEnvironment(py_environment.PyEnvironment):
         return self._source
 
     def _time_step(self, steps: source_lib.Steps) -> ts.TimeStep:
-        step_type, reward, discount, frames, self.endings = steps
+        step_type, reward, discount, frames, ended = steps
+        self.endings = ended and {
+            row: {self._safe_name(key): number for key, number in numbers.items()}
+            for row, numbers in ended.items()
+        }
         for position, stack in self._stacks.items():
             frames[position] = stack.push(frames[position], step_type == source_lib.FIRST)
         return ts.TimeStep(step_type, reward, discount, self._layout.pack(frames))

@@ -6,7 +6,7 @@ import functools
 import importlib
 import pkgutil
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -16,13 +16,14 @@ from tfa_ext import errors
 from tfa_ext.environments import (
     envpool_backend,
     envpool_families,
-    envpool_unchecked,
     habits,
     ids,
+    notices,
     py_adapter,
     quiet,
     repeat,
     secrets,
+    taking_apart,
     vector_env,
 )
 from tfa_ext.environments.atari import protocol as protocol_lib
@@ -55,6 +56,8 @@ class Definition:
     action_repeat: int = 1
     is_vector: bool = False  # whether even a single copy is made as a `VectorEnv`
     wants_vector: bool = False  # whether a batch should be one `VectorEnv`
+    batch: tuple[int, ...] = ()  # the indices of all the rows of a `VectorEnv` that is taken apart
+    is_for_learning: bool = False  # else what only learning would suffer from is not refused
 
     @property
     def needs_single_copies(self) -> str | None:
@@ -107,10 +110,64 @@ class Definition:
 
     def make(self) -> gymnasium.Env:
         """Returns a new environment inside its wrappers."""
+        if self.is_vector:
+            batch = self.make_vector(1)
+            if taking_apart.is_bare(batch):
+                return self._wrap(vars(batch)["envs"].pop())
+            return self._wrap(vector_env.OneRow(habits.with_masks(batch, self.preprocessing)))
+        with self._making():
+            env = self._make_plain()
+        return self._wrap(env)
+
+    def copies(
+        self, indices: Sequence[int], create: Callable[[int, taking_apart.Maker], gymnasium.Env]
+    ) -> Iterable[gymnasium.Env]:
+        """The environments of these indices, each made in a call to `create`."""
+        if not self.batch:
+            return (create(index, self.make) for index in indices)
+
+        def build(index: int, make_row: taking_apart.Maker) -> gymnasium.Env:
+            return create(index, lambda: self._wrap(make_row()))
+
+        builders = {index - self.batch[0]: functools.partial(build, index) for index in indices}
+        count = len(self.batch)
+        return taking_apart.copies(functools.partial(self.make_vector, count), count, builders)
+
+    def make_batch(self, count: int, num_threads: int) -> gymnasium.vector.VectorEnv:
+        """Returns `count` new environments that are stepped in one call."""
+        if self.backend == "envpool":
+            with self.make() as original:
+                return envpool_backend.MatchedPool(original, count, num_threads)
+        return self._guard(self.make_vector(count))
+
+    def make_vector(
+        self, count: int, substitute: taking_apart.Substitute = list
+    ) -> gymnasium.vector.VectorEnv:
+        """Returns what the function or the vector entry point makes."""
+        with self._making(), taking_apart.constructors(substitute):
+            kwargs = secrets.reveal(self.kwargs, _KWARGS)
+            if isinstance(self.origin, registration.EnvSpec):
+                limit = (
+                    {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
+                )
+                env = gymnasium.make_vec(self.origin, count, "vector_entry_point", **kwargs | limit)
+            else:
+                env = self.origin(num_envs=count, **kwargs)
+        return vector_env.checked(env, self.name, count)
+
+    def _making(self) -> contextlib.AbstractContextManager[None]:
         self.import_code()
         quiet.route_mujoco_warnings()
-        with self.blaming(_KWARGS if self.kwargs else None):
-            env = self._make_bare()
+        return self.blaming(_KWARGS if self.kwargs else None)
+
+    def _guard(self, env: Any) -> Any:
+        if self.is_for_learning:
+            habits.refuse_unsaved_state(env)
+        return habits.with_masks(env, self.preprocessing)
+
+    def _wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        if self.max_episode_steps and not isinstance(self.origin, registration.EnvSpec):
+            env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
         for wrapper, kwargs in self.wrappers:
             with self.blaming(_WRAPPERS):
                 env = wrapper(env, **secrets.reveal(kwargs, _WRAPPERS))
@@ -122,53 +179,36 @@ class Definition:
                     "settings of AtariProtocol and Preprocessing.",
                     _WRAPPERS,
                 )
-        if self.preprocessing.strict:
-            habits.refuse_running_statistics(env)
+        env = self._guard(env)
         if self.action_repeat > 1:
-            env = repeat.ActionRepeat(env, self.action_repeat)
-        if self.preprocessing.call_action_masks and habits.offers_masks(env):
-            return habits.MaskFromMethod(env)
+            return repeat.ActionRepeat(env, self.action_repeat, self.preprocessing)
         return env
 
-    def make_vector(self, count: int) -> gymnasium.vector.VectorEnv:
-        """Returns `count` new environments as one batch."""
-        kwargs = secrets.reveal(self.kwargs, _KWARGS)
-        if isinstance(self.origin, registration.EnvSpec):
-            limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
-            env = gymnasium.make_vec(self.origin, count, "vector_entry_point", **kwargs | limit)
-        else:
-            env = self.origin(num_envs=count, **kwargs)
-        return vector_env.checked(env, self.name, count)
-
-    def _make_bare(self) -> gymnasium.Env:
+    def _make_plain(self) -> gymnasium.Env:
         if self.atari is not None:
             from tfa_ext.environments.atari import emulator  # Only Atari should load ALE.
 
             return emulator.AtariEmulator(self.atari, self.preprocessing.grayscale)
         kwargs = secrets.reveal(self.kwargs, _KWARGS)
         if isinstance(self.origin, registration.EnvSpec):
-            if self.is_vector:
-                return vector_env.OneRow(self.make_vector(1))
             # `InProcess` checks order and data itself, at less cost than Gymnasium's wrappers.
             spec = dataclasses.replace(self.origin, order_enforce=False, disable_env_checker=True)
             return gymnasium.make(spec, self.max_episode_steps, **kwargs)
-        env = vector_env.OneRow(self.make_vector(1)) if self.is_vector else self.origin(**kwargs)
+        env = self.origin(**kwargs)
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise errors.ConfigError(
                 f"{self.name} makes a VectorEnv, but takes no num_envs. {vector_env.HOW_TO_GIVE}",
                 ids.SETTING,
             )
         if py_adapter.is_py_environment(env):
-            env = py_adapter.PyEnvironmentAdapter(env, self.preprocessing.strict)
+            env = py_adapter.PyEnvironmentAdapter(env, self.is_for_learning)
         if not isinstance(env, gymnasium.Env):
             raise errors.ConfigError(
                 f"{self.name} returned {secrets.hide(repr(env)):.80}. It must return one "
                 "gymnasium.Env or one unbatched TF-Agents PyEnvironment.",
                 ids.SETTING,
             )
-        if self.max_episode_steps is None:
-            return env
-        return gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
+        return env
 
     @contextlib.contextmanager
     def blaming(self, setting: str | None) -> Iterator[None]:
@@ -176,7 +216,7 @@ class Definition:
         try:
             yield
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-            raise ids.missing_package(self.name, error) from error
+            raise ids.missing_package(self.name, error) from secrets.as_cause(error)
         except _BAD_ARGUMENT as error:
             if isinstance(error, errors.ConfigError):
                 error.args = (secrets.hide(str(error)),)
@@ -222,9 +262,6 @@ def define(
     wanted = preprocessing or preprocessing_lib.Preprocessing()
     if backend != "gymnasium" and wrappers:
         raise errors.refuse(_WRAPPERS, wrappers, "(), since EnvPool steps no Python code")
-    if backend == envpool_unchecked.NAME:
-        task = envpool_unchecked.find(env_name, kwargs, max_episode_steps)
-        return Definition(task.id, None, task, {}, (), None, wanted, None, backend)
     if errors.check_choice(envpool_families.BACKEND, backend, _BACKENDS) == "envpool":
         _check_for_envpool(env_name, kwargs)
     name, origin = _find(env_name)
@@ -232,11 +269,15 @@ def define(
     if isinstance(origin, registration.EnvSpec) and origin.entry_point == "ale_py.env:AtariEnv":
         protocol = atari_protocol or protocol_lib.AtariProtocol()
         rules = protocol_lib.merge_rules(origin.kwargs, kwargs, protocol, max_episode_steps)
-        if wanted.strict:
-            protocol_lib.refuse_overruled(kwargs, rules)
         # The emulator repeats actions itself, and so keeps its native path.
         rules = dataclasses.replace(rules, frame_skip=rules.frame_skip * action_repeat)
         action_repeat = 1
+        if causes := [*rules.other_kwargs, *(["wrappers"] if wrappers else [])]:
+            notices.notify(
+                f"{name}: the native vector path does not support {' or '.join(causes)}, so each "
+                "game runs on an emulator of its own, by the same rules but more slowly. Set "
+                "load_environment.num_workers = 'auto' to use every CPU."
+            )
     is_vector, wants_vector = (
         _as_vector(origin, kwargs, batching) if rules is None else (False,) * 2
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tfa_ext import specs
+from tfa_ext.environments import secrets
 
 Numbers = dict[str, float]
 _MOST_NESTING = 4
@@ -14,6 +15,11 @@ _MOST_NESTING = 4
 def numbers_in(info: Any) -> Numbers:
     """Each finite single number or switch. Those in inner dicts are named `outer/inner`."""
     return dict(_numbers(info, "", _MOST_NESTING))
+
+
+def safe_name(key: str) -> str:
+    """A key as a run's files may hold it: without secrets, and valid as UTF-8."""
+    return secrets.hide(key).encode(errors="backslashreplace").decode()
 
 
 def _numbers(info: Any, prefix: str, depth: int) -> Iterator[tuple[str, float]]:

@@ -83,7 +83,7 @@ def _measure_once(
     """Returns the layout, the bytes that the environment added, and the bytes in all."""
     _release_free_memory()
     before, objects_before = _resident_bytes(), sys.getallocatedblocks()
-    running = in_process.InProcess(definition.make, seeds, definition.preprocessing, poll)
+    running = in_process.InProcess(definition, seeds, poll)
     try:
         running.reset()
         _release_free_memory()

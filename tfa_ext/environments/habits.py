@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
+from gymnasium import vector
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import py_adapter, vector_env
-from tfa_ext.environments.spaces import actions
+from tfa_ext.environments import ids, py_adapter, vector_env
+from tfa_ext.environments.spaces import actions, preprocessing
 
-_WRAPPERS = (gymnasium.Wrapper, gymnasium.vector.VectorWrapper)
+_WRAPPERS = (gymnasium.Wrapper, vector.VectorWrapper)
 
 
 class MaskFromMethod(gymnasium.Wrapper):
@@ -31,19 +32,61 @@ class MaskFromMethod(gymnasium.Wrapper):
         return {**info, specs.ACTION_MASK: self.env.get_wrapper_attr("action_masks")()}
 
 
-def offers_masks(env: gymnasium.Env) -> bool:
-    has_name = _has_choices(env.action_space) and env.has_wrapper_attr("action_masks")
-    return has_name and callable(env.get_wrapper_attr("action_masks"))
+class MasksFromMethod(vector.VectorWrapper):
+    """The same, for a `VectorEnv` whose method gives a mask for each row."""
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        return observation, self._with_masks(info)
+
+    def step(self, actions: Any) -> Any:
+        *outcome, info = self.env.step(actions)
+        return *outcome, self._with_masks(info)
+
+    def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
+        return {specs.ACTION_MASK: _mask_method(self.env)(), **info}
 
 
-def stacks_frames(env: gymnasium.Env) -> bool:
+def with_masks(env: Any, wanted: preprocessing.Preprocessing) -> Any:
+    """Returns a plain or vector `env` whose `info` holds what any `action_masks()` gives."""
+    is_left_out = not wanted.read_as.keys().isdisjoint(
+        {preprocessing.MASK_METHOD, specs.ACTION_MASK}
+    )
+    if is_left_out or not _has_choices(spaces_of(env)[1]):
+        return env
+    if isinstance(env, gymnasium.Env):
+        has_name = env.has_wrapper_attr("action_masks")
+        is_offered = has_name and callable(env.get_wrapper_attr("action_masks"))
+        return MaskFromMethod(env) if is_offered else env
+    if _mask_method(env) is not None:
+        return MasksFromMethod(env)
+    if isinstance(inner := env.unwrapped, vector.SyncVectorEnv):
+        inner.envs = [with_masks(row, wanted) for row in inner.envs]
+    return env
+
+
+def spaces_of(env: Any) -> tuple[gymnasium.Space, gymnasium.Space]:
+    """Of one environment's observations and actions."""
+    if isinstance(env, vector.VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def is_stacked(env: Any) -> bool:
     """Whether a wrapper of Gymnasium's, or one that is named like it, stacks the observations."""
-    return any("framestack" in type(layer).__name__.lower() for layer in _every_layer(env))
+    return any("framestack" in type(layer).__name__.lower() for layer in layers(env))
 
 
-def refuse_running_statistics(env: gymnasium.Env) -> None:
+def refuse_unsaved_state(env: Any) -> None:
     """Each copy would keep statistics of its own, and no checkpoint or saved policy holds any."""
-    for wrapper in filter(_keeps_statistics, _every_layer(env)):
+    for hiding in (x for x in layers(env) if isinstance(x, vector.AsyncVectorEnv)):
+        raise errors.ConfigError(
+            f"{type(hiding).__name__} keeps its copies in processes where their masks, wrappers "
+            "and seeds are out of reach. Have your function make a new AsyncVectorEnv itself, "
+            "and put the rest in wrappers.",
+            ids.SETTING,
+        )
+    for wrapper in filter(_keeps_statistics, layers(env)):
         raise errors.ConfigError(
             f"The wrapper {type(wrapper).__name__} keeps running statistics that no checkpoint or "
             "saved policy holds, so the policy would not act, or score, as it did in training. "
@@ -54,22 +97,13 @@ def refuse_running_statistics(env: gymnasium.Env) -> None:
         )
 
 
-def concerns(env: gymnasium.Env) -> Iterator[str]:
-    """A sentence for each thing about `env` that the settings allow, and that may surprise."""
-    if offers_masks(env) and not isinstance(env, MaskFromMethod):
-        yield "action_masks() is not called, since Preprocessing.call_action_masks is off."
-    for wrapper in filter(_keeps_statistics, _every_layer(env)):
-        yield (
-            f"the wrapper {type(wrapper).__name__} keeps running statistics that no checkpoint or "
-            "saved policy holds, so they start anew. Only Preprocessing.strict = False allows it."
-        )
-
-
-def layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
-    """The wrappers from the outside in, and then the environment itself."""
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers from the outside in, and the environment, through any vector environment."""
     yield env
-    if isinstance(env, gymnasium.Wrapper):
+    if isinstance(env, (*_WRAPPERS, vector_env.OneRow)):
         yield from layers(env.env)
+    for row in env.envs if isinstance(env, vector.SyncVectorEnv) else ():
+        yield from layers(row)
 
 
 def core(env: gymnasium.Env) -> object:
@@ -79,13 +113,12 @@ def core(env: gymnasium.Env) -> object:
     return vars(inner)["env"] if is_adapter else inner
 
 
-def _every_layer(env: Any) -> Iterator[Any]:
-    """Those of a vector environment inside it too."""
-    yield env
-    if isinstance(env, (*_WRAPPERS, vector_env.OneRow)):
-        yield from _every_layer(env.env)
-    elif isinstance(env, gymnasium.vector.SyncVectorEnv):
-        yield from _every_layer(env.envs[0])
+def _mask_method(env: vector.VectorEnv) -> Any:
+    """That of the batch or of its wrappers, and not of a row."""
+    method = getattr(env, "action_masks", None)
+    if callable(method):
+        return method
+    return _mask_method(env.env) if isinstance(env, vector.VectorWrapper) else None
 
 
 def _has_choices(space: gymnasium.Space) -> bool:

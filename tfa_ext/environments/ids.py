@@ -5,17 +5,17 @@ import difflib
 import importlib
 import re
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
 from gymnasium.envs import registration
 
 from tfa_ext import errors
-from tfa_ext.environments import notices, tasks
+from tfa_ext.environments import notices, secrets, tasks
 
 SETTING = "train_eval.env_name"
 
+_ENVPOOL, _OWN_POOL = "EnvPool/", f"{__package__}.envpool_backend:OwnPool"
 _PACKAGE_BY_PREFIX = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 _PACKAGE_BY_MODULE = {
     "Box2D": "box2d",
@@ -30,6 +30,9 @@ _RETIRED_ATARI = re.compile(r"(ALE/)?(\w+?)(-ram)?(Deterministic|NoFrameskip)?-(
 def resolve(env_name: str) -> registration.EnvSpec:
     """Returns the spec of `Id` or `module:Id`, or of its successor if it has been retired."""
     tasks.register()
+    if env_name.startswith(_ENVPOOL):
+        task = {"task_id": env_name.removeprefix(_ENVPOOL)}
+        return registration.EnvSpec(env_name, kwargs=task, vector_entry_point=_OWN_POOL)
     module, _, env_id = env_name.rpartition(":")
     if module:
         _import_users_module(module, env_name)
@@ -62,7 +65,7 @@ def missing_package(name: str, error: BaseException) -> errors.ConfigError:
     while cause is not None and not (isinstance(cause, ModuleNotFoundError) and cause.name):
         cause = cause.__cause__ or cause.__context__
     if not isinstance(cause, ModuleNotFoundError):
-        return errors.ConfigError(f"{name} cannot be loaded: {error}", SETTING)
+        return errors.ConfigError(f"{name} cannot be loaded: {secrets.hide(str(error))}", SETTING)
     module = str(cause.name).partition(".")[0]
     package = "mujoco imageio" if module == "mujoco" else _PACKAGE_BY_MODULE.get(module, module)
     return errors.ConfigError(
@@ -127,15 +130,10 @@ def _latest_version(env_id: str) -> registration.EnvSpec | None:
     return latest
 
 
-def nearest(env_id: str, known: Iterable[str]) -> str:
-    """A sentence, after a space, with the ids most like `env_id`. It is empty if none is."""
-    by_lower_case = {each.lower(): each for each in known}
-    close = difflib.get_close_matches(env_id.lower(), by_lower_case, n=4, cutoff=0.5)
-    return f" The nearest are {', '.join(by_lower_case[n] for n in close)}." if close else ""
-
-
 def _unknown(env_id: str) -> errors.ConfigError:
-    hint = nearest(env_id, gymnasium.registry)
+    by_lower_case = {each.lower(): each for each in gymnasium.registry}
+    close = difflib.get_close_matches(env_id.lower(), by_lower_case, n=4, cutoff=0.5)
+    hint = f" The nearest are {', '.join(by_lower_case[n] for n in close)}." if close else ""
     return errors.ConfigError(
         f"There is no environment called {env_id!r}.{hint} For one that your own module "
         "registers, write module:Id.",

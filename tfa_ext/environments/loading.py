@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import gin
 
@@ -12,11 +13,8 @@ from tfa_ext.configuration import unused
 from tfa_ext.console import format_count
 from tfa_ext.environments import definition as definition_lib
 from tfa_ext.environments import (
-    envpool_backend,
     envpool_families,
-    envpool_unchecked,
     footprint,
-    habits,
     identity,
     in_process,
     notices,
@@ -24,7 +22,7 @@ from tfa_ext.environments import (
     vector_env,
     vector_source,
 )
-from tfa_ext.environments.atari.protocol import AtariProtocol
+from tfa_ext.environments.atari.protocol import AtariProtocol, refuse_overruled
 from tfa_ext.environments.spaces import fields
 from tfa_ext.environments.spaces import layout as layout_lib
 from tfa_ext.environments.spaces.preprocessing import Preprocessing
@@ -47,6 +45,7 @@ __all__ = [
 ]
 
 _WORKERS = "load_environment.num_workers"
+_ONE_FOR_EACH = sys.maxsize  # workers, as an AsyncVectorEnv has
 
 
 @gin.configurable(module="tfa_ext")
@@ -91,9 +90,15 @@ def load_environment(
     seeds = _seeds(seed, first_index, num_envs)
     rules = (max_episode_steps, preprocessing, atari_protocol, backend, action_repeat)
     definition = definition_lib.define(env_name, env_kwargs, wrappers, *rules)
+    definition = dataclasses.replace(definition, is_for_learning=True)
+    if definition.atari is not None:
+        refuse_overruled(definition.kwargs, definition.atari)
     if num_workers and definition.runs_in_threads:
         notices.notify(f"{_WORKERS} has no effect: {definition.name} runs in native threads.")
-    num_workers = min(_count_workers(num_workers, definition), num_envs)
+    num_workers = _count_workers(num_workers, definition)
+    if definition.wants_vector:
+        definition, num_workers = _settle_vector(definition, seeds, num_workers)
+    num_workers = min(num_workers, num_envs)
     num_threads = min(_count_threads(num_threads), num_envs)
     from tfa_ext.environments import batched  # Slow, so it comes after every check.
 
@@ -103,26 +108,20 @@ def load_environment(
 
         running = vector.AtariVector(definition.atari, seeds, definition.preprocessing, num_threads)
         place = f"native vector path, {format_count(num_threads, 'thread')}"
-    elif definition.backend != "gymnasium":
-        running = start_envpool(definition, seeds, num_threads)
-        own = "'s own version of the task" * (definition.backend == envpool_unchecked.NAME)
-        place = f"EnvPool{own}, {format_count(num_threads, 'thread')}"
-    elif layout := _layout_as_vector(definition, seeds, num_workers):
-        running = vector_source.VectorSource(definition.make_vector, layout, seeds)
+    elif definition.backend == "envpool":
+        running = vector_source.VectorSource(definition, seeds, num_threads)
+        place = f"EnvPool, {format_count(num_threads, 'thread')}"
+    elif definition.wants_vector:
+        running = vector_source.VectorSource(definition, seeds, num_threads)
         place = "one VectorEnv"
     elif num_workers:
-        running, place = (
-            pool.Pool(definition, seeds, num_workers),
-            format_count(num_workers, "worker"),
-        )
+        running = pool.Pool(definition, seeds, num_workers)
+        place = format_count(num_workers, "worker")
     else:
-        running = in_process.InProcess(
-            definition.make, seeds, definition.preprocessing, phases.poll
-        )
+        running = in_process.InProcess(definition, seeds, phases.poll)
         place = "in-process"
         if num_envs > 1 and limits.cpu_limit() > 1:
             phases.suggest_workers()
-    _give_notices(definition, running.layout)
     return batched.BatchedEnvironment(
         running, num_envs, _protocol(definition, running.layout, place)
     )
@@ -139,10 +138,7 @@ def load_viewer(
     seeds = _seeds(seed, bound.get("first_index", 0), 1)
     from tfa_ext.environments import batched
 
-    running = in_process.InProcess(
-        definition.with_rendering().make, seeds, definition.preprocessing, phases.poll
-    )
-    _give_notices(definition, running.layout)
+    running = in_process.InProcess(definition.with_rendering(), seeds, phases.poll)
     return batched.Viewer(running, _protocol(definition, running.layout, "in-process"))
 
 
@@ -194,7 +190,7 @@ class EnvironmentInfo:
         """Whether the observation is MiniGrid's own, as it also is in a user's subclass."""
         views = [x for x in self.layout.leaves if x.path == ("image",) and x.raw_shape[2:] == (3,)]
         has_codes = any(x.is_one_hot_grid or (x.high == 255).all() for x in views)
-        return has_codes and self.kind == "discrete" and "mission" in self.layout.dropped
+        return has_codes and self.kind == "discrete" and self.layout.has_mission
 
     @property
     def gains_from_envpool(self) -> bool:
@@ -215,6 +211,8 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
     num_threads = _count_threads(bound.get("num_threads"))
     seeds = _seeds(bound.get("seed") or 0, bound.get("first_index", 0), 1)
     task = identity.describe(definition)
+    if definition.is_vector and definition.wants_vector and _form_of(definition) == "async":
+        num_workers = num_workers or _ONE_FOR_EACH
     if definition.atari is not None and definition.is_native_atari:
         from tfa_ext.environments.atari import vector
 
@@ -228,7 +226,6 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
                 else footprint.measure(definition, seeds, phases.poll)
             )
         layout, cost = measured.layout, footprint.BatchCost.of_measured(measured, num_workers)
-    _give_notices(definition, layout)
     has_image = any(leaf.image is not None for leaf in layout.leaves)
     if not has_image:
         unused.declare(
@@ -248,40 +245,38 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
     return EnvironmentInfo(definition.name, kind, task, *both_specs, definition, layout, cost)
 
 
-def start_envpool(
-    definition: definition_lib.Definition, seeds: Mapping[int, int], num_threads: int
-) -> envpool_backend.EnvPoolSource:
-    """Returns a pool with the spaces of the one copy that `definition` makes."""
-    with definition.make() as single:
-        both_spaces = single.observation_space, single.action_space
-        layout = layout_lib.describe(*both_spaces, definition.preprocessing, {})
-        if isinstance(definition.origin, envpool_unchecked.Task):
-            native = definition.origin.start(list(seeds.values()), num_threads)
-        else:
-            native = envpool_backend.MatchedPool(single, list(seeds.values()), num_threads)
-    return envpool_backend.EnvPoolSource(native, layout, list(seeds))
-
-
-def _layout_as_vector(
+def _settle_vector(
     definition: definition_lib.Definition, seeds: Mapping[int, int], num_workers: int
-) -> layout_lib.Layout | None:
-    """None if the environments are to be stepped one by one."""
-    if not definition.wants_vector:
-        return None
+) -> tuple[definition_lib.Definition, int]:
+    """Returns a definition that `wants_vector` only if it can have one, and the workers."""
+    form = _form_of(definition)
+    by_row = dataclasses.replace(definition, wants_vector=False)
+    if form in ("sync", "async"):
+        if (
+            form == "async" and definition.is_vector
+        ):  # or the plan, of the plain id, would lack them
+            num_workers = num_workers or _ONE_FOR_EACH
+        return dataclasses.replace(by_row, is_vector=True, batch=tuple(seeds)), num_workers
     setting = _WORKERS if num_workers else definition.needs_single_copies
-    why = f"{setting} is set"
-    if setting is None:
-        make, first = (
-            dataclasses.replace(definition, is_vector=True).make,
-            dict([min(seeds.items())]),
+    if setting or form == "rows":
+        deaf = f"its reset does not read options[{vector_env.RESET_MASK!r}], as SAME_STEP needs"
+        why = f"{setting} is set" if setting else deaf
+        notices.notify(f"{definition.name} is stepped one row at a time, which is slower: {why}.")
+        return by_row, num_workers
+    if form == "wrapped async":
+        notices.notify(
+            f"{definition.name} has vector wrappers around its AsyncVectorEnv, so its copies are "
+            "stepped in this process. To have workers, wrap each copy instead."
         )
-        probe = in_process.InProcess(make, first, definition.preprocessing, phases.poll)
-        with contextlib.closing(probe):
-            if vector_env.can_idle_a_row(cast(Any, habits.core(probe.envs[0]))):
-                return probe.layout
-        why = f"its reset does not read options[{vector_env.RESET_MASK!r}], as SAME_STEP needs"
-    notices.notify(f"{definition.name} is stepped one row at a time, which is slower: {why}.")
-    return None
+    return definition, 0
+
+
+def _form_of(definition: definition_lib.Definition) -> str:
+    with (
+        source.blaming(None, source.CREATING),
+        contextlib.closing(definition.make_vector(1)) as one,
+    ):
+        return vector_env.form_of(one)
 
 
 def _bound_definition(
@@ -316,22 +311,6 @@ def _count_threads(num_threads: int | None) -> int:
     if num_threads is None:
         return limits.cpu_limit()
     return errors.check_int("load_environment.num_threads", num_threads)
-
-
-def _give_notices(definition: definition_lib.Definition, layout: layout_lib.Layout) -> None:
-    for concern in layout.concerns:
-        notices.notify(f"{definition.name}: {concern}")
-    if layout.dropped:
-        notices.notify(
-            f"{definition.name}: text is left out of observations: {', '.join(layout.dropped)}."
-        )
-    if definition.atari is not None and not definition.is_native_atari:
-        causes = [*definition.atari.other_kwargs, *(["wrappers"] if definition.wrappers else [])]
-        notices.notify(
-            f"{definition.name}: the native vector path does not support {' or '.join(causes)}, so "
-            "each game runs on an emulator of its own, by the same rules but more slowly. Set "
-            "load_environment.num_workers = 'auto' to use every CPU."
-        )
 
 
 def _protocol(definition: definition_lib.Definition, layout: layout_lib.Layout, place: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfa_ext import errors
-from tfa_ext.environments import ids, notices, source
+from tfa_ext.environments import ids, source
 
 _MAX_CATEGORIES = 1024
 
@@ -21,20 +21,19 @@ def is_py_environment(env: Any) -> bool:
 class PyEnvironmentAdapter(gymnasium.Env):
     """A last step with discount 0 is a termination, and any other last step a truncation.
 
-    A discount of 0 within an episode ends the return. Unless `is_strict`, it is taken as 1, as is
-    any discount between the two.
+    A discount of 0 within an episode ends the return. Only learning needs the others to be 1.
     """
 
     render_mode = "rgb_array"
 
-    def __init__(self, env: Any, is_strict: bool) -> None:
+    def __init__(self, env: Any, is_for_learning: bool) -> None:
         if env.batched:
             raise errors.ConfigError(
                 f"{type(env).__name__} is batched already. Pass a function that returns one "
                 "unbatched environment, and set the number of environments instead.",
                 ids.SETTING,
             )
-        self.env, self._is_strict = env, is_strict
+        self.env, self._is_for_learning = env, is_for_learning
         self._action_spec = env.action_spec()
         self.observation_space = _space(env.observation_spec(), is_action=False)
         self.action_space = _space(self._action_spec, is_action=True)
@@ -51,13 +50,12 @@ class PyEnvironmentAdapter(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         step = self.env.step(_as_spec(action, self._action_spec))
-        is_last = bool(step.is_last())
-        ends_return = bool(step.discount == 0) and (is_last or self._is_strict)
-        if step.discount != 1 and not ends_return:
-            problem = f"{type(self.env).__name__} gave a discount other than 1"
-            if self._is_strict:
-                raise ValueError(f"{problem} or 0. Give 1, and set the agent's gamma instead.")
-            notices.notify(f"{problem}. Preprocessing.strict = False takes it as 1.")
+        is_last, ends_return = bool(step.is_last()), bool(step.discount == 0)
+        if self._is_for_learning and step.discount != 1 and not ends_return:
+            raise ValueError(
+                f"{type(self.env).__name__} gave a discount other than 1 or 0. Give 1, and set the "
+                "agent's gamma instead."
+            )
         terminated, info = is_last and ends_return, {source.ENDS_RETURN: ends_return}
         return step.observation, step.reward, terminated, is_last and not terminated, info
 

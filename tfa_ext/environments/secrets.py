@@ -4,6 +4,7 @@ import os
 import re
 import traceback
 import urllib.parse
+from collections.abc import Iterable
 from typing import Any
 
 from tfa_ext import errors
@@ -44,6 +45,16 @@ def as_cause(error: BaseException) -> BaseException | None:
     """For `raise ... from`: `error`, unless printing it would show a secret."""
     text = "".join(traceback.format_exception(error))
     return error if hide(text) == text else None
+
+
+def refuse_in_keys(keys: Iterable[Any]) -> None:
+    """The keys of a space name the inputs and outputs of the saved policy."""
+    for key in map(str, keys):
+        if hide(key) != key:
+            raise errors.ConfigError(
+                f"The key {hide(key)!r} of a space holds a secret, which the saved policy would "
+                "then hold too. Rename it in the environment, or in a wrapper."
+            )
 
 
 def _forms(secret: str) -> set[str]:

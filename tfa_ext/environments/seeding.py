@@ -5,6 +5,7 @@ import copy
 import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -29,7 +30,7 @@ def new_generators(seed: int, stream: int) -> Iterator[None]:
         gymnasium_seeding.np_random = make
 
 
-def seed_environment(env: gymnasium.Env, seed: int) -> None:
+def seed_environment(env: Any, seed: int) -> None:
     """Seeds `np_random`, which a `reset` may forget to, and every space of every wrapper."""
     gymnasium.Env.reset(env.unwrapped, seed=seed)
     spare = _spare_seeds(seed, _SPACES)

@@ -1,16 +1,21 @@
-"""What the ways of running environments (in-process, workers, native Atari, EnvPool) share."""
+"""What the ways of running environments (in-process, workers, a `VectorEnv`, Atari) share."""
 
-from collections.abc import Mapping
+import contextlib
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from tfa_ext import console, errors
+from tfa_ext.environments import secrets
+from tfa_ext.environments.spaces import fields
 from tfa_ext.environments.spaces import layout as layout_lib
 
 FIRST, MID, LAST = 0, 1, 2  # TF-Agents' step types, which workers cannot import
 ENDS_RETURN = "tfa_ext.ends_return"
 """The key in an `info` that makes its step's discount 0. The first reset must have it too."""
+CREATING, CLOSING = "while it was being created", "while it was being closed"
 
 
 class Steps(NamedTuple):
@@ -24,13 +29,20 @@ class Steps(NamedTuple):
 
 
 class Source(Protocol):
-    """Steps B environments. One whose last step was LAST ignores its action and restarts."""
+    """Steps B environments. One whose last step was LAST ignores its action and restarts.
+
+    `send` and `recv` take turns, and `reset` never comes between the two. `close` may.
+    """
 
     layout: layout_lib.Layout
 
     def reset(self) -> Steps: ...
 
-    def step(self, actions: np.ndarray) -> Steps: ...
+    def send(self, actions: np.ndarray) -> None:
+        """Begins a step, in threads or processes if it has any. It keeps no view of `actions`."""
+
+    def recv(self) -> Steps:
+        """Finishes the step."""
 
     def close(self) -> None: ...
 
@@ -41,6 +53,29 @@ def close_after_failure(source: Source) -> None:
         source.close()
     except errors.Error as error:
         console.warn(str(error))
+
+
+@contextlib.contextmanager
+def blaming(index: int | None, when: str) -> Iterator[None]:
+    """Reports what the block raises as the failure of this environment, or of a whole batch."""
+    try:
+        yield
+    except errors.Error:
+        raise
+    except (Exception, SystemExit) as error:
+        raise raised(index, when) from secrets.as_cause(error)
+
+
+def raised(index: int | None, when: str) -> errors.TrainingError:
+    """Returns the error that reports the exception being handled."""
+    culprit = "The vector environment" if index is None else f"Environment {index}"
+    details = secrets.hide(traceback.format_exc().rstrip())
+    return errors.TrainingError(f"{culprit} raised an exception {when}:\n{details}")
+
+
+def bad_data(bad: fields.BadValue, indices: Sequence[int], step: int) -> errors.TrainingError:
+    text = f"Environment {indices[bad.row]} returned bad data at step {step}: {bad}. {bad.fix}."
+    return errors.TrainingError(secrets.hide(text))
 
 
 def first_steps(frames: list[np.ndarray]) -> Steps:

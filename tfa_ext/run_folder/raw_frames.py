@@ -32,9 +32,8 @@ class RawFrames:
 
         def raw_spec(leaf: Field, spec: tf.TensorSpec) -> tf.TensorSpec:
             is_float_image = leaf.image is not None and leaf.raw_dtype != np.uint8
-            return tf.TensorSpec(
-                leaf.raw_shape, np.float32 if is_float_image else leaf.dtype, spec.name
-            )
+            dtype = leaf.dtype if leaf.origin is None else leaf.origin.dtype
+            return tf.TensorSpec(leaf.raw_shape, np.float32 if is_float_image else dtype, spec.name)
 
         self._leaves = in_order(info.layout.leaves)
         self.specs: list[NestedTensorSpec] = [
@@ -46,7 +45,11 @@ class RawFrames:
         pairs = list(zip(self._leaves, own, strict=True))
         self.stack_specs = [tf.TensorSpec(s.shape, s.dtype) for leaf, s in pairs if leaf.depth > 1]
         self.does_anything = any(
-            leaf.image or leaf.raw_shape != s.shape or leaf.channels_first for leaf, s in pairs
+            leaf.image
+            or leaf.origin is not None
+            or leaf.raw_shape != s.shape
+            or leaf.channels_first
+            for leaf, s in pairs
         )
 
     def blank(self, batch_size: tf.Tensor) -> list[tf.Tensor]:
@@ -75,6 +78,8 @@ def _convert(leaf: Field, x: tf.Tensor) -> tf.Tensor:
     if leaf.image is not None and x.shape.rank == 5:  # the environment's own stack
         one = dataclasses.replace(leaf, shape=leaf.image.shape)
         return tf.concat([_convert(one, frame) for frame in tf.unstack(x, axis=1)], -1)
+    if leaf.origin is not None:
+        x = tf.cast(x - leaf.origin, tf.float32)
     if leaf.channels_first:
         x = tf.transpose(x, [0, 2, 3, 1])
     if leaf.image is not None:

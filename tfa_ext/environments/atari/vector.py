@@ -46,6 +46,7 @@ class AtariVector:
         self._num_actions = self.layout.action.num_choices
         self._unused_seeds: np.ndarray | None = np.array(list(seeds.values()))
         self._was_last = np.zeros(len(seeds), bool)
+        self._is_stepping = False
         self._counts_lives = rules.life_loss_ends_return
         self._games = vector_env.AtariVectorEnv(
             rules.game,
@@ -73,10 +74,15 @@ class AtariVector:
         self._was_last.fill(False)
         return source.first_steps([frames.reshape(self._shape)])
 
-    def step(self, actions: np.ndarray) -> source.Steps:
+    def send(self, actions: np.ndarray) -> None:
         if actions.min() < 0 or actions.max() >= self._num_actions:
             raise ValueError(f"Expected actions from 0 to {self._num_actions - 1}, got {actions}.")
-        frames, reward, terminated, truncated, info = self._games.step(actions.astype(np.int32))
+        self._games.send(actions.astype(np.int32))
+        self._is_stepping = True
+
+    def recv(self) -> source.Steps:
+        self._is_stepping = False
+        frames, reward, terminated, truncated, info = self._games.recv()
         phases.poll()
         step_type = source.step_types(self._was_last, terminated | truncated)
         self._was_last = step_type == source.LAST
@@ -89,5 +95,7 @@ class AtariVector:
         )
 
     def close(self) -> None:
+        if self._is_stepping:
+            self._games.recv()
         self._games.close()
         del self._games  # ALE ends its threads only when it is destroyed.

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfa_ext import errors, specs
+from tfa_ext.environments import secrets
 
 _OPEN = 1e30  # a bound beyond it is no bound
 _NARROWEST = 2.0**-16  # a range, as a share of its distance from zero, that float32 can explore
@@ -126,7 +127,7 @@ def _check_box(space: spaces.Box) -> None:
 
 def unsupported(space: spaces.Space, advice: str) -> errors.ConfigError:
     return errors.ConfigError(
-        f"The action space {space!s:.300} is not supported. {advice}, for instance by adding a "
-        "gymnasium.ActionWrapper to load_environment.wrappers.",
+        f"The action space {secrets.hide(str(space)):.300} is not supported. {advice}, for "
+        "instance by adding a gymnasium.ActionWrapper to load_environment.wrappers.",
         "train_eval.env_name",
     )

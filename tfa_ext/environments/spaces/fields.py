@@ -1,23 +1,74 @@
 """One array of an observation: how it is read, checked and converted."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfa_ext.environments import notices
+from tfa_ext import specs
+from tfa_ext.environments import secrets
 from tfa_ext.environments.spaces import preprocessing
 
-_WHOLE_IN_FLOAT32 = 2**24  # above it, float32 cannot tell neighbouring whole numbers apart
+Path = tuple[Any, ...]  # the keys that lead to a field in the environment's own observation
+_FIX = "Fix the environment, or correct the value in a wrapper"
 
 
 class BadValue(Exception):
     """The environment in `row` of a batch returned something unusable."""
 
-    def __init__(self, row: int, problem: str) -> None:
+    def __init__(self, row: int, problem: str, fix: str = _FIX) -> None:
         super().__init__(problem)
-        self.row = row
+        self.row, self.fix = row, fix
+
+
+class Batch(NamedTuple):
+    """What a vector environment returns for all its rows. Others give a list with one for each."""
+
+    value: Any
+    size: int
+
+    def rows(self, label: str) -> Any:
+        if isinstance(self.value, Mapping | tuple):
+            is_text = isinstance(self.value, tuple) and isinstance(self.value[0], str)
+            return self.value if is_text else [row_of(self.value, row) for row in range(self.size)]
+        array = np.asarray(self.value)
+        if array.shape[:1] != (self.size,):
+            raise BadValue(0, f"{label} has shape {array.shape}, but should have {self.size} rows")
+        return array
+
+
+def row_of(batch: Any, row: int) -> Any:
+    """A copy, since a vector environment may write over what it has returned."""
+    if isinstance(batch, Mapping):
+        return {key: row_of(value, row) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        is_flat = isinstance(batch[0], str | int | float)
+        return batch[row] if is_flat else tuple(row_of(value, row) for value in batch)
+    return np.asarray(batch)[row].copy() if np.asarray(batch).dtype != object else batch[row]
+
+
+def label_of(path: Path) -> str:
+    """A field as a user would index it, such as `observation['goal'][0]`."""
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+def pick(observations: Sequence[Any], path: Path) -> Sequence[Any]:
+    """One field's value in each row of a list of observations, or of a `Batch`."""
+    if isinstance(observations, Batch):
+        return Batch(pick([observations.value], path)[0], observations.size).rows(label_of(path))
+    if not path:
+        return observations
+    values = []
+    for row, value in enumerate(observations):
+        try:
+            for key in path:
+                value = value[key]
+        except (LookupError, TypeError):
+            raise BadValue(row, f"{label_of(path)} is missing") from None
+        values.append(value)
+    return values
 
 
 def checked(value: Any, shape: tuple[int, ...], label: str, row: int) -> np.ndarray:
@@ -27,7 +78,8 @@ def checked(value: Any, shape: tuple[int, ...], label: str, row: int) -> np.ndar
     except ValueError:
         raise BadValue(row, f"{label} is ragged, but should have shape {shape}") from None
     if array.dtype.kind not in "fiub":
-        raise BadValue(row, f"{label} is {value!r:.80}, but should be numbers of shape {shape}")
+        shown = secrets.hide(repr(value))
+        raise BadValue(row, f"{label} is {shown:.80}, but should be numbers of shape {shape}")
     if array.shape != shape:
         raise BadValue(row, f"{label} has shape {array.shape}, but should have shape {shape}")
     if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -35,48 +87,20 @@ def checked(value: Any, shape: tuple[int, ...], label: str, row: int) -> np.ndar
     return array
 
 
-def check_rows(batch: np.ndarray, count: int, label: str) -> None:
-    if batch.shape[:1] != (count,):
-        raise BadValue(0, f"{label} has shape {batch.shape}, but should have {count} rows")
-
-
 @np.errstate(over="ignore")  # the checks name it
-def stack_floats(
-    values: Any, shape: tuple[int, ...], label: str, is_exact: bool = False
-) -> np.ndarray:
-    """Returns `values` as one finite float32 array of shape `[len(values), *shape]`.
-
-    With `is_exact`, they are whole numbers that must not be rounded.
-    """
+def stack_floats(values: Any, shape: tuple[int, ...], label: str) -> np.ndarray:
+    """Returns `values` as one finite float32 array of shape `[len(values), *shape]`."""
     try:
         batch = np.array(values, np.float32)
-        is_small = np.abs(batch) < _WHOLE_IN_FLOAT32  # which NaN is not
-        if batch.shape[1:] == shape and np.count_nonzero(is_small) == batch.size:
+        if batch.shape[1:] == shape and np.count_nonzero(np.isfinite(batch)) == batch.size:
             return batch
     except (TypeError, ValueError):
         pass  # Some value is malformed. The slower loop below names it.
-    given = np.array([checked(value, shape, label, row) for row, value in enumerate(values)])
-    batch = given.astype(np.float32)
-    if not np.isfinite(batch).all():
-        raise BadValue(
-            _first_row(~np.isfinite(batch)), f"{label} holds a number too large for float32"
-        )
-    is_rounded = np.abs(batch - given.astype(np.float64)) >= 0.5
-    if is_exact and is_rounded.any():
-        raise BadValue(
-            _first_row(is_rounded),
-            f"{label} holds {given[is_rounded][0]}, whose last digits float32 would drop. Subtract "
-            "an offset or split it, or give it a space of floats if they do not matter",
-        )
-    if is_rounded.any():
-        notices.notify(
-            f"{label} holds numbers above {_WHOLE_IN_FLOAT32:,}, and float32 drops their last "
-            "digits. If those matter, subtract an offset in a wrapper."
-        )
-    return batch
+    batch = np.array([checked(x, shape, label, row) for row, x in enumerate(values)], np.float32)
+    raise BadValue(first_row(~np.isfinite(batch)), f"{label} holds a number too large for float32")
 
 
-def _first_row(is_wrong: np.ndarray) -> int:
+def first_row(is_wrong: np.ndarray) -> int:
     return int(is_wrong.reshape(len(is_wrong), -1).any(1).argmax())
 
 
@@ -84,7 +108,7 @@ def _first_row(is_wrong: np.ndarray) -> int:
 class Field:
     """A leaf of the observation. `shape`, `dtype` and the bounds describe one converted frame."""
 
-    path: tuple[Any, ...]  # the keys that lead to it in the environment's own observation
+    path: Path
     raw_shape: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -95,41 +119,25 @@ class Field:
     image: preprocessing.ImageConverter | None = None
     raw_dtype: np.dtype = dataclasses.field(default=np.dtype(np.int64))
     is_one_hot_grid: bool = False
-    is_exact: bool = False  # whole numbers that become floats, and must keep every digit
+    origin: np.ndarray | None = None  # subtracted before float32 would drop the last digits
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
-        """The field as a user would index it, such as `observation['goal'][0]`."""
-        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+        return label_of(self.path)
 
     def read(self, observations: Sequence[Any], infos: Sequence[Any]) -> np.ndarray:
         """Returns this field of each environment's observation as a new `[B, *shape]` array."""
-        return self.convert(self._pick(observations) if self.path else observations)
-
-    def read_batch(self, observation: Any, info: Any, count: int, unasked: Any) -> np.ndarray:
-        """Like `read`, from what a vector environment returns. `unasked` rows need no mask."""
-        values = np.asarray(self._pick([observation])[0])
-        check_rows(values, count, self.label)
-        return self.convert(values)
-
-    def convert(self, values: Any) -> np.ndarray:
-        """Like `read`, from this field's own value in each environment."""
+        values = pick(observations, self.path)
         if self.image is not None:
             return self._read_images(values, self.image)
+        if self.origin is not None:
+            values = [self.checked(x, row) - self.origin for row, x in enumerate(values)]
         if self.dtype.kind == "f":
-            return self._arrange(stack_floats(values, self.raw_shape, self.label, self.is_exact))
+            return self._arrange(stack_floats(values, self.raw_shape, self.label))
         return self._read_integers(values)
 
-    def _pick(self, observations: Sequence[Any]) -> list[Any]:
-        values = []
-        for row, value in enumerate(observations):
-            try:
-                for key in self.path:
-                    value = value[key]
-            except (LookupError, TypeError):
-                raise BadValue(row, f"{self.label} is missing") from None
-            values.append(value)
-        return values
+    def checked(self, value: Any, row: int) -> np.ndarray:
+        return checked(value, self.raw_shape, self.label, row)
 
     def _read_images(
         self, values: Sequence[Any], convert: preprocessing.ImageConverter
@@ -137,14 +145,15 @@ class Field:
         batch = np.empty((len(values), *self.shape), np.uint8)
         label = self.label
         for row, value in enumerate(values):
-            image = checked(value, self.raw_shape, label, row)
+            image = self.checked(value, row)
             try:
                 if len(self.raw_shape) == 4:
                     batch[row] = np.dstack([convert(self._as_image(x), label) for x in image])
                 else:
                     batch[row] = convert(self._as_image(image), label)
             except preprocessing.Loss as loss:
-                raise BadValue(row, str(loss)) from None
+                fix = f"Correct the bounds, or {preprocessing.advise(self.path, 'numbers')}"
+                raise BadValue(row, f"{label} {loss}", fix) from None
         return batch
 
     def _as_image(self, image: np.ndarray) -> np.ndarray:
@@ -152,10 +161,10 @@ class Field:
 
     def _read_integers(self, values: Sequence[Any]) -> np.ndarray:
         label = self.label
-        if isinstance(values, np.ndarray):  # a whole batch, from a native pool
+        if isinstance(values, np.ndarray):  # a whole batch, from a vector environment
             batch = checked(values, (len(values), *self.raw_shape), label, 0)
         else:
-            batch = np.array([checked(v, self.raw_shape, label, i) for i, v in enumerate(values)])
+            batch = np.array([self.checked(value, row) for row, value in enumerate(values)])
         if self.dtype == np.int64:  # A category outside its space would be one-hot coded as zeros.
             arranged = self._arrange(batch)
             is_wrong = (arranged < self.low) | (arranged > self.high)
@@ -169,7 +178,7 @@ class Field:
             is_wrong, problem = arranged % 1 != 0, "but its space has only whole numbers"
         if is_wrong.any():
             value = arranged[is_wrong][0]
-            raise BadValue(_first_row(is_wrong), f"{label} holds {value}, {problem}")
+            raise BadValue(first_row(is_wrong), f"{label} holds {value}, {problem}")
         return arranged.astype(self.dtype)
 
     def _arrange(self, batch: np.ndarray) -> np.ndarray:
@@ -184,40 +193,26 @@ class MaskField(Field):
 
     flatten: Callable[..., np.ndarray] = np.ravel  # the actions' `flat_mask`
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
-        return super().label if self.path else "info['action_mask']"
+        return label_of(self.path) if self.path else "info['action_mask']"
 
     def read(self, observations: Sequence[Any], infos: Sequence[Any]) -> np.ndarray:
-        masks = self._pick(observations) if self.path else [i.get("action_mask") for i in infos]
-        batch = np.empty((len(masks), *self.shape), np.uint8)
-        for row, mask in enumerate(masks):
-            batch[row] = self._read_row(mask, row)
-        return batch
+        masks = (
+            pick(observations, self.path)
+            if self.path
+            else [x.get(specs.ACTION_MASK) for x in infos]
+        )
+        if all(type(mask) is np.ndarray and mask.shape == self.shape for mask in masks):
+            batch = self.flatten(np.array(masks), (len(masks),))
+        else:
+            batch = np.array([self._flat(mask, row) for row, mask in enumerate(masks)])
+        if batch.dtype.kind != "b" and (is_wrong := ~(batch >= 0) | (batch % 1 != 0)).any():
+            row = first_row(is_wrong)
+            raise BadValue(row, f"{self.label} is {batch[row]}, but should hold only 0 and 1")
+        return (batch != 0).view(np.uint8)
 
-    def read_batch(self, observation: Any, info: Any, count: int, unasked: Any) -> np.ndarray:
-        masks = self._pick([observation])[0] if self.path else info.get("action_mask")
-        is_given = np.full(count, masks is not None)
-        is_given &= True if self.path else np.asarray(info.get("_action_mask", True))
-        if (is_missing := ~(is_given | unasked)).any():
-            raise BadValue(int(is_missing.argmax()), f"{self.label} is missing")
-        batch = np.ones((count, *self.shape), np.uint8)
-        if not isinstance(masks, Mapping | tuple) and np.asarray(masks).dtype == object:
-            for row in np.flatnonzero(is_given).tolist():  # Gymnasium keeps tuples as objects
-                batch[row] = self._read_row(masks[row], row)
-            return batch
-        flat = checked(self.flatten(masks, (count,)), batch.shape, self.label, 0)
-        batch[is_given] = self._allowed(flat, 0)[is_given]
-        return batch
-
-    def _read_row(self, mask: Any, row: int) -> np.ndarray:
+    def _flat(self, mask: Any, row: int) -> np.ndarray:
         if mask is None:
             raise BadValue(row, f"{self.label} is missing")
-        return self._allowed(checked(self.flatten(mask), self.shape, self.label, row)[None], row)[0]
-
-    def _allowed(self, masks: np.ndarray, first_row: int) -> np.ndarray:
-        if masks.dtype.kind in "if" and (is_wrong := (masks < 0) | (masks % 1 != 0)).any():
-            row = _first_row(is_wrong)
-            message = f"{self.label} is {masks[row]}, but should hold only 0 and 1"
-            raise BadValue(first_row + row, message)
-        return masks != 0
+        return self.checked(self.flatten(mask), row)

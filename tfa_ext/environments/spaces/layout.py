@@ -1,17 +1,22 @@
 """Decides, from an environment's spaces, which arrays an agent sees and in what form."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from tfa_ext import errors, specs
+from tfa_ext.environments import secrets
 from tfa_ext.environments.spaces import actions, fields, nested_actions, preprocessing
+from tfa_ext.environments.spaces.preprocessing import EVERY_BOX, MASK_METHOD, READ_AS
 
 _IMAGE_STACK = 4  # frames; Mnih et al. 2015
 MAX_FIELDS = 256
+# These mazes' missions name the colour of the only thing that there is to fetch.
+_NEEDLESS_MISSIONS = re.compile(r"minigrid\.envs\.(keycorridor|(blocked)?unlockpickup)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,8 +26,9 @@ class Layout:
     leaves: tuple[fields.Field, ...]
     structure: Any  # dicts and tuples of positions in `leaves`
     action: nested_actions.AnyActions
-    dropped: tuple[str, ...] = ()  # the text fields that were left out
-    concerns: tuple[str, ...] = ()  # what the user should be told about the environment
+    texts: dict[fields.Path, str]  # the fields of text that must not vary, and their first values
+    has_mission: bool  # as a MiniGrid maze has
+    better_readings: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `read_as`
 
     def pack(self, values: Sequence[Any]) -> Any:
         """Nests one value for each leaf as the observation is nested."""
@@ -39,6 +45,8 @@ class Layout:
                 steps.append(f"{height}x{width} {colour}")
             if leaf.is_one_hot_grid:
                 steps.append("one-hot")
+            if leaf.origin is not None:
+                steps.append("less its origin")
             if leaf.depth > 1:
                 steps.append(f"{leaf.depth} frames stacked")
             if isinstance(leaf, fields.MaskField):
@@ -61,20 +69,29 @@ def describe(
     """
     action = nested_actions.describe(action_space)
     leaves: list[fields.Field] = []
-    dropped: list[str] = []
+    texts: dict[fields.Path, str] = {}
+    names = [preprocessing.name_of(path) for path, _ in _parts(observation_space)]
+    if wanted.read_as.keys() - {*names, EVERY_BOX, MASK_METHOD, specs.ACTION_MASK}:
+        known = secrets.hide(", ".join(map(repr, dict.fromkeys(names))))
+        raise errors.refuse(READ_AS, wanted.read_as, f"a dict with keys among {known:.300}")
+    masking = mask_path(observation_space, wanted)
 
-    def visit(space: spaces.Space, path: tuple[Any, ...]) -> Any:
+    def visit(space: spaces.Space, path: fields.Path) -> Any:
+        if wanted.reading_of(path) == "nothing" or (path and path == masking):
+            return None
         if isinstance(space, spaces.Dict):
-            keys = [key for key in space.spaces if path or key != specs.ACTION_MASK]
-            if len(set(map(str, keys))) < len(keys):
+            secrets.refuse_in_keys(space.spaces)
+            if len(set(map(str, space.spaces))) < len(space.spaces):
                 raise _unsupported(space, "two of its keys are the same as text")
-            named = {str(key): visit(space[key], (*path, key)) for key in keys}
+            named = {str(key): visit(space[key], (*path, key)) for key in space.spaces}
             return {key: child for key, child in named.items() if child is not None} or None
         if isinstance(space, spaces.Tuple):
             children = [visit(child, (*path, i)) for i, child in enumerate(space.spaces)]
             return tuple(child for child in children if child is not None) or None
-        if isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind in "US"):
-            dropped.append("/".join(map(str, path)))
+        if _is_text(space):
+            maze = getattr(getattr(space, "mission_func", None), "__module__", "")
+            if not _NEEDLESS_MISSIONS.fullmatch(maze):
+                texts[path] = ""
             return None
         if len(leaves) == MAX_FIELDS:
             raise errors.ConfigError(
@@ -82,7 +99,7 @@ def describe(
                 "for instance with gymnasium.wrappers.FlattenObservation.",
                 "train_eval.env_name",
             )
-        leaves.append(_describe_leaf(space, path, wanted, is_stacked and not wanted.stack_again))
+        leaves.append(_describe_leaf(space, path, wanted, is_stacked))
         return len(leaves) - 1
 
     structure = visit(observation_space, ())
@@ -90,14 +107,45 @@ def describe(
         raise _unsupported(observation_space, "it holds no numbers")
     if wanted.grid_categories and not any(leaf.is_one_hot_grid for leaf in leaves):
         wanted_value = "None, since no observation is a grid of integers with that many channels"
+        for leaf in [leaf for leaf in leaves if leaf.image is not None][:1]:
+            advice = preprocessing.advise(leaf.path, "numbers")
+            wanted_value += f". {leaf.label} is taken for an image; if it is none, {advice}"
         raise errors.refuse("Preprocessing.grid_categories", wanted.grid_categories, wanted_value)
-    mask = _describe_mask(observation_space, action, first_info)
+    mask = _describe_mask(observation_space, masking, action, wanted, first_info)
     if mask is not None:
         if not isinstance(structure, dict):
             structure = {"observation": structure}
         structure[specs.ACTION_MASK] = len(leaves)
         leaves.append(mask)
-    return Layout(tuple(leaves), structure, action, tuple(dropped))
+    return Layout(tuple(leaves), structure, action, texts, "mission" in names)
+
+
+def mask_path(space: spaces.Space, wanted: preprocessing.Preprocessing) -> fields.Path:
+    """The field of an observation that masks the actions, or `()`."""
+    paths = [
+        path
+        for path, _ in _parts(space)
+        if (reading := wanted.reading_of(path)) is None
+        and path == (specs.ACTION_MASK,)
+        or reading == specs.ACTION_MASK
+    ]
+    if len(paths) > 1 or () in paths:
+        raise errors.refuse(READ_AS, wanted.read_as, "a dict that leaves one field as the mask")
+    return paths[0] if paths else ()
+
+
+def _parts(
+    space: spaces.Space, path: fields.Path = ()
+) -> Iterator[tuple[fields.Path, spaces.Space]]:
+    yield path, space
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, child in children:
+            yield from _parts(child, (*path, key))
+
+
+def _is_text(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind in "US")
 
 
 def _describe_leaf(
@@ -109,8 +157,11 @@ def _describe_leaf(
     if space.shape is not None and 0 in space.shape:
         raise _unsupported(space, "it has no elements")
     if isinstance(space, spaces.Box):
-        leaf = _describe_box(space, path, wanted, is_stacked)
-        return _as_categories(space, leaf, wanted.grid_categories or ())
+        return _read_box_as_wanted(space, path, wanted, is_stacked)
+    if wanted.reading_of(path) not in (None, "numbers"):
+        raise errors.refuse(
+            READ_AS, wanted.read_as, "a dict with images and origins only for a Box"
+        )
     bounds = actions.integer_bounds(space)
     if bounds is None:
         raise _unsupported(space, "it is not made of arrays of a fixed shape")
@@ -118,7 +169,7 @@ def _describe_leaf(
     raw_shape = bounds[0].shape
     shape = raw_shape or ((1,) if depth > 1 else ())
     low, high = (bound.reshape(shape) for bound in bounds)
-    is_one_hot_grid = len(shape) > 1 and wanted.one_hot_grids
+    is_one_hot_grid = len(shape) > 1 and wanted.grid_categories != ()
     leaf = fields.Field(
         path,
         raw_shape,
@@ -132,6 +183,39 @@ def _describe_leaf(
     return _within_limit(space, leaf) if is_one_hot_grid or len(shape) <= 1 else leaf
 
 
+def _read_box_as_wanted(
+    space: spaces.Box, path: fields.Path, wanted: preprocessing.Preprocessing, is_stacked: bool
+) -> fields.Field:
+    named, counts = wanted.reading_of(path), wanted.grid_categories or ()
+    reading = wanted.read_as.get(EVERY_BOX) if named is None else named
+    if reading not in (None, "numbers", "image"):
+        return _from_origin(space, path, wanted, reading)
+    if counts and reading != "image":
+        codes = _as_categories(space, _describe_box(space, path, wanted, "numbers"), counts)
+        if codes.is_one_hot_grid and space.high.max() < max(counts):  # however large it is
+            return _within_limit(space, codes)
+    leaf = _describe_box(space, path, wanted, reading, is_stacked and reading is None)
+    if named == "image" and leaf.image is None:
+        sides = f"{specs.MIN_IMAGE_SIDE} pixels a side, and the bounds [0, 1] or [0, 255]"
+        raise errors.refuse(READ_AS, wanted.read_as, f"a dict whose images have at least {sides}")
+    leaf = _as_categories(space, leaf, counts)
+    return _within_limit(space, leaf) if leaf.is_one_hot_grid else leaf
+
+
+def _from_origin(
+    space: spaces.Box, path: fields.Path, wanted: preprocessing.Preprocessing, given: Any
+) -> fields.Field:
+    try:
+        origin = np.broadcast_to(fields.checked(given, np.shape(given), "", 0), space.shape)
+    except (fields.BadValue, ValueError):
+        wanted_value = f"a dict whose origin is one number, or numbers of shape {space.shape}"
+        raise errors.refuse(READ_AS, wanted.read_as, wanted_value) from None
+    origin = origin.astype(np.float64 if space.dtype.kind == "f" else np.int64)
+    low, high = (end.astype(np.float64) - origin for end in (space.low, space.high))
+    leaf = _describe_box(spaces.Box(low, high, space.shape, np.float64), path, wanted, "numbers")
+    return dataclasses.replace(leaf, origin=origin, raw_dtype=space.dtype)
+
+
 def _as_categories(space: spaces.Box, leaf: fields.Field, counts: tuple[int, ...]) -> fields.Field:
     """Takes a grid of integers for categories, if it has a channel for each of the `counts`."""
     channels = {2: 1, 3: leaf.shape[-1] if leaf.shape else 0}.get(len(leaf.shape))
@@ -139,7 +223,7 @@ def _as_categories(space: spaces.Box, leaf: fields.Field, counts: tuple[int, ...
         return leaf
     high = np.broadcast_to(np.array(counts) - 1, leaf.shape)
     changes: dict[str, Any] = {"dtype": np.dtype(np.int64), "low": 0 * high, "high": high}
-    return _within_limit(space, dataclasses.replace(leaf, is_one_hot_grid=True, **changes))
+    return dataclasses.replace(leaf, is_one_hot_grid=True, **changes)
 
 
 def _within_limit(space: spaces.Space, leaf: fields.Field) -> fields.Field:
@@ -153,10 +237,15 @@ def _within_limit(space: spaces.Space, leaf: fields.Field) -> fields.Field:
 
 
 def _describe_box(
-    space: spaces.Box, path: tuple[Any, ...], wanted: preprocessing.Preprocessing, is_stacked: bool
+    space: spaces.Box,
+    path: fields.Path,
+    wanted: preprocessing.Preprocessing,
+    reading: str | None,
+    is_stacked: bool = False,
 ) -> fields.Field:
+    """What is read as an 'image' is one frame, even if it looks like a stack."""
     depth = wanted.frame_stack or 1
-    scale = _pixel_scale(space)
+    scale = None if reading == "numbers" else _pixel_scale(space)
     low, high, frames = space.low, space.high, 1
     large_sides = sum(side >= specs.MIN_IMAGE_SIDE for side in space.shape)
     is_picture = large_sides >= 2 and scale is not None
@@ -175,27 +264,18 @@ def _describe_box(
     image = None
     dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
     if scale is not None and len(shape) == 3 and min(shape[:2]) >= specs.MIN_IMAGE_SIDE:
-        is_stacked |= channels_first and shape[2] == _IMAGE_STACK and not wanted.stack_again
+        is_stacked |= channels_first and shape[2] == _IMAGE_STACK and reading is None
         has_colours = space.low.ndim == 4 or not is_stacked
-        image = preprocessing.ImageConverter.plan(shape, scale, wanted, has_colours)
+        image = preprocessing.ImageConverter.plan(
+            shape, scale, wanted, has_colours, reading is None
+        )
         shape, dtype = (*image.shape[:2], frames * image.shape[2]), np.dtype(np.uint8)
         depth = wanted.frame_stack or (1 if is_stacked or frames > 1 else _IMAGE_STACK)
         low, high = np.array(0), np.array(255)
     elif space.low.ndim != low.ndim and is_picture and space.low.ndim > 3:
         raise _unsupported(space, "its frames are not images")
-    return fields.Field(
-        path,
-        space.shape,
-        shape,
-        dtype,
-        low,
-        high,
-        depth,
-        channels_first,
-        image,
-        space.dtype,
-        is_exact=wanted.strict and space.dtype.kind in "iu",
-    )
+    form = shape, dtype, low, high, depth, channels_first, image
+    return fields.Field(path, space.shape, *form, raw_dtype=space.dtype)
 
 
 def _pixel_scale(space: spaces.Box) -> float | None:
@@ -208,13 +288,17 @@ def _pixel_scale(space: spaces.Box) -> float | None:
 
 
 def _describe_mask(
-    space: spaces.Space, action: nested_actions.AnyActions, first_info: Mapping[str, Any]
+    space: spaces.Space,
+    path: fields.Path,
+    action: nested_actions.AnyActions,
+    wanted: preprocessing.Preprocessing,
+    first_info: Mapping[str, Any],
 ) -> fields.MaskField | None:
-    path: tuple[str, ...]
-    if isinstance(space, spaces.Dict) and specs.ACTION_MASK in space.spaces:
-        path, example = (specs.ACTION_MASK,), space[specs.ACTION_MASK].sample()
-    elif specs.ACTION_MASK in first_info and not action.is_continuous:
-        path, example = (), first_info[specs.ACTION_MASK]
+    is_in_info = specs.ACTION_MASK in first_info and specs.ACTION_MASK not in wanted.read_as
+    if path:
+        example = dict(_parts(space))[path].sample()
+    elif is_in_info and not action.is_continuous:
+        example = first_info[specs.ACTION_MASK]
     else:
         return None
     if action.is_continuous:
@@ -227,7 +311,7 @@ def _describe_mask(
         raise errors.ConfigError(
             f"The action mask has {shape[0]} entries, but the action space has "
             f"{action.num_choices} choices. Give one 0 or 1 for each choice of each component."
-            " To leave action_masks() uncalled, set Preprocessing.call_action_masks = False.",
+            f" To do without it, {preprocessing.advise(path or (specs.ACTION_MASK,), 'nothing')}.",
             "train_eval.env_name",
         )
     bounds = np.array(0), np.array(1)
@@ -238,7 +322,7 @@ def _describe_mask(
 
 def _unsupported(space: spaces.Space, reason: str) -> errors.ConfigError:
     return errors.ConfigError(
-        f"The observation space {space!s:.300} is not supported: {reason}. Convert it by adding a "
-        "gymnasium.ObservationWrapper to load_environment.wrappers.",
+        f"The observation space {secrets.hide(str(space)):.300} is not supported: {reason}. "
+        "Convert it by adding a gymnasium.ObservationWrapper to load_environment.wrappers.",
         "train_eval.env_name",
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from tfa_ext.environments import secrets
 from tfa_ext.environments.spaces import actions
 from tfa_ext.environments.spaces.actions import Actions
 
@@ -113,6 +114,7 @@ def describe(space: spaces.Space) -> AnyActions:
         if isinstance(own, spaces.Dict):
             if len(set(map(str, own.spaces))) < len(own.spaces):
                 raise actions.unsupported(space, "Two of its keys are the same as text. Rename one")
+            secrets.refuse_in_keys(own.spaces)
             found = {key: visit(own[key], (*path, key)) for key in sorted(own.spaces, key=str)}
             return {key: found[key] for key in own.spaces}
         if isinstance(own, spaces.Tuple):
@@ -124,6 +126,19 @@ def describe(space: spaces.Space) -> AnyActions:
 
     structure = visit(space, ())
     return NestedActions(parts, structure)
+
+
+def allows(space: AnyActions, mask: Any, action: Any) -> bool:
+    """Whether a mask allows an action, both as the environment has them."""
+    flat, start = space.flat_mask(mask), 0
+    for path, part in space.parts.items():
+        if not part.is_continuous:
+            counts = np.ravel(part.high - part.low + 1)
+            chosen = np.ravel(_follow(action, path, _same) - part.low)
+            if not flat[start + np.cumsum(counts) - counts + chosen].all():
+                return False
+            start += part.num_choices
+    return True
 
 
 def _same(key: Any) -> Any:

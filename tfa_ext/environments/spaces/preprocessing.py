@@ -1,15 +1,24 @@
-"""Turns one image of any layout into a small uint8 frame, channels last."""
+"""The settings of preprocessing, and how one image becomes a small uint8 frame, channels last."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gin
 import numpy as np
 
-from tfa_ext import errors
+from tfa_ext import errors, specs
 from tfa_ext.environments import notices
 
 MAX_FRAME_STACK = 256
+READ_AS = "Preprocessing.read_as"
+EVERY_BOX, MASK_METHOD = "*", "action_masks()"  # the keys of `read_as` that are no fields
+_READINGS = ("nothing", "numbers", "image", specs.ACTION_MASK)
+_READINGS_BY_KEY = {
+    EVERY_BOX: ("numbers", "image"),
+    MASK_METHOD: ("nothing",),
+    specs.ACTION_MASK: ("nothing",),
+}
 
 
 @gin.configurable(module="tfa_ext")
@@ -23,11 +32,10 @@ class Preprocessing:
         frame_stack: How many frames each observation holds. None means 4 for images and 1 for
             everything else; a number applies to grids and vectors too.
         grid_categories: For a grid of integers that are codes and not amounts, how many codes each
-            channel has. Networks then see it one-hot.
-        one_hot_grids: Whether `MultiDiscrete` and `MultiBinary` grids are one-hot, as vectors are.
-        call_action_masks: Whether an environment's `action_masks()` masks its actions.
-        strict: False lets a run go on where it would lose part of what its environment gives.
-        stack_again: Whether images that an environment has stacked itself count as one frame.
+            channel has. Networks then see it one-hot. With `()`, even a `MultiDiscrete` or
+            `MultiBinary` grid holds amounts.
+        read_as: By a field's name, what it is: 'nothing' to leave it out, 'numbers' to take it as
+            it is, 'image', 'action_mask', or the origin to subtract from it.
     """
 
     def __init__(
@@ -36,10 +44,7 @@ class Preprocessing:
         size: Sequence[int] | None = (84, 84),
         frame_stack: int | None = None,
         grid_categories: Sequence[int] | None = None,
-        one_hot_grids: bool = True,
-        call_action_masks: bool = True,
-        strict: bool = True,
-        stack_again: bool = False,
+        read_as: Mapping[str, Any] | None = None,
     ) -> None:
         self.grayscale = errors.check_bool("Preprocessing.grayscale", grayscale)
         self.size = None if size is None else _check_size(size)
@@ -50,21 +55,43 @@ class Preprocessing:
                 raise errors.refuse("Preprocessing.frame_stack", frame_stack, wanted)
         self.frame_stack = frame_stack
         self.grid_categories = None if grid_categories is None else _check_counts(grid_categories)
-        self.one_hot_grids = errors.check_bool("Preprocessing.one_hot_grids", one_hot_grids)
-        self.call_action_masks = errors.check_bool(
-            "Preprocessing.call_action_masks", call_action_masks
-        )
-        self.strict = errors.check_bool("Preprocessing.strict", strict)
-        self.stack_again = errors.check_bool("Preprocessing.stack_again", stack_again)
+        self.read_as = _check_readings({} if read_as is None else read_as)
+
+    def reading_of(self, path: tuple[Any, ...]) -> Any:
+        """What `read_as` says of this field by name, or None."""
+        return self.read_as.get(name_of(path))
+
+
+def name_of(path: tuple[Any, ...]) -> str:
+    """A field's key in `read_as`."""
+    return "/".join(map(str, path)) or "observation"
+
+
+def advise(path: tuple[Any, ...], reading: Any) -> str:
+    return f"set {READ_AS} = { ({name_of(path): reading})!r}"
 
 
 class Loss(Exception):
     """A conversion would destroy part of a value."""
 
 
+def _check_readings(readings: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(readings, Mapping):
+        raise errors.refuse(READ_AS, readings, "a dict such as {'mission': 'nothing'}")
+    for name, reading in readings.items():
+        choices = _READINGS_BY_KEY.get(name, _READINGS)
+        is_origin = not isinstance(reading, str | None) and name not in _READINGS_BY_KEY
+        if not is_origin and reading not in choices:
+            raise errors.refuse(READ_AS, readings, f"a dict whose {name!r} is one of {choices}")
+    return {
+        name: x if isinstance(x, str) else np.asarray(x, object).tolist()
+        for name, x in readings.items()
+    }
+
+
 def _check_counts(counts: Sequence[int]) -> tuple[int, ...]:
     setting = "Preprocessing.grid_categories"
-    if not isinstance(counts, tuple | list) or not counts:
+    if not isinstance(counts, tuple | list):
         raise errors.refuse(setting, counts, "a count for each channel, such as (11, 6, 3)")
     return tuple(errors.check_int(setting, count) for count in counts)
 
@@ -92,18 +119,23 @@ class ImageConverter:
 
     shape: tuple[int, int, int]
     scale: float  # what takes the environment's values to [0, 255]
-    is_strict: bool
+    is_guessed: bool  # else the user has called it an image, and asked for any loss
 
     @classmethod
     def plan(
-        cls, shape: tuple[int, ...], scale: float, wanted: Preprocessing, has_colours: bool = True
+        cls,
+        shape: tuple[int, ...],
+        scale: float,
+        wanted: Preprocessing,
+        has_colours: bool,
+        is_guessed: bool,
     ) -> "ImageConverter":
         """Returns the converter that does what is `wanted` to images of this shape."""
         height, width, channels = shape
         if wanted.size is not None:
             height, width = min(height, wanted.size[0]), min(width, wanted.size[1])
         channels = 1 if wanted.grayscale and has_colours and channels == 3 else channels
-        return cls((height, width, channels), scale, wanted.strict)
+        return cls((height, width, channels), scale, is_guessed)
 
     def __call__(self, image: np.ndarray, label: str) -> np.ndarray:
         import cv2  # Tens of megabytes in each worker, which only image environments should pay.
@@ -126,21 +158,18 @@ class ImageConverter:
     def _quantise(self, image: np.ndarray, label: str) -> np.ndarray:
         scaled = np.multiply(image, self.scale, dtype=np.float32)
         levels = np.rint(scaled.clip(0, 255))
+        if not self.is_guessed:
+            return levels.astype(np.uint8)
         brightest, top = scaled.max(), 255 / self.scale
         scaled -= levels
         error = max(scaled.max(), -scaled.min())
         if error > 0.5:
-            self._lose(label, f"is an image with values outside [0, {top:g}], its space's bounds")
-        elif error > 0.01 and brightest <= 1:
-            self._lose(label, f"is too dark for 256 levels from 0 to {top:g}, its space's bounds")
-        elif error > 0.1:
+            raise Loss(f"is an image with values outside [0, {top:g}], its space's bounds")
+        if error > 0.01 and brightest <= 1:
+            raise Loss(f"is too dark for 256 levels from 0 to {top:g}, its space's bounds")
+        if error > 0.1:
             notices.notify(
                 f"{label} is an image, so its values are rounded to 256 levels. To keep them as "
-                "floats, give its space other bounds than [0, 1] or [0, 255]."
+                f"floats, have {READ_AS} take it for 'numbers'."
             )
         return levels.astype(np.uint8)
-
-    def _lose(self, label: str, problem: str) -> None:
-        if self.is_strict:
-            raise Loss(f"{label} {problem}")
-        notices.notify(f"{label} {problem}. Preprocessing.strict = False clips and rounds it.")

@@ -8,7 +8,8 @@ import numpy as np
 
 from tfa_ext import errors
 from tfa_ext.environments import definition as definition_lib
-from tfa_ext.environments import footprint, source
+from tfa_ext.environments import footprint, guards, source
+from tfa_ext.environments.spaces import fields
 from tfa_ext.environments.spaces import layout as layout_lib
 from tfa_ext.environments.workers import processes, transfer
 
@@ -32,32 +33,44 @@ class Pool:
         orders = [(shipment, {index: seeds[index] for index in share}) for share in shares]
         replies = self._processes.ask("start", orders, _STARTING)
         self.layout: layout_lib.Layout = replies[0][0]
-        for share, (layout, used) in zip(shares, replies, strict=True):
-            transfer.record_use(used)
-            if _outline(layout) != _outline(self.layout):
-                self._processes.dismiss()
-                raise errors.TrainingError(
-                    f"Environment {share[0]} has other spaces than environment {indices[0]}. Every "
-                    "copy must have the same observation and action shapes."
-                )
+        try:
+            for share, (layout, used) in zip(shares, replies, strict=True):
+                transfer.record_use(used)
+                self._check_is_alike(layout, share)
+        except errors.Error:
+            self._processes.dismiss()
+            raise
 
     def reset(self) -> source.Steps:
         return _join(self._processes.ask("reset", self._nothing, "in its reset"))
 
-    def step(self, actions: np.ndarray) -> source.Steps:
+    def send(self, actions: np.ndarray) -> None:
+        self._processes.send("step", [actions[rows] for rows in self._rows])
+
+    def recv(self) -> source.Steps:
         self._num_steps += 1
-        shares = [actions[rows] for rows in self._rows]
-        return _join(self._processes.ask("step", shares, f"at step {self._num_steps}"))
+        return _join(self._processes.receive(f"at step {self._num_steps}"))
 
     def close(self) -> None:
-        if self._processes.dismiss.alive:
-            try:
-                for used in self._processes.ask(
-                    "close", self._nothing, "while it was being closed"
-                ):
+        try:
+            if self._processes.dismiss.alive and not self._processes.is_busy:
+                for used in self._processes.ask("close", self._nothing, source.CLOSING):
                     transfer.record_use(used)
-            finally:
-                self._processes.dismiss()
+        finally:
+            self._processes.dismiss()
+
+    def _check_is_alike(self, layout: layout_lib.Layout, share: Sequence[int]) -> None:
+        """Each worker compares only its own environments."""
+        if _outline(layout) != _outline(self.layout):
+            raise errors.TrainingError(
+                f"Environment {share[0]} has other spaces than the first. Every copy must have the "
+                "same observation and action shapes."
+            )
+        try:
+            for path, text in layout.texts.items():
+                guards.check_text(path, self.layout.texts[path], [text])
+        except fields.BadValue as bad:
+            raise source.bad_data(bad, share, 0) from None
 
 
 def measure(

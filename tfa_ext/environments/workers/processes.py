@@ -5,7 +5,7 @@ import selectors
 import subprocess
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfa_ext import errors
@@ -54,6 +54,7 @@ class Processes:
 
     def __init__(self, shares: Sequence[Sequence[int]]) -> None:
         self._workers: list[_Worker] = []
+        self.is_busy = False
         self._selector = selectors.DefaultSelector()
         self.dismiss = weakref.finalize(self, _dismiss, self._workers, self._selector)
         try:
@@ -66,24 +67,40 @@ class Processes:
             ) from error
 
     def ask(self, command: str, arguments: Sequence[Any], when: str) -> list[Any]:
-        """Gives each worker its argument, and returns their results. Errors say `when`."""
+        self.send(command, arguments)
+        return self.receive(when)
+
+    def send(self, command: str, arguments: Sequence[Any]) -> None:
+        """Gives each worker its argument, without waiting."""
+        with self._ending_on_failure():
+            self.is_busy = True
+            for worker, argument in zip(self._workers, arguments, strict=True):
+                self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
+                with contextlib.suppress(ConnectionError):  # Reading will find out why.
+                    worker.channel.send((command, argument))
+
+    def receive(self, when: str) -> list[Any]:
+        """Waits for each worker's result. Errors say `when`."""
+        results: dict[_Worker, Any] = {}
+        with self._ending_on_failure():
+            for worker in self._workers:
+                worker.restart_deadline()
+            self._collect(results, when)
+        self.is_busy = False
+        phases.poll()
+        return [results[worker] for worker in self._workers]
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
         if not self.dismiss.alive:
             raise errors.TrainingError(
                 "This environment's workers ended after an error or an interrupt. Load it again."
             )
-        results: dict[_Worker, Any] = {}
         try:
-            for worker, argument in zip(self._workers, arguments, strict=True):
-                worker.restart_deadline()
-                self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
-                with contextlib.suppress(ConnectionError):  # Reading will find out why.
-                    worker.channel.send((command, argument))
-            self._collect(results, when)
+            yield
         except BaseException:
             self.dismiss()
             raise
-        phases.poll()
-        return [results[worker] for worker in self._workers]
 
     def _collect(self, results: dict[_Worker, Any], when: str) -> None:
         busy = list(self._workers)

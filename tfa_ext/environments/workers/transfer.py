@@ -42,7 +42,7 @@ class _Parcel:
         except Exception as error:
             self._problem = (
                 f"{label} cannot be sent to a worker: {error}. Define it in an importable module, "
-                "or set load_environment.num_workers = 0."
+                "or use neither load_environment.num_workers nor an AsyncVectorEnv."
             )
 
     def check(self) -> None:

@@ -36,13 +36,13 @@ def _serve(trainer: channel.Channel, whereabouts: channel.Whereabouts) -> None:
                 (footprint.measure(definition, seeds, whereabouts.poll), transfer.used_bindings())
             )
             return
-        running = in_process.InProcess(
-            definition.make, seeds, definition.preprocessing, whereabouts.poll
-        )
+        running = in_process.InProcess(definition, seeds, whereabouts.poll)
         try:
             reply((running.layout, transfer.used_bindings()))
             while (message := trainer.receive())[0] != "close":
-                reply(running.step(message[1]) if message[0] == "step" else running.reset())
+                if message[0] == "step":
+                    running.send(message[1])
+                reply(running.recv() if message[0] == "step" else running.reset())
         except errors.Error as error:
             # The trainer hears first, since closing a broken environment may never return.
             trainer.send((False, errors.TrainingError(str(error))))

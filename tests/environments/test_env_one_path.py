@@ -10,6 +10,7 @@ from gymnasium import vector
 from own_envs import Generated
 
 import tfa_ext
+from tfa_ext.environments import loading
 
 COUNT = 2
 REFUSALS = {
@@ -37,6 +38,21 @@ def outcome(make, seed, **settings):
             return repr(env.time_step_spec()), steps
     except (tfa_ext.ConfigError, tfa_ext.TrainingError) as error:
         return isinstance(error, ValueError), re.sub(r"Environment \d|= .*|\n.*", "", str(error))
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels"), [(vector.SyncVectorEnv, 3), (vector.AsyncVectorEnv, 4)]
+)
+@pytest.mark.parametrize("wrap", [lambda batch: batch, vector.VectorWrapper])
+def test_a_stored_run_on_a_batch_keeps_its_specs(load, kind, channels, wrap):
+    """It had no masks from a method, and took a stack inside an async batch for three colours."""
+
+    def make(num_envs):
+        return wrap(kind([lambda: make_one(["method", "picture"])] * num_envs))
+
+    stored = tfa_ext.Preprocessing(read_as={"VectorEnv": "numbers"})
+    for loader in (load, loading.load_viewer):
+        assert loader(make, preprocessing=stored).observation_spec().shape == (36, 40, channels)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ def test_the_saved_policy_converts_a_stack_alike():
     np.testing.assert_allclose(np.int64(converted), info.layout.leaves[0].read(raw, []), atol=1)
 
 
-def test_what_is_called_an_image_is_one_frame(load):
-    as_stored = loading.Preprocessing(read_as={"*": "image"})
+@pytest.mark.parametrize(("reading", "channels"), [("frame", 16), ("image", 4)])
+def test_only_what_is_called_a_frame_is_stacked_again(load, reading, channels):
+    as_stored = loading.Preprocessing(read_as={"*": reading})
     env = load(Clock, preprocessing=as_stored, **settings((40, 48), 4))
-    assert env.observation_spec().shape == (40, 48, 16)
+    assert env.observation_spec().shape == (40, 48, channels)

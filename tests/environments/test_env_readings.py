@@ -164,8 +164,12 @@ def test_a_reading_that_does_not_fit_is_refused(readings, words):
 
 def test_a_stored_runs_switches_become_readings():
     upgraded = migrations.upgrade_settings({"Preprocessing.size": "None"}, 1)
-    assert upgraded == {
-        "Preprocessing.size": "None",
-        "Preprocessing.grid_categories": "()",
-        "Preprocessing.read_as": "{'*': 'image', 'action_masks()': 'nothing'}",
-    }
+    assert upgraded.keys() == {f"Preprocessing.{x}" for x in ("size", "grid_categories", "read_as")}
+    assert upgraded["Preprocessing.grid_categories"] == "()"
+    readings = {"*": "frame", "VectorEnv": "numbers", "action_masks()": "nothing"}
+    assert upgraded["Preprocessing.read_as"] == repr(readings)
+
+
+def test_what_is_called_an_image_is_clipped():
+    too_bright = showing(MAP, lambda t: np.full((40, 40), 3.0))
+    assert (seen(too_bright, read_as={"observation": "image"})[-1] == 255).all()

@@ -57,6 +57,7 @@ class Definition:
     is_vector: bool = False  # whether even a single copy is made as a `VectorEnv`
     wants_vector: bool = False  # whether a batch should be one `VectorEnv`
     batch: tuple[int, ...] = ()  # the indices of all the rows of a `VectorEnv` that is taken apart
+    is_async: bool = False  # whether that is an `AsyncVectorEnv`
     is_for_learning: bool = False  # else what only learning would suffer from is not refused
 
     @property
@@ -113,7 +114,9 @@ class Definition:
         if self.is_vector:
             batch = self.make_vector(1)
             if taking_apart.is_bare(batch):
-                return self._wrap(vars(batch)["envs"].pop())
+                return self._wrap_row(
+                    vars(batch)["envs"].pop(), isinstance(batch, taking_apart.WasAsync)
+                )
             return self._wrap(vector_env.OneRow(habits.with_masks(batch, self.preprocessing)))
         with self._making():
             env = self._make_plain()
@@ -127,7 +130,7 @@ class Definition:
             return (create(index, self.make) for index in indices)
 
         def build(index: int, make_row: taking_apart.Maker) -> gymnasium.Env:
-            return create(index, lambda: self._wrap(make_row()))
+            return create(index, lambda: self._wrap_row(make_row(), self.is_async))
 
         builders = {index - self.batch[0]: functools.partial(build, index) for index in indices}
         count = len(self.batch)
@@ -164,6 +167,10 @@ class Definition:
         if self.is_for_learning:
             habits.refuse_unsaved_state(env)
         return habits.with_masks(env, self.preprocessing)
+
+    def _wrap_row(self, env: gymnasium.Env, is_async: bool) -> gymnasium.Env:
+        is_unread = preprocessing_lib.VECTOR_ENV in self.preprocessing.read_as
+        return self._wrap(habits.Unread(env, is_async) if is_unread else env)
 
     def _wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         if self.max_episode_steps and not isinstance(self.origin, registration.EnvSpec):

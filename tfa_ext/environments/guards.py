@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import habits
+from tfa_ext.environments import habits, notices
 from tfa_ext.environments.spaces import fields, preprocessing
 from tfa_ext.environments.spaces import layout as layout_lib
 from tfa_ext.environments.spaces.preprocessing import advise
@@ -36,7 +36,8 @@ class Reader:
         self, env: Any, wanted: preprocessing.Preprocessing, first: Any, is_for_learning: bool
     ) -> None:
         observation, info = first
-        layout = layout_lib.describe(*habits.spaces_of(env), wanted, info, habits.is_stacked(env))
+        is_stacked = habits.is_stacked(env, wanted)
+        layout = layout_lib.describe(*habits.spaces_of(env), wanted, info, is_stacked)
         leaves = [x for x in layout.leaves if not isinstance(x, fields.MaskField)]
         guessed = [x for x in leaves if wanted.reading_of(x.path) is None]
         values = {x: x.checked(fields.pick([observation], x.path)[0], 0) for x in guessed}
@@ -117,6 +118,11 @@ class _Spread:
         spread = self._high - self._low
         if leaf.image is not None:
             has_moved, is_lost = spread.max() > 0, spread.max() * leaf.image.scale < 1
+            if np.abs((given * leaf.image.scale + 0.5) % 1 - 0.5).max() > 0.1:
+                notices.notify(
+                    f"{leaf.label} is an image, so its values are rounded to 256 levels. To keep "
+                    f"them as floats, {advise(leaf.path, 'numbers')}."
+                )
         else:
             size = np.abs(given if leaf.origin is None else given - leaf.origin)
             has_moved = (size >= _FAR) & (spread > _NOISE * size)

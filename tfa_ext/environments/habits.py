@@ -1,5 +1,6 @@
 """What environments written for other libraries do, and a run must honour or refuse."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import gymnasium
 from gymnasium import vector
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import ids, py_adapter, vector_env
+from tfa_ext.environments import ids, py_adapter, taking_apart, vector_env
 from tfa_ext.environments.spaces import actions, preprocessing
 
 _WRAPPERS = (gymnasium.Wrapper, vector.VectorWrapper)
@@ -47,6 +48,17 @@ class MasksFromMethod(vector.VectorWrapper):
         return {specs.ACTION_MASK: _mask_method(self.env)(), **info}
 
 
+class Unread(gymnasium.Wrapper):
+    """A row of a `VectorEnv` that `read_as` takes for numbers, so that it shows no more than it."""
+
+    def __init__(self, env: gymnasium.Env, is_async: bool) -> None:
+        super().__init__(env)
+        self.is_async = is_async
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return name != "action_masks" and super().has_wrapper_attr(name)
+
+
 def with_masks(env: Any, wanted: preprocessing.Preprocessing) -> Any:
     """Returns a plain or vector `env` whose `info` holds what any `action_masks()` gives."""
     is_left_out = not wanted.read_as.keys().isdisjoint(
@@ -58,6 +70,8 @@ def with_masks(env: Any, wanted: preprocessing.Preprocessing) -> Any:
         has_name = env.has_wrapper_attr("action_masks")
         is_offered = has_name and callable(env.get_wrapper_attr("action_masks"))
         return MaskFromMethod(env) if is_offered else env
+    if preprocessing.VECTOR_ENV in wanted.read_as:
+        return env
     if _mask_method(env) is not None:
         return MasksFromMethod(env)
     if isinstance(inner := env.unwrapped, vector.SyncVectorEnv):
@@ -72,9 +86,17 @@ def spaces_of(env: Any) -> tuple[gymnasium.Space, gymnasium.Space]:
     return env.observation_space, env.action_space
 
 
-def is_stacked(env: Any) -> bool:
+def is_stacked(env: Any, wanted: preprocessing.Preprocessing) -> bool:
     """Whether a wrapper of Gymnasium's, or one that is named like it, stacks the observations."""
-    return any("framestack" in type(layer).__name__.lower() for layer in layers(env))
+
+    def is_open(layer: Any) -> bool:
+        is_async = (
+            layer.is_async if isinstance(layer, Unread) else type(layer) is taking_apart.WasAsync
+        )
+        return not (is_async and preprocessing.VECTOR_ENV in wanted.read_as)
+
+    shown = itertools.takewhile(is_open, layers(env))
+    return any("framestack" in type(layer).__name__.lower() for layer in shown)
 
 
 def refuse_unsaved_state(env: Any) -> None:

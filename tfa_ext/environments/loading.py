@@ -256,7 +256,8 @@ def _settle_vector(
             form == "async" and definition.is_vector
         ):  # or the plan, of the plain id, would lack them
             num_workers = num_workers or _ONE_FOR_EACH
-        return dataclasses.replace(by_row, is_vector=True, batch=tuple(seeds)), num_workers
+        apart = dataclasses.replace(by_row, is_vector=True, batch=tuple(seeds))
+        return dataclasses.replace(apart, is_async=form == "async"), num_workers
     setting = _WORKERS if num_workers else definition.needs_single_copies
     if setting or form == "rows":
         deaf = f"its reset does not read options[{vector_env.RESET_MASK!r}], as SAME_STEP needs"

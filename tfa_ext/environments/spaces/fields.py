@@ -143,17 +143,16 @@ class Field:
         self, values: Sequence[Any], convert: preprocessing.ImageConverter
     ) -> np.ndarray:
         batch = np.empty((len(values), *self.shape), np.uint8)
-        label = self.label
         for row, value in enumerate(values):
             image = self.checked(value, row)
             try:
                 if len(self.raw_shape) == 4:
-                    batch[row] = np.dstack([convert(self._as_image(x), label) for x in image])
+                    batch[row] = np.dstack([convert(self._as_image(x)) for x in image])
                 else:
-                    batch[row] = convert(self._as_image(image), label)
+                    batch[row] = convert(self._as_image(image))
             except preprocessing.Loss as loss:
                 fix = f"Correct the bounds, or {preprocessing.advise(self.path, 'numbers')}"
-                raise BadValue(row, f"{label} {loss}", fix) from None
+                raise BadValue(row, f"{self.label} {loss}", fix) from None
         return batch
 
     def _as_image(self, image: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from tfa_ext import errors, specs
 from tfa_ext.environments import secrets
 from tfa_ext.environments.spaces import actions, fields, nested_actions, preprocessing
-from tfa_ext.environments.spaces.preprocessing import EVERY_BOX, MASK_METHOD, READ_AS
+from tfa_ext.environments.spaces.preprocessing import EVERY_BOX, READ_AS
 
 _IMAGE_STACK = 4  # frames; Mnih et al. 2015
 MAX_FIELDS = 256
@@ -71,7 +71,7 @@ def describe(
     leaves: list[fields.Field] = []
     texts: dict[fields.Path, str] = {}
     names = [preprocessing.name_of(path) for path, _ in _parts(observation_space)]
-    if wanted.read_as.keys() - {*names, EVERY_BOX, MASK_METHOD, specs.ACTION_MASK}:
+    if wanted.read_as.keys() - {*names, *preprocessing.OTHER_KEYS}:
         known = secrets.hide(", ".join(map(repr, dict.fromkeys(names))))
         raise errors.refuse(READ_AS, wanted.read_as, f"a dict with keys among {known:.300}")
     masking = mask_path(observation_space, wanted)
@@ -188,14 +188,14 @@ def _read_box_as_wanted(
 ) -> fields.Field:
     named, counts = wanted.reading_of(path), wanted.grid_categories or ()
     reading = wanted.read_as.get(EVERY_BOX) if named is None else named
-    if reading not in (None, "numbers", "image"):
+    if reading not in (None, "numbers", "image", "frame"):
         return _from_origin(space, path, wanted, reading)
-    if counts and reading != "image":
+    if counts and reading in (None, "numbers"):
         codes = _as_categories(space, _describe_box(space, path, wanted, "numbers"), counts)
         if codes.is_one_hot_grid and space.high.max() < max(counts):  # however large it is
             return _within_limit(space, codes)
-    leaf = _describe_box(space, path, wanted, reading, is_stacked and reading is None)
-    if named == "image" and leaf.image is None:
+    leaf = _describe_box(space, path, wanted, reading, is_stacked and reading != "frame")
+    if named in ("image", "frame") and leaf.image is None:
         sides = f"{specs.MIN_IMAGE_SIDE} pixels a side, and the bounds [0, 1] or [0, 255]"
         raise errors.refuse(READ_AS, wanted.read_as, f"a dict whose images have at least {sides}")
     leaf = _as_categories(space, leaf, counts)
@@ -243,7 +243,7 @@ def _describe_box(
     reading: str | None,
     is_stacked: bool = False,
 ) -> fields.Field:
-    """What is read as an 'image' is one frame, even if it looks like a stack."""
+    """What is read as a 'frame' is one, even if it looks like a stack."""
     depth = wanted.frame_stack or 1
     scale = None if reading == "numbers" else _pixel_scale(space)
     low, high, frames = space.low, space.high, 1
@@ -264,7 +264,7 @@ def _describe_box(
     image = None
     dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
     if scale is not None and len(shape) == 3 and min(shape[:2]) >= specs.MIN_IMAGE_SIDE:
-        is_stacked |= channels_first and shape[2] == _IMAGE_STACK and reading is None
+        is_stacked |= channels_first and shape[2] == _IMAGE_STACK and reading != "frame"
         has_colours = space.low.ndim == 4 or not is_stacked
         image = preprocessing.ImageConverter.plan(
             shape, scale, wanted, has_colours, reading is None

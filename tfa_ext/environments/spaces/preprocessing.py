@@ -8,15 +8,15 @@ import gin
 import numpy as np
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import notices
 
 MAX_FRAME_STACK = 256
 READ_AS = "Preprocessing.read_as"
-EVERY_BOX, MASK_METHOD = "*", "action_masks()"  # the keys of `read_as` that are no fields
-_READINGS = ("nothing", "numbers", "image", specs.ACTION_MASK)
-_READINGS_BY_KEY = {
-    EVERY_BOX: ("numbers", "image"),
+EVERY_BOX, MASK_METHOD, VECTOR_ENV = "*", "action_masks()", "VectorEnv"
+_READINGS = ("nothing", "numbers", "image", "frame", specs.ACTION_MASK)
+OTHER_KEYS = {  # of `read_as`, which need not name a field, and the values of each
+    EVERY_BOX: ("numbers", "image", "frame"),
     MASK_METHOD: ("nothing",),
+    VECTOR_ENV: ("numbers",),
     specs.ACTION_MASK: ("nothing",),
 }
 
@@ -35,7 +35,7 @@ class Preprocessing:
             channel has. Networks then see it one-hot. With `()`, even a `MultiDiscrete` or
             `MultiBinary` grid holds amounts.
         read_as: By a field's name, what it is: 'nothing' to leave it out, 'numbers' to take it as
-            it is, 'image', 'action_mask', or the origin to subtract from it.
+            it is, 'image', one 'frame', 'action_mask', or the origin to subtract from it.
     """
 
     def __init__(
@@ -79,8 +79,8 @@ def _check_readings(readings: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(readings, Mapping):
         raise errors.refuse(READ_AS, readings, "a dict such as {'mission': 'nothing'}")
     for name, reading in readings.items():
-        choices = _READINGS_BY_KEY.get(name, _READINGS)
-        is_origin = not isinstance(reading, str | None) and name not in _READINGS_BY_KEY
+        choices = OTHER_KEYS.get(name, _READINGS)
+        is_origin = not isinstance(reading, str | None) and name not in OTHER_KEYS
         if not is_origin and reading not in choices:
             raise errors.refuse(READ_AS, readings, f"a dict whose {name!r} is one of {choices}")
     return {
@@ -137,12 +137,12 @@ class ImageConverter:
         channels = 1 if wanted.grayscale and has_colours and channels == 3 else channels
         return cls((height, width, channels), scale, is_guessed)
 
-    def __call__(self, image: np.ndarray, label: str) -> np.ndarray:
+    def __call__(self, image: np.ndarray) -> np.ndarray:
         import cv2  # Tens of megabytes in each worker, which only image environments should pay.
 
         height, width, channels = self.shape
         if image.dtype != np.uint8 or self.scale != 1:
-            image = self._quantise(image, label)
+            image = self._quantise(image)
         image = np.ascontiguousarray(image)
         if image.shape[2] != channels:
             image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
@@ -155,7 +155,7 @@ class ImageConverter:
         ]
         return np.dstack(parts)
 
-    def _quantise(self, image: np.ndarray, label: str) -> np.ndarray:
+    def _quantise(self, image: np.ndarray) -> np.ndarray:
         scaled = np.multiply(image, self.scale, dtype=np.float32)
         levels = np.rint(scaled.clip(0, 255))
         if not self.is_guessed:
@@ -167,9 +167,4 @@ class ImageConverter:
             raise Loss(f"is an image with values outside [0, {top:g}], its space's bounds")
         if error > 0.01 and brightest <= 1:
             raise Loss(f"is too dark for 256 levels from 0 to {top:g}, its space's bounds")
-        if error > 0.1:
-            notices.notify(
-                f"{label} is an image, so its values are rounded to 256 levels. To keep them as "
-                f"floats, have {READ_AS} take it for 'numbers'."
-            )
         return levels.astype(np.uint8)

@@ -1,5 +1,7 @@
 """Made-up rollouts, and small agents to train on them."""
 
+import dataclasses
+
 import numpy as np
 import tensorflow as tf
 import tf_keras
@@ -65,13 +67,19 @@ def make_agent(agent_class, observation=VECTOR, action=DISCRETE, seed=0, **optio
     return agent_class(ts.time_step_spec(observation), action, **options)
 
 
+def compiles(agent, is_on):
+    """Turns XLA on or off for the agent's networks."""
+    placement = dataclasses.replace(agent.executor.placement, compiles_networks=is_on)
+    agent.executor.placement = placement
+
+
 def update(agent, rollout, progress=0.0):
     """One on-policy update, as a run makes it."""
     return OnPolicy(agent).learn(rollout, progress, 1 - progress)
 
 
 def state_of(agent):
-    return {name: variable.numpy() for name, variable in agent.state_variables().items()}
+    return {name: np.array(x.numpy()) for name, x in agent.state_variables().items()}
 
 
 def assert_same_update(before, one, other, tolerance=2e-3):

@@ -47,10 +47,6 @@ def _acktr_title(settings: Mapping[str, str]) -> str:
     return _with_bonus(base, "AcktrAgent", settings)
 
 
-def _dqn_title(settings: Mapping[str, str]) -> str:
-    return _with_bonus("DQN", "DqnAgent", settings)
-
-
 def _with_bonus(title: str, agent: str, settings: Mapping[str, str]) -> str:
     bonus = _class_in(settings.get(f"{agent}.bonus", "None"))
     which = _which_rnd(settings) if bonus == "RndBonus" else ""
@@ -58,6 +54,8 @@ def _with_bonus(title: str, agent: str, settings: Mapping[str, str]) -> str:
 
 
 def _which_rnd(settings: Mapping[str, str]) -> str:
+    if settings.get("RndBonus.use_error") == "False":
+        return " (the count alone)"
     return "" if settings.get("RndBonus.new_parts") == "True" else " (the paper's bonus)"
 
 
@@ -101,10 +99,8 @@ TABLE = {
             "AcktrAgent.network": ("ActorCriticNetwork.",),
             "AcktrAgent.optimizer": (
                 "Kfac.",
-                *(
-                    f"AcktrAgent.{n}"
-                    for n in ("fisher_samples", "target_kl", "value_fisher_scale", "fit_step")
-                ),
+                "AcktrAgent.fisher_samples",
+                "AcktrAgent.value_fisher_scale",
                 "AcktrAgent.critic_",
             ),
         },
@@ -114,7 +110,7 @@ TABLE = {
         "tfa_ext.agents.dqn:DqnAgent",
         "tfa_ext.agents.off_policy:OffPolicy",
         "dqn",
-        title=_dqn_title,
+        title=lambda settings: _with_bonus("DQN", "DqnAgent", settings),
         is_discrete_only=True,
         parts={
             "DqnAgent.bonus": (*_BONUS, "DqnAgent.bonus_refresh"),
@@ -157,6 +153,8 @@ KEPT_WITH_WEIGHTS = {
         *("grayscale", "size", "frame_stack", "grid_categories", "call_action_masks"),
         *("one_hot_grids", "stack_again"),
     ),
+    "load_environment": ("action_repeat",),
+    "AtariProtocol": ("full_action_space",),
     "StandardizedPixels": ("pool", "frames", "floor", "scenes"),
     "Agent": ("pixels", "normalize_observations", "use_rnns"),
 }

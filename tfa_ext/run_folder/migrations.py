@@ -14,7 +14,7 @@ import numpy as np
 from tfa_ext import console
 from tfa_ext.errors import ConfigError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FORMAT_LINE = f"# Format: {FORMAT_VERSION}\n"
 """The first line of a saved configuration."""
 
@@ -22,7 +22,6 @@ FORMAT_LINE = f"# Format: {FORMAT_VERSION}\n"
 FORMER_BEHAVIOUR = {
     1: {
         "AcktrAgent.advantage_floor": "0.0",
-        "AcktrAgent.fit_step": "False",
         "ActorCriticNetwork.balance_fields": "False",
         "Preprocessing.call_action_masks": "False",
         "Preprocessing.one_hot_grids": "False",
@@ -41,12 +40,22 @@ FORMER_BEHAVIOUR = {
 }
 FORMER_ATTRIBUTES = {
     "_annealing": None,
+    "_as_trajectory": "_uncentred",  # it holds nothing, and marks a file that lacks the centre
     "_bonus_schedule": "_targets.schedule",
     "_kl_brake": None,
     "_make_targets": "_targets",
 }
 """Keys of an agent in users' `Checkpointer` files, and where each is now, if anywhere."""
+FORMER_BONUS_ATTRIBUTES = {"task_weight": None}
+UNCENTRED = (1.0, 0.0, 0.0, 0.0)
+"""The state of a `RewardCentre` that leaves rewards as they were before format 4."""
+_GONE_IN_4 = (
+    *("RndBonus.optimizer", "AcktrAgent.fit_step", "AcktrAgent.target_kl", "Kfac.nesterov"),
+    *("Kfac.patches_per_sample", "Kfac.wide_input", "Kfac.wide_output_rank"),
+)
 _RETIRED = ("collect_episodes_per_iteration", "replay_buffer_capacity", "norm_init_episodes")
+FORMER_DIGEST = "~"
+"""Follows a stored digest from when users' code counted by its bytecode."""
 _OUR_FILES = (
     "acktr|actor_critic|buffer|dqn2?|efficientzero|factored_count|first_order|first_visits|"
     "imitation|loading|noveld|optimizer|pair|pixels|preprocessing|protocol|rnd|rnd_ppo|settings|"
@@ -82,6 +91,8 @@ def upgrade_settings(settings: Mapping[str, str], version: int) -> dict[str, str
             settings = used | settings
     if version < 3:
         settings = _settings_to_3(settings)
+    if version < 4:
+        settings = _settings_to_4(_with_one_setting_for_each_choice(settings))
     return settings
 
 
@@ -98,6 +109,9 @@ def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
             "has_seen_reward": True,  # it is not known, and so must raise no alarm
         }
         upgraded |= {"task": None, "changes": []}
+    if version < 4:
+        upgraded["settings"] = _with_former_digests(upgraded["settings"])
+        upgraded["task"] = upgraded["task"] and _with_former_digests(upgraded["task"])
     return upgraded
 
 
@@ -117,7 +131,17 @@ def upgrade_state(
         arrays = _state_to_2(arrays, fresh)
     if version < 3:
         arrays = _state_to_3(arrays, fresh, settings)
+    if version < 4:
+        arrays = _without_block_diagonal_maps(_state_to_4(arrays, fresh), fresh)
     return arrays
+
+
+def upgrade_arrays(stored: Mapping[str, Any], fresh: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The arrays in a `Checkpointer` file. Before format 4 they had no names, and some followed."""
+    if "arr_0" not in stored:
+        return stored
+    fences = {name: np.float32(0) for name in fresh if name.endswith("fence")}
+    return fences | dict(zip([x for x in fresh if x not in fences], stored.values(), strict=False))
 
 
 def _with_gin_names(settings: Mapping[str, str]) -> dict[str, str]:
@@ -145,6 +169,44 @@ def _settings_to_3(settings: dict[str, str]) -> dict[str, str]:
     return settings
 
 
+def _settings_to_4(settings: dict[str, str]) -> dict[str, str]:
+    return {name: x for name, x in settings.items() if not name.endswith(_GONE_IN_4)}
+
+
+def _with_one_setting_for_each_choice(settings: dict[str, str]) -> dict[str, str]:
+    def value(name: str) -> str:
+        text = settings.get(f"AcktrAgent.{name}", "None")
+        while text.startswith("%") and text[1:] in settings:
+            text = settings[text[1:]]
+        return text
+
+    weights = {value("value_coefficient"), value("value_fisher_scale")} - {"None"}
+    if weights and value("critic_epochs") == "None":  # either of them chose one step for both
+        settings["AcktrAgent.critic_epochs"] = "0"
+    if "Kfac.kl_clip" in settings and re.fullmatch(r"[\d.e+-]+", value("target_kl")):
+        settings["Kfac.kl_clip"] = repr(2 * float(value("target_kl")))
+    return settings
+
+
+def _with_former_digests(texts: Mapping[str, str]) -> dict[str, str]:
+    digest = r"(#|^[\w.<>]+ )[\da-f]{8}$"
+    return {name: re.sub(digest, rf"\g<0>{FORMER_DIGEST}", text) for name, text in texts.items()}
+
+
+def _without_block_diagonal_maps(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:
+    """Only a Kronecker product has a second matrix for its input."""
+    lacking = [name for name in fresh.keys() - arrays.keys() if re.search(r"/input\d+_1$", name)]
+    owners = tuple(re.sub(r"(replanned/|adam/)?block\d.*", "", name) for name in lacking)
+    if not owners:
+        return arrays
+    console.warn(
+        "Notice: this checkpoint has block-diagonal factors for a layer that now gets a Kronecker "
+        "product, so K-FAC estimates its factors anew. The weights are as they were."
+    )
+    anew = {name: x.numpy() for name, x in fresh.items() if name.startswith(owners)}
+    return arrays | {name: x for name, x in anew.items() if not name.endswith("/step")}
+
+
 def _without_old_module(text: str) -> str:
     return re.sub(r"(tfa_ext\.)?(agents\.)?rnd_bonus\.RndBonus", "RndBonus", text)
 
@@ -169,6 +231,24 @@ def _state_to_3(arrays: _Arrays, fresh: Mapping[str, Any], settings: Mapping[str
         elif name == "bonus_sweep" or re.fullmatch(r"bonus/(part_\d+/)*(numbers|rarity/.*)", name):
             arrays[name] = fresh[name].numpy()
     return _with_kronecker_factors(_with_count_scenes(arrays), fresh)
+
+
+def _state_to_4(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:
+    """A predictor that had K-FAC goes on with Adam."""
+    bonus = r"bonus/(part_\d+/)*"
+    gone = bonus + r"(search/|rarity/parts/coordinates/|optimizer/)"
+    arrays = {name: x for name, x in arrays.items() if name in fresh or not re.match(gone, name)}
+    for name in fresh.keys() - arrays.keys():
+        if re.match(bonus + r"(rarity/fence|own/fence|optimizer/)", name):
+            arrays[name] = fresh[name].numpy()
+    if "centre" in fresh:
+        arrays["centre"] = np.array(UNCENTRED)
+    for name in [x for x in arrays if re.search(r"normalizer/\d+/variance$", x)]:
+        # Standardising added 1e-8, but took a policy's input for a constant below its rounding.
+        variance, mean = (np.asarray(arrays[x]) for x in (name, name.replace("variance", "mean")))
+        is_constant = variance < np.square(2.0**-23 * np.maximum(np.abs(mean), 1))
+        arrays[name] = np.where(is_constant & ("bonus" not in name), 0, variance + 1e-8)
+    return arrays
 
 
 def _with_count_scenes(arrays: _Arrays) -> _Arrays:

@@ -52,9 +52,9 @@ CONFIGS = {
     "PPO, CartPole, 512 × 512": ours(
         "rnd/cartpole.gin", "--nouse_rnd", "--num_epochs=1", *sized(512, 512, 2)
     ),
-    "RND-PPO with K-FAC for both, CartPole, 16 × 128": ours(
+    "RND-PPO with K-FAC, CartPole, 16 × 128": ours(
         "rnd/cartpole.gin",
-        *("RndPpoAgent.optimizer=@Kfac", "RndBonus.optimizer='kfac'"),
+        "RndPpoAgent.optimizer=@Kfac",
         *sized(16, 128, 3),
     ),
     "RND-PPO, KeyCorridor, 64 × 64": ours("rnd/minigrid.gin", *sized(64, 64, 3)),

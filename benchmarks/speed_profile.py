@@ -15,10 +15,10 @@ import tfa_ext
 # isort: split
 from gymnasium.wrappers import TimeLimit
 
-from tfa_ext.agents.on_policy import OnPolicy
-from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.acting.actor import Actor
 from tfa_ext.acting.collector import Collector
+from tfa_ext.agents.on_policy import OnPolicy
+from tfa_ext.environments.batched import BatchedEnvironment
 
 NUM_ENVS, STEPS = 8, 204_800
 SPENT: dict[str, float] = collections.defaultdict(float)

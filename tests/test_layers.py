@@ -77,6 +77,7 @@ def test_the_run_knows_no_concrete_agent_bonus_or_optimiser():
         "policies.policy.",
         "exploration.runner.",
         "compute.replicas.",
+        "compute.placement",
     )
     concrete = (
         "agents",

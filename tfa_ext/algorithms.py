@@ -149,10 +149,7 @@ KEPT_WITH_WEIGHTS = {
         *("hidden_sizes", "activation", "shared", "conv_layers", "residual_heads", "layer_norm"),
         "balance_fields",
     ),
-    "Preprocessing": (
-        *("grayscale", "size", "frame_stack", "grid_categories", "call_action_masks"),
-        *("one_hot_grids", "stack_again"),
-    ),
+    "Preprocessing": ("grayscale", "size", "frame_stack", "grid_categories", "read_as"),
     "load_environment": ("action_repeat",),
     "AtariProtocol": ("full_action_space",),
     "StandardizedPixels": ("pool", "frames", "floor", "scenes"),

@@ -113,7 +113,7 @@ def direct_call(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Te
     name, count = function.inference_fn.name, len(function.outputs)
     captured = list(function.captured_inputs)
     devices = {each.device for each in function.variables if each.dtype != tf.int32}
-    device = tf.device(devices.pop() if len(devices) == 1 else None)  # in any thread's scope
+    device = tf.device(devices.pop() if len(devices) == 1 else "")  # in any thread's scope
 
     def run(inputs: Sequence[tf.Tensor], _keep_alive: Any = function) -> Sequence[tf.Tensor]:
         with device:

@@ -7,22 +7,8 @@ import tensorflow as tf
 
 import tfa_ext
 from tfa_ext.acting import frames, storage
-from tfa_ext.acting.actor import Actor
 from tfa_ext.acting.collector import Collector
 from tfa_ext.state import size_in_bytes
-
-
-class Recorded:
-    def __init__(self, env):
-        self._env, self.batch_size, self.steps = env, env.batch_size, []
-
-    def reset(self):
-        self.steps.append(self._env.reset())
-        return self.steps[-1]
-
-    def step(self, action):
-        self.steps.append(self._env.step(action))
-        return self.steps[-1]
 
 
 @pytest.mark.parametrize(
@@ -40,21 +26,33 @@ class Recorded:
         ("PongNoFrameskip-v4", {"max_episode_steps": 6}),
     ],
 )
-def test_rollouts_replay_the_environment(name, options):
+@pytest.mark.parametrize(("sizes", "length"), [((3,), 13), ((1, 2), 2)])
+def test_rollouts_replay_the_environment(name, options, sizes, length):
+    """`raw` stacks its own frames, and gets the actions that the groups got."""
     raw = tfa_ext.load_environment(name, 3, 0, **options)
+    groups = [
+        tfa_ext.load_environment(name, size, 0, first_index=first, **options)
+        for first, size in zip((0, 1), sizes, strict=False)
+    ]
     agent = tfa_ext.RndPpoAgent(raw.time_step_spec(), raw.action_spec(), use_rnd=False)
-    env, length, episodes = Recorded(raw), 13, []
-    collector = Collector(env, agent.collect_data_spec, length)
-    actor = Actor(agent.collect_policy, 3, use_xla=False)
-    for rollout in range(3):
-        experience, ended = collector.collect(actor)
+    collector, steps, episodes = (
+        Collector(groups, agent.collect_data_spec, length),
+        [raw.reset()],
+        [],
+    )
+    collector.start(agent.collect_policy)
+    for rollout in range(39 // length):
+        experience, ended = collector.collect()
         episodes += ended
-        seen = tf.nest.map_structure(lambda *x: np.stack(x, 1), *env.steps[rollout * length :])
+        steps += map(raw.step, experience.action.numpy().T[:-1])
+        seen = tf.nest.map_structure(lambda *x: np.stack(x, 1), *steps[rollout * length :])
+        values = agent.collect_policy.distribution(seen).info["values"]
+        np.testing.assert_allclose(experience.policy_info["values"], values, atol=1e-4)
         stored = frames.gather_rows(experience.observation, tf.range(3 * (length + 1)))
         np.testing.assert_array_equal(
             stored.numpy().reshape(seen.observation.shape), seen.observation
         )
-        for t in (0, 6, length):
+        for t in (0, 1, length):
             column = tfa_ext.Bonus.observations(experience, t)
             np.testing.assert_array_equal(column, seen.observation[:, t], strict=True)
         np.testing.assert_array_equal(experience.step_type, seen.step_type)
@@ -63,7 +61,7 @@ def test_rollouts_replay_the_environment(name, options):
         np.testing.assert_array_equal(experience.discount[:, :-1], seen.discount[:, 1:])
 
     expected, totals = [], np.zeros((3, 2))
-    for step in env.steps:
+    for step in steps:
         totals += np.stack([step.reward, ~step.is_first()], 1)
         for b in np.flatnonzero(step.is_last()):
             expected.append(tuple(totals[b]))
@@ -73,4 +71,5 @@ def test_rollouts_replay_the_environment(name, options):
     assert held == pytest.approx(
         storage.rollout_bytes(agent.collect_data_spec, 3, length), rel=0.03
     )
-    raw.close()
+    for env in (raw, *groups):
+        env.close()

@@ -9,9 +9,9 @@ import tf_keras
 from rollouts import IMAGE, make_agent, random_outcomes, random_rollout, state_of
 
 import tfa_ext
+from tfa_ext.acting.frames import StackedFrames
 from tfa_ext.normalization.pixels import enlarge, shrink
 from tfa_ext.replay.clips import Clips, Outcomes
-from tfa_ext.acting.frames import StackedFrames
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 DENSE = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=())

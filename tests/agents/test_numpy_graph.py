@@ -46,7 +46,7 @@ def first_step(rollout):
 )
 def test_numpy_follows_the_variables(observation, action, options):
     agent = make_agent(tfa_ext.RndPpoAgent, observation, action, network=network(**options))
-    greedy, sampling = (Actor(p, 5, use_xla=True) for p in (agent.policy, agent.collect_policy))
+    greedy, sampling = (Actor(p, 5) for p in (agent.policy, agent.collect_policy))
     assert greedy.numpy_graph and sampling.numpy_graph
     for seed in range(3):
         rollout = random_rollout(agent, 5, 3, seed)
@@ -66,7 +66,7 @@ def test_numpy_follows_the_variables(observation, action, options):
 def test_numpy_samples_the_distribution_and_never_repeats_a_rollout(action):
     agent = make_agent(tfa_ext.RndPpoAgent, action=action, use_rnd=False)
     shake(agent, np.random.default_rng(0))
-    step, actor = first_step(random_rollout(agent, 4, 1)), Actor(agent.collect_policy, 4, True)
+    step, actor = first_step(random_rollout(agent, 4, 1)), Actor(agent.collect_policy, 4)
     rollouts = []
     for _ in range(2):
         actor.refresh()
@@ -97,7 +97,7 @@ class Counting(tf_keras.layers.Layer):
 )
 def test_other_policies_stay_with_tensorflow(options):
     agent = make_agent(tfa_ext.RndPpoAgent, use_rnd=False, network=network(**options))
-    step, actor = first_step(random_rollout(agent, 4, 1)), Actor(agent.policy, 4, use_xla=True)
+    step, actor = first_step(random_rollout(agent, 4, 1)), Actor(agent.policy, 4)
     assert actor.numpy_graph is None
     np.testing.assert_array_equal(
         actor.act(step.step_type, [step.observation])[0], agent.policy.action(step).action

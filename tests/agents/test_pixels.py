@@ -10,8 +10,8 @@ from rollouts import IMAGE, VECTOR, make_agent, random_rollout, state_of
 from tf_agents.specs import BoundedTensorSpec
 
 import tfa_ext
-from tfa_ext.networks import convolution, encoder
 from tfa_ext.acting.frames import StackedFrames
+from tfa_ext.networks import convolution, encoder
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 DENSE = functools.partial(tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=())

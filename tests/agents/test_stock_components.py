@@ -105,3 +105,14 @@ def test_stock_networks_train(agent_class, observation, action, recurrent):
     tf.function(agent.train)(experience)
     for weight, initial in zip(agent.network.trainable_weights, before, strict=True):
         assert (weight.numpy() != initial).any(), weight.name
+
+
+def test_each_copy_of_a_saved_collect_policy_draws_noise_of_its_own(tmp_path):
+    policy, draws = make_agent(tfa_ext.RndPpoAgent, use_rnd=False).collect_policy, set()
+    tf.random.set_seed(None)
+    saver = PolicySaver(policy)
+    saver.save(str(tmp_path / "policy"))
+    for _ in range(2):
+        copy = tf.saved_model.load(str(tmp_path / "policy"))
+        draws.add(tuple(copy.action(ts.restart(tf.zeros([64, 3]), 64)).action.numpy()))
+    assert len(draws) == 2

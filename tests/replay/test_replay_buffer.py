@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import ConfigError, ReplayBuffer
+from tfa_ext.acting.frames import gather_rows
 from tfa_ext.learning.returns import n_step_returns
 from tfa_ext.replay.sum_tree import SumTree
-from tfa_ext.acting.frames import gather_rows
 from tfa_ext.run_folder import replay_files
 
 FIRST, MID, LAST, GAMMA, ALPHA = 0, 1, 2, 0.9, 0.7

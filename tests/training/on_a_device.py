@@ -3,18 +3,21 @@
 usage: on_a_device.py FOLDER, with TF_XLA_FLAGS=--tf_xla_enable_xla_devices. It writes results.npz.
 """
 
+import contextlib
 import functools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 from rollouts import make_agent, random_rollout, state_of
+from tensorflow.python.framework import op_callbacks, ops
 
 import tfa_ext
-from tfa_ext.acting.actor import Actor
 from tfa_ext.acting.collector import Collector
+from tfa_ext.agents.on_policy import OnPolicy
 
 HOST, DEVICE = "/device:CPU:0", "/device:XLA_CPU:0"
 ONE_TOWER = ["ActorCriticNetwork.hidden_sizes = (32,)", "ActorCriticNetwork.shared = True"]
@@ -25,41 +28,80 @@ RUNS = {
 }
 
 
-def two_pixel_updates(device, before=None):
-    """Both rollouts pass through the same buffers. Returns the state before and after.
+def pixel_agent(env, device):
+    with tf.device(device):
+        return make_agent(
+            tfa_ext.RndPpoAgent,
+            env.observation_spec(),
+            env.action_spec(),
+            network=functools.partial(
+                tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=[(4, 8, 8)]
+            ),
+            optimizer=tf_keras.optimizers.SGD(0.05),
+            bonus=tfa_ext.RndBonus(feature_size=8, pool=2),
+            reward_transform="scale",
+            num_epochs=1,
+            num_minibatches=2,
+            train_step_counter=tf.Variable(0),  # int32, which a GPU keeps on the host
+        )
 
-    Each device has random numbers of its own, so the weights and the actions come from the host.
-    """
+
+def two_pixel_updates():
+    """The device acts, and both learn from two rollouts that pass through the same buffers."""
     small = tfa_ext.Preprocessing(size=(36, 40), frame_stack=2)
     with tfa_ext.load_environment("fault_envs:Pictures-v0", 3, 0, preprocessing=small) as env:
-        with tf.device(device):
-            agent = make_agent(
-                tfa_ext.RndPpoAgent,
-                env.observation_spec(),
-                env.action_spec(),
-                network=functools.partial(
-                    tfa_ext.ActorCriticNetwork, hidden_sizes=(8,), conv_layers=[(4, 8, 8)]
-                ),
-                optimizer=tf_keras.optimizers.SGD(0.05),
-                bonus=tfa_ext.RndBonus(feature_size=8, pool=2),
-                reward_transform="scale",
-                num_epochs=1,
-                num_minibatches=2,
-                train_step_counter=tf.Variable(0),  # int32, which a GPU keeps on the host
-            )
-            before = before or state_of(agent)
-            for name, variable in agent.state_variables().items():
-                variable.assign(before[name])
-            actor = Actor(agent.collect_policy, 3, False)
-            collector = Collector(env, agent.collect_data_spec, 6)
-            for _ in range(2):
-                with tf.device(HOST):
-                    rollout, _ = collector.collect(actor)
-                agent.update(rollout)
-            features = agent.bonus.score(rollout, learn=False).target_features
-        assert features.device.endswith(HOST)  # on the device, they would cross for every chunk
-        assert agent.network.weights[0].device.endswith(device)
-        return before, state_of(agent)
+        host, device = pixel_agent(env, HOST), pixel_agent(env, DEVICE)
+        assert device.network.weights[0].device.endswith(DEVICE)
+        before = state_of(host)
+        for name, variable in device.state_variables().items():
+            variable.assign(before[name])
+        collector = Collector([env], host.collect_data_spec, 6)
+        collector.start(device.collect_policy)
+        for _ in range(2):
+            rollout, _ = collector.collect()
+            _, values = host.model.forward(tf.range(21), rollout, training=False)
+            np.testing.assert_allclose(values, np.vstack(rollout.policy_info["values"]), atol=1e-3)
+            host.update(rollout)
+            with tf.device(DEVICE):
+                device.update(rollout)
+    return {"before": before, "host": state_of(host), "device": state_of(device)}
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields the bytes of each tensor that goes up to the device, and of each that comes down."""
+    up, down, read = {}, [], ops._EagerTensorBase._numpy
+
+    def note(op_type, inputs, attributes, outputs, **_):
+        runs_there = not outputs or any(x.device.endswith(DEVICE) for x in outputs)
+        for each in tf.nest.flatten(inputs):
+            if tf.is_tensor(each) and runs_there != each.device.endswith(DEVICE):
+                size = each.shape.num_elements() * each.dtype.size
+                up.update({id(each): (each, size)}) if runs_there else down.append(size)
+
+    def fetch(tensor):
+        value = read(tensor)
+        down.extend([np.asarray(value).nbytes] * tensor.device.endswith(DEVICE))
+        return value
+
+    op_callbacks.add_op_callback(note)
+    with mock.patch.object(ops._EagerTensorBase, "_numpy", fetch):
+        yield up, down
+    op_callbacks.remove_op_callback(note)
+
+
+def traffic(num_envs, length):
+    """Of an update with Atari's defaults: the bytes sent for each in a frame, and the transfers."""
+    options = {"env_name": "ALE/Pong-v5", "num_parallel_environments": num_envs, "dry_run": True}
+    with tf.device(DEVICE), tfa_ext.load_environment("ALE/Pong-v5", num_envs, 0) as env:
+        agent = tfa_ext.train_eval(rollout_length=length, **options).agent
+        algorithm, collector = OnPolicy(agent), Collector([env], agent.collect_data_spec, length)
+        collector.start(agent.warm_up_policy)
+        algorithm.learn(collector.collect()[0], 0, 1)
+        rollout, _ = collector.collect()
+        with counting() as (up, down):
+            algorithm.learn(rollout, 0, 1)
+    return sum(size for _, size in up.values()) / (num_envs * length * 84 * 84), len(up), len(down)
 
 
 def a_stock_dqn_step():
@@ -80,9 +122,8 @@ def main(folder):
             run = tfa_ext.train_eval(folder / name, gin_file=preset, **options)
         assert run.agent.network.weights[0].device.endswith(DEVICE)
         results[name] = (run.metrics[-1] | run.summary)[score]
-    before, host = two_pixel_updates(HOST)
-    states = {"before": before, "host": host, "device": two_pixel_updates(DEVICE, before)[1]}
-    for name, values in states.items():
+    results["traffic"] = [traffic(2, 32), traffic(6, 64)]
+    for name, values in two_pixel_updates().items():
         results |= {f"{name}:{key}": value for key, value in values.items()}
     np.savez(folder / "results.npz", **results)
 

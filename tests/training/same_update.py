@@ -40,7 +40,7 @@ def acktr():
 
 
 def ppo_with_kfac():
-    bonus = tfa_ext.RndBonus(feature_size=3, optimizer="kfac")
+    bonus = tfa_ext.RndBonus(feature_size=3)
     options = {"num_epochs": 1, "num_minibatches": 2, "chunk_size": 8}
     return make_agent(
         tfa_ext.RndPpoAgent, network=NETWORK, optimizer=tfa_ext.Kfac, bonus=bonus, **options

@@ -10,11 +10,10 @@ from gymnasium import spaces
 from tf_agents.specs import tensor_spec
 
 import tfa_ext
+from tfa_ext.acting.collector import Collector
 from tfa_ext.agents.on_policy import OnPolicy
 from tfa_ext.environments.loading import inspect_environment
 from tfa_ext.networks import encoder
-from tfa_ext.acting.actor import Actor
-from tfa_ext.acting.collector import Collector
 from tfa_ext.run_folder.policy_export import PolicyExporter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Gymnasium's, of odd bounds
@@ -119,8 +118,9 @@ def test_a_space_is_refused_by_name_or_explored_and_exported(seed, tmp_path):
     def play(policy, steps):
         received.clear()
         with tfa_ext.load_environment(make, 1, seed) as env:
-            collector = Collector(env, policy.trajectory_spec, steps)
-            rollout, _ = collector.collect(Actor(policy, 1, False))
+            collector = Collector([env], policy.trajectory_spec, steps)
+            collector.start(policy)
+            rollout, _ = collector.collect()
             return tf.nest.map_structure(lambda x: np.array(x[0, :steps]), rollout.observation)
 
     play(agent.collect_policy, 60)

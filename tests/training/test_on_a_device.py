@@ -43,6 +43,34 @@ def test_pixel_updates_there_are_the_hosts(results):
     assert results["device:train_step"] == 2
 
 
+def test_an_atari_update_sends_each_frame_once_in_a_fixed_number_of_transfers(results):
+    """The second rollout is six times the first."""
+    shares, uploads, downloads = results["traffic"].T
+    assert ((shares > 1) & (shares < 1.2)).all()
+    assert uploads[0] == uploads[1] and 0 < downloads[0] == downloads[1]
+
+
+@pytest.mark.parametrize(
+    ("env_name", "bindings", "wanted"),
+    [
+        ("CartPole-v1", [], False),
+        ("CartPole-v1", ["ActorCriticNetwork.hidden_sizes = (1024, 1024)"], True),
+        ("fault_envs:Pictures-v0", [], True),
+        ("fault_envs:Pictures-v0", ["train_eval.device = 'cpu'"], False),
+    ],
+)
+def test_only_a_large_network_asks_for_a_gpu(monkeypatch, env_name, bindings, wanted):
+    asked, choose = [], hardware.choose_hardware
+    monkeypatch.setattr(hardware, "choose_hardware", lambda *x: asked.append(x[2]) or choose(*x))
+    tfa_ext.train_eval(env_name=env_name, gin_param=bindings, use_rnd=False, dry_run=True)
+    assert asked == [wanted]
+
+
+def test_a_gpu_that_is_asked_for_must_be_there():
+    with pytest.raises(tfa_ext.ConfigError, match="no usable GPU for --device=gpu"):
+        tfa_ext.train_eval(env_name="CartPole-v1", device="gpu", dry_run=True)
+
+
 def test_the_banner_says_when_products_are_tf32(monkeypatch, capsys):
     assert tf.config.experimental.tensor_float_32_execution_enabled()
     cards = [{"compute_capability": each} for each in ((7, 5), (8, 0), None)]

@@ -18,10 +18,9 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.utils import common
 
 import tfa_ext
+from tfa_ext.acting.collector import Collector
 from tfa_ext.agents.algorithm import Chunking, RolloutShape
 from tfa_ext.agents.off_policy import OffPolicy
-from tfa_ext.acting.actor import Actor
-from tfa_ext.acting.collector import Collector
 from tfa_ext.run_folder.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
@@ -150,16 +149,16 @@ def test_a_stored_bonus_follows_the_counts_and_remembers_its_own_episode():
     gin.bind_parameter("ReplayBuffer.capacity", 400)
     env, bonus = tfa_ext.load_environment("Corridor-v0", 2, seed=0), toy_algorithm.CellBonus()
     agent = tfa_ext.DqnAgent(env.time_step_spec(), env.action_spec(), bonus=bonus, bonus_refresh=3)
-    algorithm, collector = OffPolicy(agent), Collector(env, agent.collect_data_spec, 5)
+    algorithm, collector = OffPolicy(agent), Collector([env], agent.collect_data_spec, 5)
     algorithm.allocate(RolloutShape(2, 5), Chunking(64, False))
-    actor = Actor(agent.warm_up_policy, 2, False)
+    collector.start(agent.warm_up_policy)
     for _ in range(60):
-        algorithm.warm_up(collector.collect(actor)[0])
+        algorithm.warm_up(collector.collect()[0])
     bonus.counts[:] = 10**8  # so that a further visit changes nothing
-    memory, buffer = agent.explorer._memories[bonus.reset, False].copy(), algorithm.replay
+    memory, buffer = bonus._memories._kept[bonus.reset, False].copy(), algorithm.replay
     for _ in range(13):
         algorithm._replayed.refresh(5)
-    assert (agent.explorer._memories[bonus.reset, False] == memory).all()
+    assert (bonus._memories._kept[bonus.reset, False] == memory).all()
     steps, stored = buffer.ring.read(buffer.oldest, buffer.head), buffer.index()["bonus"]
     for b in range(2):
         kinds, cells = steps["step_type_0"][:, b], steps["observation_0"][:, b]

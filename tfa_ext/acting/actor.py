@@ -26,7 +26,9 @@ class Actor:
     def __init__(self, policy: TFPolicy, batch_size: int, stacks: bool = False) -> None:
         spec = policy.time_step_spec
         self._inputs = [
-            _Input(leaf, batch_size, specs.stack_depth(leaf) if stacks and specs.is_image(leaf) else 1)
+            _Input(
+                leaf, batch_size, specs.stack_depth(leaf) if stacks and specs.is_image(leaf) else 1
+            )
             for leaf in tf.nest.flatten((spec.step_type, spec.observation))
         ]
         self._state = tf.nest.flatten(policy.get_initial_state(batch_size))
@@ -95,7 +97,7 @@ class Actor:
 
 
 class _Input:
-    """The last `depth` frames of a leaf. A device keeps its copy of each for as long as it lasts."""
+    """The last `depth` frames of a leaf. A device keeps its copy of each, so each crosses once."""
 
     def __init__(self, leaf: tf.TensorSpec, batch_size: int, depth: int) -> None:
         shape = [*leaf.shape[:-1], leaf.shape[-1] // depth] if depth > 1 else leaf.shape

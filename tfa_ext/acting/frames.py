@@ -32,7 +32,9 @@ def gather_rows(nest: Any, rows: tf.Tensor) -> Any:
 
     def gather(leaf: Any) -> tf.Tensor:
         if isinstance(leaf, StackedFrames):
-            return stacked([tf.gather(leaf.frames, x) for x in tf.unstack(gather(leaf.index), axis=1)])
+            return stacked(
+                [tf.gather(leaf.frames, x) for x in tf.unstack(gather(leaf.index), axis=1)]
+            )
         return tf.gather(tf.reshape(leaf, [-1, *leaf.shape[2:]]), rows)
 
     with beside_rollout():

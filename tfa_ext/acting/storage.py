@@ -92,7 +92,9 @@ class _FrameColumn(_Column):
         frame_shape = (*leaf.shape[:-1], leaf.shape[-1] // self._depth)
         self._frames = compat.shareable_zeros((1 + num_envs * slots, *frame_shape), leaf.dtype.name)
         self._index = compat.shareable_zeros((*outer, self._depth), np.int32)
-        self._began = np.zeros((num_envs, 1), np.int64)  # the step, 0 or less, of each row's episode
+        self._began = np.zeros(
+            (num_envs, 1), np.int64
+        )  # the step, 0 or less, of each row's episode
         self.array = self._frames[1:].reshape(num_envs, slots, *frame_shape)
 
     def carry_over(self) -> None:

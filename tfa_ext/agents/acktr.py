@@ -21,8 +21,8 @@ from tfa_ext.kfac.choice import kfac_from
 from tfa_ext.kfac.optimizer import Kfac
 from tfa_ext.kfac.tuning import FOR_ACKTR
 from tfa_ext.learning import losses
-from tfa_ext.learning.on_policy_model import ActorCritic
 from tfa_ext.learning.critic import Critic
+from tfa_ext.learning.on_policy_model import ActorCritic
 from tfa_ext.learning.schedule import coefficient_schedule, scheduled
 from tfa_ext.learning.settings import ActorCriticSettings
 from tfa_ext.learning.targets import TargetMaker, Targets

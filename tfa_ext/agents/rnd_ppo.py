@@ -18,8 +18,8 @@ from tfa_ext.keywords import Count, Positive, Switch, configurable
 from tfa_ext.kfac.choice import kfac_from, names_kfac
 from tfa_ext.kfac.tuning import FOR_PPO
 from tfa_ext.learning import losses
-from tfa_ext.learning.on_policy_model import ActorCritic
 from tfa_ext.learning.imitation import Imitator, SelfImitation
+from tfa_ext.learning.on_policy_model import ActorCritic
 from tfa_ext.learning.schedule import coefficient_schedule, scheduled
 from tfa_ext.learning.settings import ActorCriticSettings
 from tfa_ext.learning.targets import TargetMaker, Targets

@@ -32,6 +32,7 @@ _SETTINGS = {
     "num_eval_episodes": Flag("count", "Episodes per evaluation. 0 turns evaluation off."),
     "eval_env_name": Flag("text", "The environment to evaluate on, if it is another."),
     "random_seed": Flag("count", "Repeats a run exactly. Default: 0."),
+    "device": Flag("text", "auto, cpu or gpu. auto keeps a small network on the CPU."),
     "dry_run": Flag("switch", "Print the plan and stop, writing nothing."),
 }
 _REPEATABLE = {

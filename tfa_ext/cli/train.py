@@ -42,7 +42,7 @@ def _train(
         process.load_package()
     from tfa_ext.training import build, train_eval
 
-    sources = build.Sources(gin_files, gin_params, overrides, "the flag --{}")
+    sources = build.Sources(gin_files, gin_params, overrides, "the flag --{}", owns_process=True)
     with train_eval.open_run(sources) as run:
         run.train(())
     return 0

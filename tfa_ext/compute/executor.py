@@ -13,9 +13,9 @@ import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import xla_cache
+from tfa_ext.acting.frames import beside_rollout
 from tfa_ext.compute.placement import Placement
 from tfa_ext.compute.replicas import Replicas
-from tfa_ext.acting.frames import beside_rollout
 from tfa_ext.supervision import phases
 
 Size: TypeAlias = int | tf.Tensor
@@ -113,12 +113,12 @@ class Executor:
 
     def put(self, rollout: Trajectory) -> Trajectory:
         """The rollout on the device that learns from it. Each crosses once, with its own dtypes."""
-        if self.placement.accelerator is None or rollout is self._sent[1]:
+        if not self.placement.is_accelerator or rollout is self._sent[1]:
             return rollout
         if rollout is self._sent[0]:
             return self._sent[1]
         self._sent = (None, None)  # so that the device never holds two
-        with tf.device(self.placement.accelerator):
+        with tf.device(self.placement.device):
             copy = tf.nest.map_structure(tf.identity, rollout, expand_composites=True)
         if tf.executing_eagerly():
             self._sent = (rollout, copy)
@@ -136,7 +136,8 @@ class Executor:
             if key[1]:
                 xla_cache.share_program(self._functions[key].get_concrete_function(*args))
         phases.poll()
-        return self._functions[key](*args)
+        with tf.device(self.placement.device if key[1] else ""):  # a program has one device
+            return self._functions[key](*args)
 
     def fused(self, stage: Callable[..., Any], samples: Trajectory | tf.Tensor, *args: Any) -> Any:
         """Runs `stage(samples, *args)` as one XLA call, or as one for each chunk if it is long.
@@ -208,7 +209,7 @@ class Executor:
             return merge(self.replicas.on_each_device(lambda device: piece(chunk[device], *args)))
 
         run.__name__ = piece.__name__
-        use_xla = self._is_in_stage or self.placement.accelerator is not None
+        use_xla = self._is_in_stage or self.placement.is_accelerator
         kept = self._chunk_runners.setdefault(piece, run)
         return functools.partial(self.call, kept, use_xla=use_xla)
 

@@ -9,11 +9,11 @@ from typing import Any
 import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
+from tfa_ext.acting.frames import gather_rows
 from tfa_ext.compute.executor import NO_ROW, ceil_div, dim
 from tfa_ext.compute.random_stream import sort_keys
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.errors import ConfigError
-from tfa_ext.acting.frames import gather_rows
 
 
 def all_rows(step_type: tf.Tensor) -> tf.Tensor:

@@ -15,7 +15,7 @@ from tfa_ext.configuration.statements import Assignment, Import, Include, Statem
 from tfa_ext.errors import ConfigError
 
 _EARLIER = "bound in gin before the run"
-_PLAIN_VALUE = re.compile(r"[\w\s.,'()[\]+-]*|@(tfa_ext\.)?StandardizedPixels\(\)")
+_PLAIN_VALUE = re.compile(r"[\w\s.,'()[\]{}:*/+-]*|@(tfa_ext\.)?StandardizedPixels\(\)")
 
 
 class Bindings:
@@ -60,6 +60,11 @@ class Bindings:
         with blaming(origin):
             key = key_of(name)
         self.table.add(key, values.from_python(value), origin, Source(name=origin))
+
+    def bind_default(self, name: str, text: str, origin: str) -> None:
+        """Binds the text of a value as if it had come first."""
+        parsed = statements.parse(f"{name} = {text}", origin, is_file=False)
+        self._carry_out(parsed, Source(name=origin, is_default=True, is_users=False), ())
 
     def read_defaults(self, preset: str) -> None:
         """Reads a preset as if it had come first."""

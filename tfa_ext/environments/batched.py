@@ -68,6 +68,12 @@ class BatchedEnvironment(py_environment.PyEnvironment):
         if source is not None:
             source.close()
 
+    def stop_stacking_images(self) -> None:
+        """From now on an observation has only the newest frame of each image."""
+        leaves = self._layout.leaves
+        images = [i for i in self._stacks if specs.is_image(_leaf_spec(leaves[i], "leaf"))]
+        self._stacks = {i: stack for i, stack in self._stacks.items() if i not in images}
+
     def send(self, action: Any) -> None:
         """Begins a step."""
         source = self._open_source()

@@ -13,12 +13,12 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedArray, NestedTensorSpec
 
 from tfa_ext import compat, errors, state
+from tfa_ext.acting.frames import observations_at
 from tfa_ext.compute.executor import Executor, dim, in_python
 from tfa_ext.exploration import episodes
 from tfa_ext.exploration.rnd import Distillation
 from tfa_ext.keywords import Keywords, Weight
 from tfa_ext.normalization.returns import ReturnScaler
-from tfa_ext.acting.frames import observations_at
 
 
 class Novelty(NamedTuple):

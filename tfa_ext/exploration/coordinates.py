@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfa_ext.compute.replicas import Replicas
 from tfa_ext.acting.frames import pieces
+from tfa_ext.compute.replicas import Replicas
 from tfa_ext.state import ArrayState, State
 
 _BEND = 4.0  # standard deviations, beyond which the scale turns logarithmic

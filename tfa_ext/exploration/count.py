@@ -7,9 +7,9 @@ import tensorflow as tf
 from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
 
+from tfa_ext.acting.frames import pieces
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.exploration.episodes import Memories
-from tfa_ext.acting.frames import pieces
 from tfa_ext.state import ArrayState, State
 from tfa_ext.supervision import phases
 

@@ -12,13 +12,13 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedTensorSpec
 
 from tfa_ext import errors, keywords, specs
+from tfa_ext.acting.frames import newest_frames, pieces
 from tfa_ext.configuration import unused
 from tfa_ext.exploration.bonus import Bonus, BonusSettings, Novelty, in_numpy
 from tfa_ext.exploration.count import Count, Rule
 from tfa_ext.exploration.features import Blocks, scramble
 from tfa_ext.keywords import Positive, Several, configurable
 from tfa_ext.networks.encoder import is_categorical, without_mask
-from tfa_ext.acting.frames import newest_frames, pieces
 from tfa_ext.supervision.memory.usage import require_memory
 
 _FOCUS, _CAPACITY = "FactoredCountBonus.focus", "FirstVisitBonus.capacity"

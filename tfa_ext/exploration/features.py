@@ -12,12 +12,12 @@ from tf_agents.trajectories.time_step import StepType
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import specs
+from tfa_ext.acting.frames import newest_frames, pieces
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.exploration.coordinates import Coordinates
 from tfa_ext.exploration.rooms import Rooms
 from tfa_ext.networks.encoder import is_categorical, without_mask
 from tfa_ext.normalization.pixels import block_sums
-from tfa_ext.acting.frames import newest_frames, pieces
 from tfa_ext.state import ArrayState, State, nest_state
 
 _BLOCKS_A_SIDE, _LEVELS, _ROOMS = 21, 16, 24

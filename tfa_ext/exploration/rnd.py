@@ -9,6 +9,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedTensor
 
 from tfa_ext import specs
+from tfa_ext.acting.frames import beside_rollout, gather_newest, newest_frame
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor, Metrics, dim, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
@@ -20,7 +21,6 @@ from tfa_ext.normalization.pixels import Pool, StandardizedPixels
 from tfa_ext.optimizers.epochs import Epochs
 from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Objective
-from tfa_ext.acting.frames import beside_rollout, gather_newest, newest_frame
 from tfa_ext.state import State, nest_state, numbered
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext import errors, specs
+from tfa_ext.acting.frames import StackedFrames, column_of
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, in_python, means, weighted_sums
 from tfa_ext.compute.random_stream import RandomStream
@@ -19,7 +20,6 @@ from tfa_ext.learning.on_policy_model import ActorCritic
 from tfa_ext.normalization.pixels import StandardizedPixels, enlarge, shrink
 from tfa_ext.optimizers.interface import Batch, Objective, Optimizer
 from tfa_ext.replay.clips import Clips, Outcomes
-from tfa_ext.acting.frames import StackedFrames, column_of
 from tfa_ext.supervision.memory.usage import require_memory
 
 

@@ -11,6 +11,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedSpec, NestedTensor
 
 from tfa_ext import errors, specs
+from tfa_ext.acting.frames import drop_older
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor
 from tfa_ext.configuration import unused
@@ -22,7 +23,6 @@ from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.policies import inputs
 from tfa_ext.policies.choice import ChoicePolicy
 from tfa_ext.policies.policy import Mode, Policy
-from tfa_ext.acting.frames import drop_older
 
 _USUAL_STACK = 4  # frames
 

@@ -7,11 +7,11 @@ from tf_agents.trajectories import policy_step
 from tf_agents.trajectories import time_step as ts
 from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
+from tfa_ext.acting.numpy_graph import SAMPLING_SCOPE
 from tfa_ext.networks import distributions
 from tfa_ext.normalization.observations import ObservationNormalizer
 from tfa_ext.policies.inputs import apply_mask, check_mask, network_inputs
 from tfa_ext.policies.policy import Mode, Policy
-from tfa_ext.acting.numpy_graph import SAMPLING_SCOPE
 
 
 class ActorCriticPolicy(Policy):

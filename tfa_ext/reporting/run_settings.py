@@ -11,7 +11,8 @@ from tfa_ext.reporting import run_files
 BUDGET = "train_eval.num_environment_steps"
 # These say where a run trained, or change its results only by rounding.
 NOT_COMPARED = re.compile(
-    r"train_eval\.(root_dir|random_seed|memory_limit_gb|num_threads|num_devices|stall_timeout_secs"
+    r"train_eval\.(root_dir|random_seed|memory_limit_gb|num_threads|num_devices|device"
+    r"|stall_timeout_secs"
     r"|checkpoint_interval_secs|keep_checkpoints|log_interval_steps)"
     r"|load_environment\.(num_threads|num_workers)|.*Agent\.chunk_size"
 )

@@ -15,6 +15,7 @@ _OPERATIONAL = (
     *("train_eval.num_environment_steps", "train_eval.num_threads", "train_eval.num_devices"),
     *("train_eval.*_interval_*", "train_eval.keep_checkpoints", "train_eval.memory_limit_gb"),
     *("train_eval.stall_timeout_secs", "load_environment.num_*", "*.chunk_size"),
+    "train_eval.device",
 )
 _OF_AN_EVALUATION = (
     "train_eval.eval_greedy",
@@ -39,7 +40,7 @@ _OF_THE_RUN = ("train_eval.algorithm", "train_eval.env_name", "train_eval.random
 # Two objects that were made alike can differ in their digests, so these refuse nothing.
 _OBJECTS = ("object.*",)
 _TASKS = ("task.", "eval_task.")
-_CHECKS = ("Preprocessing.strict",)
+_CHECKS = ("Preprocessing.read_as",)  # a stored run may need it to go on
 
 
 class Setup(NamedTuple):

@@ -37,6 +37,9 @@ FORMER_BEHAVIOUR = {
         "train_eval.eval_env_kwargs": "None",
         "train_eval.eval_env_name": "None",
     },
+    3: {
+        "Preprocessing.read_as": "{'VectorEnv': 'numbers'}",
+    },
 }
 FORMER_ATTRIBUTES = {
     "_annealing": None,
@@ -93,6 +96,7 @@ def upgrade_settings(settings: Mapping[str, str], version: int) -> dict[str, str
         settings = _settings_to_3(settings)
     if version < 4:
         settings = _settings_to_4(_with_one_setting_for_each_choice(settings))
+        settings = _with_envpools_name(_with_readings(settings))
     return settings
 
 
@@ -112,6 +116,8 @@ def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
     if version < 4:
         upgraded["settings"] = _with_former_digests(upgraded["settings"])
         upgraded["task"] = upgraded["task"] and _with_former_digests(upgraded["task"])
+    if header["settings"].get("load_environment.backend") == "'envpool_unchecked'":
+        upgraded["task"] = None  # it was described under another name
     return upgraded
 
 
@@ -205,6 +211,35 @@ def _without_block_diagonal_maps(arrays: _Arrays, fresh: Mapping[str, Any]) -> _
     )
     anew = {name: x.numpy() for name, x in fresh.items() if name.startswith(owners)}
     return arrays | {name: x for name, x in anew.items() if not name.endswith("/step")}
+
+
+def _with_readings(settings: dict[str, str]) -> dict[str, str]:
+    """Four switches of `Preprocessing` are now values of its other settings."""
+    settings = dict(settings)
+    for owner in {name.rpartition(".")[0] for name in settings if "Preprocessing." in name}:
+        readings = {}
+        if settings.pop(f"{owner}.strict", None) == "False":
+            readings["*"] = "image"
+        if settings.pop(f"{owner}.stack_again", None) == "True":
+            readings["*"] = "frame"
+        if settings.pop(f"{owner}.call_action_masks", None) == "False":
+            readings["action_masks()"] = "nothing"
+        if readings:
+            readings["VectorEnv"] = "numbers"
+            settings[f"{owner}.read_as"] = repr(dict(sorted(readings.items())))
+        has_amounts = settings.pop(f"{owner}.one_hot_grids", None) == "False"
+        if has_amounts and settings.get(f"{owner}.grid_categories", "None") == "None":
+            settings[f"{owner}.grid_categories"] = "()"
+    return settings
+
+
+def _with_envpools_name(settings: dict[str, str]) -> dict[str, str]:
+    """EnvPool's own version of a task was a backend, and is now an id."""
+    if settings.get("load_environment.backend") != "'envpool_unchecked'":
+        return settings
+    names = settings.keys() & {"train_eval.env_name", "train_eval.eval_env_name"}
+    renamed = {name: re.sub("^'", "'EnvPool/", settings[name]) for name in names}
+    return settings | renamed | {"load_environment.backend": "'gymnasium'"}
 
 
 def _without_old_module(text: str) -> str:

@@ -22,7 +22,7 @@ from tfa_ext.training.settings import DEFAULT_ENV_NAME, Settings
 
 _RESUMED, _SOURCE = "resumed", "init_from"
 _OF_THE_MACHINE = tuple(
-    f"train_eval.{n}" for n in ("root_dir", "dry_run", "num_threads", "num_devices")
+    f"train_eval.{n}" for n in ("root_dir", "dry_run", "num_threads", "num_devices", "device")
 )
 _SET_BY_THE_RUN = {
     "load_environment.env_name": "train_eval.env_name names the environment",
@@ -40,6 +40,7 @@ class Sources(NamedTuple):
     gin_params: Iterable[str] | Mapping[str, Any] = ()
     overrides: Mapping[str, Any] = {}
     override_origin: str = "the argument {}"
+    owns_process: bool = False
 
 
 def read_sources(bindings: Bindings, sources: Sources, stored: Path | None = None) -> Settings:
@@ -125,6 +126,9 @@ def complete_settings(
     if bindings.find("train_eval.env_name") is None:
         _take_default_environment(bindings)
     info = look_at_environment(bindings, given)
+    if (readings := info.layout.better_readings) and not role:  # stored weights keep their inputs
+        bindings.bind_default("Preprocessing.read_as", repr(readings), "the environment")
+        info = look_at_environment(bindings, given)
     if not inherits:
         before = _environment_bindings()
         _read_defaults(bindings, algorithms.TABLE[given.algorithm], info)
@@ -143,7 +147,7 @@ def settle(bindings: Bindings, settings: Settings) -> None:
 
 def look_at_environment(bindings: Bindings, settings: Settings) -> EnvironmentInfo:
     """Builds one copy, under any saved settings of the configurables that its code defines."""
-    if bindings.has_waiting and "envpool" not in bindings.text("load_environment.backend"):
+    if bindings.has_waiting:
         definition.define(settings.env_name).import_code()
         _take_waiting(bindings)
     info = inspect_environment(settings.env_name)

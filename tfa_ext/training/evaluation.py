@@ -12,11 +12,11 @@ from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors
+from tfa_ext.acting.actor import Actor
+from tfa_ext.acting.collector import Episode
 from tfa_ext.environments import batched, habits
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment, load_environment
 from tfa_ext.policies.policy import Policy
-from tfa_ext.acting.actor import Actor
-from tfa_ext.acting.collector import Episode
 from tfa_ext.training.policy_copy import PolicyCopy
 from tfa_ext.training.settings import Settings
 

@@ -1,5 +1,6 @@
 """Chooses threads, devices and the distribution strategy, before TensorFlow runs its first op."""
 
+import contextlib
 import os
 import platform
 from collections.abc import Mapping
@@ -12,13 +13,15 @@ import tensorflow as tf
 
 import tfa_ext
 from tfa_ext import compat, console, errors
-from tfa_ext.configuration import unused
+from tfa_ext.compute import placement
+from tfa_ext.configuration import gin_internals, unused
 from tfa_ext.supervision import devices
 from tfa_ext.supervision.memory import limits
 from tfa_ext.training.cluster import Cluster
 from tfa_ext.training.settings import Settings
 
 _PROBE_SECS = 120.0
+_USUAL_WIDTHS = (64, 64)
 _PACKAGES = ("tensorflow", "tf-keras", "tf-agents", "gymnasium", "ale-py", "numpy")
 
 
@@ -33,6 +36,11 @@ class Hardware(NamedTuple):
     def has_gpu(self) -> bool:
         return self.device != "CPU"
 
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps a run that chose the CPU off any GPU that its process has."""
+        is_beside_gpu = not self.has_gpu and tf.config.get_visible_devices("GPU")
+        return tf.device("CPU:0") if is_beside_gpu else contextlib.nullcontext()
+
     def describe(self) -> dict[str, Any]:
         return {
             "device": self.device,
@@ -45,9 +53,24 @@ class Hardware(NamedTuple):
         }
 
 
-def choose_hardware(settings: Settings, cluster: Cluster | None) -> Hardware:
-    free_bytes = None
+def wants_gpu(settings: Settings, observation_spec: Any) -> bool:
+    """Call it under the run's bindings, which give the sizes of the network's layers."""
+    if settings.device != "auto" or settings.num_devices > 1:
+        return settings.device != "cpu"
+    given = (x.get("hidden_sizes") for x in gin_internals.BOUND.values())
+    sizes = [size for each in given if isinstance(each, list | tuple) for size in each]
+    widths = [size for size in sizes if isinstance(size, int)]  # the network refuses any other
+    return placement.gains_from_accelerator(observation_spec, widths or _USUAL_WIDTHS)
+
+
+def choose_hardware(
+    settings: Settings, cluster: Cluster | None, wants_gpu: bool = True, owns_process: bool = False
+) -> Hardware:
+    """A script or a notebook keeps its GPUs for later runs, even if this one takes the CPU."""
+    free_bytes, wants_gpu = None, wants_gpu and settings.device != "cpu"
     if not compat.is_initialized():
+        if owns_process and not wants_gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # which also saves testing them
         free_bytes = _choose_devices(settings.num_devices)
         tf.config.threading.set_intra_op_parallelism_threads(
             settings.num_threads or limits.cpu_limit()
@@ -60,7 +83,12 @@ def choose_hardware(settings: Settings, cluster: Cluster | None) -> Hardware:
         why = f"TensorFlow already runs {threads} threads, which only a new process can change"
         unused.declare(why, "train_eval.num_threads")
     strategy = cluster.join() if cluster else None
-    gpus = tf.config.get_visible_devices("GPU")
+    gpus = tf.config.get_visible_devices("GPU") if wants_gpu else []
+    if settings.device == "gpu" and not gpus:
+        message = (
+            f"There is no usable GPU for --device=gpu. Leave that out, or fix it: {devices.GPU_FIX}"
+        )
+        raise errors.ConfigError(message, "train_eval.device")
     local = tf.config.list_logical_devices("GPU" if gpus else "CPU")
     if len(local) < settings.num_devices:
         wanted = f"at most {len(local)}, the number of usable devices"
@@ -69,7 +97,7 @@ def choose_hardware(settings: Settings, cluster: Cluster | None) -> Hardware:
         strategy = tf.distribute.MirroredStrategy(local[: settings.num_devices])
     details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {"device_name": "CPU"}
     strategy, name = strategy or tf.distribute.get_strategy(), details.get("device_name", "GPU")
-    return Hardware(strategy, threads, name, free_bytes, uses_tf32(details))
+    return Hardware(strategy, threads, name, free_bytes if gpus else None, uses_tf32(details))
 
 
 def uses_tf32(details: Mapping[str, Any]) -> bool:
@@ -94,6 +122,8 @@ def _choose_devices(count: int) -> int | None:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # even listing devices can hang on a bad driver
     gpus = [tf.config.list_physical_devices("GPU")[device.number] for device in chosen]
     tf.config.set_visible_devices(gpus, "GPU")
+    if gpus:  # tuning Triton's products takes longer than they save. The user's own flags win.
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {os.getenv('XLA_FLAGS', '')}"
     for gpu in gpus:
         tf.config.experimental.set_memory_growth(gpu, True)
     if not gpus and count > 1:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_agents.agents.tf_agent import TFAgent
 
 from tfa_ext import compat, console, errors
+from tfa_ext.acting.actor import Actor
 from tfa_ext.agents.algorithm import Algorithm, Mode
 from tfa_ext.algorithms import ALIASES
 from tfa_ext.configuration import files, gin_internals, names, received, saved, unused
@@ -20,7 +21,6 @@ from tfa_ext.environments import source
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.environments.spaces import fields, stacking
 from tfa_ext.reporting import run_files
-from tfa_ext.acting.actor import Actor
 from tfa_ext.run_folder import restoring
 from tfa_ext.run_folder.checkpoints import Checkpoints, Counters
 from tfa_ext.training import build, hardware
@@ -54,10 +54,11 @@ def restored(root: Path, policy: str, gin_param: GinParam = ()) -> Iterator[Rest
     with gin_internals.starting_from({}), run_bindings(ALIASES) as bindings:
         bindings.hide_code(root)
         settings = build.read_sources(bindings, build.Sources([], params, own), config)
-        hardware.choose_hardware(settings, None)
+        chosen = hardware.choose_hardware(settings, None)
         info = build.look_at_environment(bindings, settings)
         build.settle(bindings, settings)
-        algorithm = build.build_algorithm(settings, info)
+        with chosen.scope():
+            algorithm = build.build_algorithm(settings, info)
         # A setting that the run had may be given again, though only training would use it.
         refusals = build.find_unused(bindings, settings).refusals
         had = saved.settings(files.read_text(config))

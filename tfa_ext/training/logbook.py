@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tf_agents.trajectories.trajectory import Trajectory
 
+from tfa_ext.acting.collector import Episode
 from tfa_ext.agents.algorithm import Algorithm
 from tfa_ext.reporting.progress import Progress
-from tfa_ext.acting.collector import Episode
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.run_folder.writer import RunWriter
 from tfa_ext.supervision import phases

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from tf_agents.environments.py_environment import PyEnvironment
 
 from tfa_ext import errors
-from tfa_ext.agents.algorithm import Algorithm, Mode
-from tfa_ext.reporting.progress import Progress
-from tfa_ext.acting.actor import Actor
 from tfa_ext.acting.collector import Collector
+from tfa_ext.agents.algorithm import Algorithm
+from tfa_ext.reporting.progress import Progress
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.supervision import phases
 from tfa_ext.training.logbook import Logbook
@@ -21,10 +20,16 @@ class Loop:
     """Trains any `Algorithm`."""
 
     def __init__(
-        self, algorithm: Algorithm, groups: Sequence[PyEnvironment], settings: Settings, counters: Counters
+        self,
+        algorithm: Algorithm,
+        groups: Sequence[PyEnvironment],
+        settings: Settings,
+        counters: Counters,
     ) -> None:
         self._algorithm, self._settings, self._counters = algorithm, settings, counters
-        self._collector = Collector(groups, algorithm.agent.collect_data_spec, settings.rollout_length)
+        self._collector = Collector(
+            groups, algorithm.agent.collect_data_spec, settings.rollout_length
+        )
         self._state_names = set(algorithm.state_variables())
 
     def run(

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from tfa_ext.acting.storage import rollout_bytes
 from tfa_ext.agents.algorithm import Algorithm, Chunking, MemoryItem, RolloutShape
 from tfa_ext.console import format_bytes, rounded_down
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.errors import ConfigError
-from tfa_ext.acting.storage import rollout_bytes
 from tfa_ext.state import ArrayState, size_in_bytes
 from tfa_ext.supervision.memory import limits, usage
 from tfa_ext.training.hardware import Hardware
@@ -97,7 +97,7 @@ class MemoryPlan:
         counts = (shape.num_envs, min(self._settings.num_eval_environments, total_envs))
         batches = [x.resident_bytes(n) for x, n in zip(self._infos, counts, strict=True) if n]
         rollout = rollout_bytes(self._algorithm.agent.collect_data_spec, *shape)
-        is_copied = self._algorithm.executor.placement.accelerator is not None
+        is_copied = self._algorithm.executor.placement.is_accelerator
         merged: dict[str, MemoryItem] = {}
         for item in (
             MemoryItem("runtime", self._runtime + self._in_transit),

@@ -8,9 +8,9 @@ from typing import Any
 import psutil
 
 from tfa_ext import errors
+from tfa_ext.acting.collector import Episode
 from tfa_ext.environments.notices import notify
 from tfa_ext.reporting.run_files import INFO, RECENT_EPISODES, SUCCESS
-from tfa_ext.acting.collector import Episode
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import usage

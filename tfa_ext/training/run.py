@@ -135,7 +135,9 @@ class Run:
             self._check_disk(replaces=False)
         replay = self._restore_replay(folder.path if folder and is_same_task else None)
         size, first = self._num_envs // self._num_groups, workers.index * self._num_envs
-        self._groups = [self._load(stack, size, 0, first + i * size) for i in range(self._num_groups)]
+        self._groups = [
+            self._load(stack, size, 0, first + i * size) for i in range(self._num_groups)
+        ]
         self._describe(self._groups[0])
         if folder is None:
             return

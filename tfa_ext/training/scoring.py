@@ -6,9 +6,9 @@ import threading
 from collections.abc import Sequence
 
 from tfa_ext import console
+from tfa_ext.acting.collector import Episode
 from tfa_ext.reporting import intervals
 from tfa_ext.reporting.run_files import EVAL_INFO
-from tfa_ext.acting.collector import Episode
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.run_folder.writer import RunWriter
 from tfa_ext.supervision import phases

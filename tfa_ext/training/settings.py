@@ -52,6 +52,7 @@ class Settings:
     memory_limit_gb: float | None = None
     stall_timeout_secs: float = DEFAULT_STALL_TIMEOUT_SECS
     num_threads: int | None = None
+    device: str = "auto"
     num_devices: int = 1
     precision: str = "float32"
     dry_run: bool = False
@@ -71,6 +72,7 @@ class Settings:
         if self.agent is not None and not callable(self.agent):
             wanted = "an agent's class, not an instance: @MyAgent, without brackets, in gin"
             raise errors.refuse("train_eval.agent", self.agent, wanted)
+        errors.check_choice("train_eval.device", self.device, ("auto", "cpu", "gpu"))
         errors.check_choice("train_eval.precision", self.precision, ("float32", "bfloat16"))
         errors.check_bool("train_eval.eval_greedy", self.eval_greedy)
         errors.check_bool("train_eval.dry_run", self.dry_run)

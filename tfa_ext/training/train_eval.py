@@ -142,16 +142,20 @@ def _build_run(
     given = build.read_sources(bindings, sources)
     _configure(watching, given)
     cluster = None if given.dry_run else find_cluster()
-    if cluster is not None:
+    earlier, chosen = build.earlier_config(given), None
+    if cluster is not None:  # only the chief may have the folder, so the workers must meet first
         stack.enter_context(cluster.naming_the_lost())
-    chosen = hardware.choose_hardware(given, cluster)
-    workers = Workers(chosen.strategy)
-    earlier = workers.bytes_from_chief(build.earlier_config(given).encode()).decode()
+        chosen = hardware.choose_hardware(given, cluster, owns_process=sources.owns_process)
+        earlier = Workers(chosen.strategy).bytes_from_chief(earlier.encode()).decode()
     settings, info = build.complete_settings(bindings, given, earlier)
+    if chosen is None:
+        wants_gpu = hardware.wants_gpu(settings, info.time_step_spec.observation)
+        chosen = hardware.choose_hardware(settings, None, wants_gpu, sources.owns_process)
+    stack.enter_context(chosen.scope())
     _configure(watching, settings)
     if not settings.dry_run:
         bindings.describe_objects()
-    return Run(settings, info, bindings, chosen, workers)
+    return Run(settings, info, bindings, chosen, Workers(chosen.strategy))
 
 
 def _configure(watching: Watching, settings: Settings) -> None:

@@ -28,6 +28,7 @@ from tf_agents.networks import (
 )
 from tf_agents.policies import policy_saver
 from tf_agents.train import learner
+from tf_agents.trajectories import time_step as ts
 from tf_agents.utils import common
 
 import tfa_ext
@@ -110,7 +111,7 @@ def test_stock_networks_train(agent_class, observation, action, recurrent):
 def test_each_copy_of_a_saved_collect_policy_draws_noise_of_its_own(tmp_path):
     policy, draws = make_agent(tfa_ext.RndPpoAgent, use_rnd=False).collect_policy, set()
     tf.random.set_seed(None)
-    saver = PolicySaver(policy)
+    saver = policy_saver.PolicySaver(policy)
     saver.save(str(tmp_path / "policy"))
     for _ in range(2):
         copy = tf.saved_model.load(str(tmp_path / "policy"))

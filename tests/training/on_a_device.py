@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 from rollouts import make_agent, random_rollout, state_of
-from tensorflow.python.framework import op_callbacks, ops
+from tensorflow.python.framework import constant_op, op_callbacks, ops
 
 import tfa_ext
 from tfa_ext.acting.collector import Collector
@@ -72,8 +72,10 @@ def counting():
     """Yields the bytes of each tensor that goes up to the device, and of each that comes down."""
     up, down, read = {}, [], ops._EagerTensorBase._numpy
 
-    def note(op_type, inputs, attributes, outputs, **_):
-        runs_there = not outputs or any(x.device.endswith(DEVICE) for x in outputs)
+    def note(op_type, inputs, attributes, outputs, *_, **__):
+        runs_there = not outputs or any(
+            x.device.endswith(DEVICE) for x in outputs if tf.is_tensor(x)
+        )
         for each in tf.nest.flatten(inputs):
             if tf.is_tensor(each) and runs_there != each.device.endswith(DEVICE):
                 size = each.shape.num_elements() * each.dtype.size
@@ -84,8 +86,17 @@ def counting():
         down.extend([np.asarray(value).nbytes] * tensor.device.endswith(DEVICE))
         return value
 
+    def send(value, *rest, convert=constant_op.convert_to_eager_tensor):
+        tensor = convert(value, *rest)
+        if not tf.is_tensor(value) and tensor.device.endswith(DEVICE):
+            up[id(tensor)] = tensor, tensor.shape.num_elements() * tensor.dtype.size
+        return tensor
+
     op_callbacks.add_op_callback(note)
-    with mock.patch.object(ops._EagerTensorBase, "_numpy", fetch):
+    with (
+        mock.patch.object(ops._EagerTensorBase, "_numpy", fetch),
+        mock.patch.object(constant_op, "convert_to_eager_tensor", send),
+    ):
         yield up, down
     op_callbacks.remove_op_callback(note)
 

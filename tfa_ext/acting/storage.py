@@ -18,7 +18,9 @@ def rollout_bytes(spec: trajectory.Trajectory, num_envs: int, length: int) -> in
     for leaf in tf.nest.flatten(spec):
         depth = specs.stack_depth(leaf)
         frame = leaf.shape.num_elements() * leaf.dtype.size // depth
-        total += num_envs * (length + depth) * (frame + (4 * depth if depth > 1 else 0))
+        total += num_envs * (length + depth) * frame
+        if depth > 1:
+            total += frame + num_envs * (length + 1) * 4 * depth  # the blank frame and the index
     return total
 
 

@@ -1,27 +1,42 @@
 """Runs us, the peers and the floor in turn, and writes the tables in docs/speed.md.
 
-Run it on an idle machine. It resumes; delete benchmarks/results/speed.json to measure again.
+Run it on an idle machine. Everything takes all its cores, and a GPU if it has one. It resumes, and
+starts anew on other hardware or once benchmarks/results/speed.json is deleted.
 """
 
 import argparse
 import json
-import os
+import platform
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import harness
 from harness import HERE, gib
 
-PONG = ("--env=PongNoFrameskip-v4", "--num_eval_episodes=0")
-CNN = harness.ours("rnd/atari.gin", *harness.NATURE_RND, *PONG, "--num-timesteps=8192")
+from tfa_ext.supervision import devices
+from tfa_ext.supervision.memory import limits
+
+CORES = limits.cpu_limit()
+SCALE = max(1, CORES // 2)  # a larger machine takes more steps, so that a timing lasts as long
+BRIEF = ("--num_eval_episodes=0", "train_eval.log_interval_steps=1")
+PONG = ("--env=PongNoFrameskip-v4", *BRIEF)
+
+
+def steps(count: int) -> str:
+    return f"--num-timesteps={count * SCALE}"
+
+
+MONTEZUMA = harness.ours("rnd", "--env=ALE/MontezumaRevenge-v5", *BRIEF, steps(61_440))
+PAPER = harness.ours("rnd/montezuma_paper.gin", *BRIEF, steps(32_768), "RndBonus.warm_up_steps=1")
+CNN = harness.ours("rnd/atari.gin", *harness.NATURE_RND, *PONG, steps(12_288))
 PPO = [*CNN, "--nouse_rnd"]
 RND = [*CNN, "--gin_param=RndBonus.warm_up_steps=1", "--gin_param=RndBonus.update_proportion=0.25"]
-ACKTR = harness.ours("acktr", *PONG, "--num-timesteps=16384", "train_eval.log_interval_steps=1")
-ACKTR_CNN = [*ACKTR, "--gin_file=acktr/nature_cnn.gin", "--num-timesteps=8320"]
+ACKTR = harness.ours("acktr", *PONG, steps(32_768))
+ACKTR_CNN = [*ACKTR, "--gin_file=acktr/nature_cnn.gin", steps(16_640)]
 CARTPOLE = harness.ours(
     "rnd/cartpole.gin",
     *("--nouse_rnd", "--num_eval_episodes=0", "--num_parallel_environments=8", "--num_epochs=4"),
@@ -59,154 +74,105 @@ CARTPOLE_DQN = harness.ours(
     *("DqnNetwork.hidden_sizes=(256, 256)", "DqnAgent.updates_per_step=0.5"),
     "DqnAgent.target_period=128",
 )
-MAZE = harness.ours(
-    "rnd",
-    *("--env=MiniGrid-KeyCorridorS4R3-v0", "--num_eval_episodes=0"),
-    "train_eval.log_interval_steps=1",
-)
+MAZE = harness.ours("rnd", "--env=MiniGrid-KeyCorridorS4R3-v0", *BRIEF)
 FLOOR = [sys.executable, str(HERE / "floor.py")]
-MONTEZUMA = harness.ours(
-    "rnd",
-    "--env=ALE/MontezumaRevenge-v5",
-    *("--num_eval_episodes=0", "--num-timesteps=16384", "train_eval.log_interval_steps=1"),
-)
-EMULATOR = [*FLOOR, "montezuma_revenge"]
-MAZES = {
-    "Maze, EnvPool": [
-        *MAZE,
-        *("--num-timesteps=81920", "--gin_param=load_environment.backend='envpool'"),
-    ],
-    "Maze, Gymnasium": [*MAZE, "--num-timesteps=20480"],
-}
-STOCK = [sys.executable, str(HERE / "peers/stock_tf_agents.py")]
-CORES = ("one core", "two cores")
-RATIOS = (  # numerator, denominator
-    ("Atari PPO", "Atari PPO, Stable-Baselines3"),
-    ("Atari PPO", "Atari PPO, stock TF-Agents"),
-    ("Atari RND-PPO", "Atari RND-PPO, floor"),
-)
-CARTPOLE_RATIOS = tuple(
-    (f"Our PPO, {cores}", f"{peer}, {cores}")
-    for cores in CORES
-    for peer in ("Stable-Baselines3", "SBX", "rejax")
-)
-ACKTR_RATIOS = (
-    ("Atari ACKTR", "Atari A2C, Stable-Baselines3"),
-    ("Atari ACKTR, convolutions", "Atari A2C, Stable-Baselines3"),
-)
-EXPLORATION_RATIOS = (
-    *((f"Montezuma, {cores}", f"The emulator alone, {cores}") for cores in CORES),
-    ("Maze, EnvPool", "Maze, Gymnasium"),
-)
-DQN_RATIOS = (
-    ("Atari DQN", "Atari DQN, Stable-Baselines3"),
-    ("CartPole DQN", "CartPole DQN, Stable-Baselines3"),
-)
+STOCK = [sys.executable, str(HERE / "peers/stock_tf_agents.py"), "128", "2"]
 
 
-def workloads(peers: Path) -> dict[str, list[str]]:
+class Work(NamedTuple):
+    ours: list[str]
+    peers: dict[str, list[str]] = {}
+    floor: tuple[str, ...] = ()  # the arguments of floor.py
+
+
+def atari(peers: Path) -> dict[str, Work]:
+    def sb3(workload: str, count: int) -> list[str]:
+        return harness.sb3(peers, workload, str(count * SCALE))
+
+    def loop(workload: str) -> list[str]:
+        script = HERE / "peers/one_file.py"
+        return list(map(str, (harness.install_peers(peers), script, workload, 12_288 * SCALE)))
+
+    of_ppo = {"Stable-Baselines3": sb3("ppo", 12_288), "A PyTorch loop": loop("ppo")}
+    a2c = {"Stable-Baselines3's A2C": sb3("a2c", 12_800)}
     return {
-        "Atari PPO": PPO,
-        "Atari PPO, Stable-Baselines3": harness.sb3(peers, "ppo", "8192"),
-        "Atari PPO, stock TF-Agents": [*STOCK, "128", "2"],
-        "Atari RND-PPO": RND,
-        "Atari RND-PPO, floor": FLOOR,
+        "Montezuma, the defaults": Work(MONTEZUMA, {}, ("montezuma_revenge", "32", "default")),
+        "Montezuma, the paper's RND": Work(PAPER, {}, ("montezuma_revenge", "128", "paper")),
+        "PPO, convolutions": Work(PPO, of_ppo | {"Stock TF-Agents": STOCK}, ("pong", "32", "ppo")),
+        "RND-PPO, convolutions": Work(RND, {"A PyTorch loop": loop("rnd")}, ("pong", "32", "rnd")),
+        "ACKTR, convolutions": Work(ACKTR_CNN, a2c, ("pong", "32", "acktr_cnn")),
+        "ACKTR, the defaults": Work(ACKTR, {}, ("pong", "32", "acktr")),
+        "DQN, convolutions": Work(DQN, {"Stable-Baselines3": sb3("dqn", 2048)}),
     }
 
 
-def cartpole_workloads(peers: Path) -> dict[str, list[str]]:
+def others(peers: Path) -> dict[str, Work]:
     in_jax = [str(harness.install_peers(peers)), str(HERE / "peers/in_jax.py")]
-    commands = {
-        "Our PPO": CARTPOLE,
+    of_ppo = {
         "Stable-Baselines3": harness.sb3(peers, "cartpole", "20480"),
         "SBX": [*in_jax, "sbx", "20480"],
         "rejax": [*in_jax, "rejax", "204800"],
     }
-    return on_each_count_of_cores(commands)
-
-
-def exploration_workloads(_: Path) -> dict[str, list[str]]:
-    return on_each_count_of_cores({"Montezuma": MONTEZUMA, "The emulator alone": EMULATOR}) | MAZES
-
-
-def on_each_count_of_cores(commands: dict[str, list[str]]) -> dict[str, list[str]]:
-    usable = list(map(str, sorted(os.sched_getaffinity(0))))
+    of_dqn = {"Stable-Baselines3": harness.sb3(peers, "dqn_cartpole", "5120")}
+    envpool = "--gin_param=load_environment.backend='envpool'"
     return {
-        f"{name}, {cores}": ["taskset", "-c", ",".join(usable[:count]), *command]
-        for count, cores in enumerate(CORES, 1)
-        for name, command in commands.items()
+        "CartPole, PPO": Work(CARTPOLE, of_ppo),
+        "CartPole, DQN": Work(CARTPOLE_DQN, of_dqn),
+        "A maze in EnvPool": Work([*MAZE, "--num-timesteps=81920", envpool]),
+        "A maze in Gymnasium": Work([*MAZE, "--num-timesteps=40960"]),
     }
 
 
-def acktr_workloads(peers: Path) -> dict[str, list[str]]:
-    return {
-        "Atari ACKTR": ACKTR,
-        "Atari ACKTR, convolutions": ACKTR_CNN,
-        "Atari A2C, Stable-Baselines3": harness.sb3(peers, "a2c", "6400"),
-    }
+TABLES: dict[str, Callable[[Path], dict[str, Work]]] = {"atari": atari, "others": others}
 
 
-def dqn_workloads(peers: Path) -> dict[str, list[str]]:
-    return {
-        "Atari DQN": DQN,
-        "Atari DQN, Stable-Baselines3": harness.sb3(peers, "dqn", "2048"),
-        "CartPole DQN": CARTPOLE_DQN,
-        "CartPole DQN, Stable-Baselines3": harness.sb3(peers, "dqn_cartpole", "5120"),
-    }
+def hardware() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = dict(map(str.strip, x.split(":", 1)) for x in lines if ":" in x)
+    name = (
+        f"{cpu.get('model name', platform.machine())} (family {cpu.get('cpu family', 'unknown')})"
+    )
+    gpus = [each.name for each in devices.probe_gpus(120).usable]
+    return f"{CORES} cores of {name}, with {gpus[0] if gpus else 'no GPU'}"
 
 
-TABLES = {
-    "speed": (workloads, RATIOS),
-    "cartpole": (cartpole_workloads, CARTPOLE_RATIOS),
-    "acktr": (acktr_workloads, ACKTR_RATIOS),
-    "dqn": (dqn_workloads, DQN_RATIOS),
-    "exploration": (exploration_workloads, EXPLORATION_RATIOS),
-}
+def measure(command: list[str]) -> dict[str, Any]:
+    if FLOOR[-1] in command:
+        return json.loads(subprocess.check_output(command).splitlines()[-1])
+    run = harness.measure(command)
+    return {"speed": run.steps_per_sec(), "first": run.secs_to_first_update, "peak": run.peak_bytes}
 
 
-def bytes_per_step(results: harness.Results) -> str:
-    """How the peak grows from rollouts of 32 steps to rollouts of 128, with 32 games."""
-    shorter = {
-        "Atari RND-PPO": [*RND, "--gin_param=train_eval.rollout_length=32", "--num-timesteps=2048"],
-        "Atari PPO, stock TF-Agents": [*STOCK, "32", "2"],
-    }
-    slopes = []
-    for name, command in shorter.items():
-        key = f"{name}, 32 steps"
-        if key not in results:
-            results[key] = [measure(key, command)]
-        peak = max(run["peak"] for run in results[name])
-        slopes.append((peak - results[key][0]["peak"]) / (32 * (128 - 32)))
-    return (
-        f"From rollouts of 32 steps to 128, the peak grows by {slopes[0] / 1e3:.0f} kB a step for "
-        f"RND-PPO, and by {slopes[1] / 1e3:.0f} kB for stock TF-Agents' PPO.\n"
+def commands_of(name: str, work: Work) -> dict[str, list[str]]:
+    peers = {f"{name}: {peer}": command for peer, command in work.peers.items()}
+    return {name: work.ours, **peers} | (
+        {f"{name}: floor": [*FLOOR, *work.floor]} if work.floor else {}
     )
 
 
-def measure(name: str, command: list[str]) -> dict[str, Any]:
-    if FLOOR[-1] in command:
-        floor = json.loads(subprocess.check_output(command).splitlines()[-1])
-        return {"steps_per_sec": floor.get("rnd", floor["emulator"]), "parts": floor}
-    run = harness.measure(command)
-    return {
-        "steps_per_sec": run.steps_per_sec(),
-        "first": run.secs_to_first_update,
-        "peak": run.peak_bytes,
-    }
+def report(works: dict[str, Work], results: harness.Results) -> str:
+    def median(name: str, key: str = "speed") -> float:
+        return statistics.median(run[key] for run in results[name])
 
+    def row(name: str, *labels: str) -> dict[str, str]:
+        return {
+            **dict(zip(("Work", "Code"), labels, strict=True)),
+            "Steps/s": ", ".join(f"{run['speed']:,.0f}" for run in results[name]),
+            "First update (s)": f"{median(name, 'first'):.0f}",
+            "Peak (GiB)": gib(max(run["peak"] for run in results[name])),
+        }
 
-def report(names: list[str], pairs: Sequence[tuple[str, str]], results: harness.Results) -> str:
-    rows, speed = [], {}
-    for name in names:
-        runs = results[name]
-        speed[name] = statistics.median(run["steps_per_sec"] for run in runs)
-        each = ", ".join(f"{run['steps_per_sec']:,.0f}" for run in runs)
-        first, peak = ([run[key] for run in runs if key in run] for key in ("first", "peak"))
-        extra = [f"{statistics.median(first):.1f}", gib(max(peak))] if peak else ["", ""]
-        rows.append([name, f"{speed[name]:,.0f}", each, *extra])
-    ratios = [[f"{a} against {b}", f"{speed[a] / speed[b]:.2f}×"] for a, b in pairs]
-    header = ["Work", "Steps/s", "Each run", "First update (s)", "Peak (GiB)"]
-    return harness.table(["Ratio", "Measured"], ratios) + "\n" + harness.table(header, rows)
+    rows = []
+    for name, work in works.items():
+        rows.append(row(name, name, "Ours"))
+        for part in ("emulator", "passes") if work.floor else ():
+            alone = median(f"{name}: floor", part)
+            rows[-1][f"Share of the {part} alone"] = f"{median(name) / alone:.2f} of {alone:,.0f}"
+        for peer in work.peers:
+            ratio = median(name) / median(f"{name}: {peer}")
+            rows.append(row(f"{name}: {peer}", "", peer) | {"Ours against it": f"{ratio:.2f}×"})
+    header = list(dict.fromkeys(key for each in rows for key in each))
+    return harness.table(header, [[each.get(key, "") for key in header] for each in rows])
 
 
 def main() -> None:
@@ -214,18 +180,21 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=harness.PEERS)
     parser.add_argument("--only", choices=TABLES, help="one of the tables")
-    options = parser.parse_args()
+    options, machine = parser.parse_args(), hardware()
+    if (stored := harness.Results("speed")).get("hardware") != machine:
+        stored.path.unlink(missing_ok=True)
     results = harness.Results("speed")
+    results["hardware"] = machine
+    harness.publish("speed.md", "hardware", f"The tables are from {machine}.\n")
     for table in [options.only] if options.only else TABLES:
-        make_commands, pairs = TABLES[table]
-        commands = make_commands(options.peers)
+        works = TABLES[table](options.peers)
         for repeat in range(options.repeats):
-            for name in commands:
-                if len(results.get(name, [])) <= repeat:
-                    results[name] = [*results.get(name, []), measure(name, commands[name])]
-                    print(name, results[name][-1], flush=True)
-        growth = f"\n{bytes_per_step(results)}" if table == "speed" else ""
-        harness.publish("speed.md", table, report(list(commands), pairs, results) + growth)
+            for each in works.items():
+                for name, command in commands_of(*each).items():
+                    if len(results.get(name, [])) <= repeat:
+                        results[name] = [*results.get(name, []), measure(command)]
+                        print(name, results[name][-1], flush=True)
+        harness.publish("speed.md", table, report(works, results))
 
 
 if __name__ == "__main__":

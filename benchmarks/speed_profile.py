@@ -1,81 +1,101 @@
-"""Where a step of speed.py's CartPole workload goes, for the table in docs/speed.md.
+"""Where a step of CartPole and a step of Montezuma's Revenge go, for the tables in docs/speed.md.
 
-Run it on an idle machine, as `taskset -c 0 python benchmarks/speed_profile.py`.
+Run it on an idle machine. Times are those of the trainer's own thread, on one core.
 """
 
 import collections
+import os
 import tempfile
 import time
 from typing import Any
 
 import harness
 
-import tfa_ext
+from tfa_ext.cli import process
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+process.load_package()
 
 # isort: split
-from gymnasium.wrappers import TimeLimit
+from ale_py.vector_env import AtariVectorEnv  # noqa: E402
+from gymnasium.wrappers import TimeLimit  # noqa: E402
 
-from tfa_ext.acting.actor import Actor
-from tfa_ext.acting.collector import Collector
-from tfa_ext.agents.on_policy import OnPolicy
-from tfa_ext.environments.batched import BatchedEnvironment
+import tfa_ext  # noqa: E402
+from tfa_ext.acting.actor import Actor  # noqa: E402
+from tfa_ext.acting.collector import Collector  # noqa: E402
+from tfa_ext.agents.on_policy import OnPolicy  # noqa: E402
+from tfa_ext.compute.executor import Executor  # noqa: E402
+from tfa_ext.exploration.count import Count  # noqa: E402
 
-NUM_ENVS, STEPS = 8, 204_800
 SPENT: dict[str, float] = collections.defaultdict(float)
+CLOCKS = {
+    "environment": [(TimeLimit, "step"), (TimeLimit, "reset")]
+    + [(AtariVectorEnv, "send"), (AtariVectorEnv, "recv")],
+    "policy": [(Actor, "decide")],
+    "collection": [(Collector, "collect")],
+    "count": [(Count, "weigh")],
+    "passes": [(Executor, "call")],
+    "update": [(OnPolicy, "learn")],
+}
+RUNS = {
+    "CartPole": {
+        "gin_file": "rnd/cartpole.gin",
+        "gin_param": "RndPpoAgent.num_minibatches = 4",
+        "use_rnd": False, "num_epochs": 4, "num_parallel_environments": 8,
+        "num_environment_steps": 204_800,
+    },
+    "Montezuma's Revenge": {"env_name": "ALE/MontezumaRevenge-v5", "num_environment_steps": 40_960},
+}
 
 
 def add_clock(owner: type, method: str, name: str) -> None:
     inner = getattr(owner, method)
 
     def timed(*arguments: Any, **keywords: Any) -> Any:
-        start = time.perf_counter()
+        start, wall = time.thread_time(), time.perf_counter()
         result = inner(*arguments, **keywords)
-        SPENT[name] += time.perf_counter() - start
+        SPENT[name] += time.thread_time() - start
+        SPENT[f"{name} wall"] += time.perf_counter() - wall
         return result
 
     setattr(owner, method, timed)
 
 
-def main() -> None:
-    for method in ("step", "reset"):
-        add_clock(TimeLimit, method, "gymnasium")
-    add_clock(BatchedEnvironment, "_step", "batch")
-    add_clock(Actor, "act", "policy")
-    add_clock(Collector, "collect", "collection")
-    add_clock(OnPolicy, "learn", "update")
+def microseconds(options: dict[str, Any]) -> dict[str, float]:
     readings: list[dict[str, float]] = []
+
+    def read(record: dict[str, Any], _: Any) -> None:
+        clocks = {"own": time.thread_time(), "all": time.perf_counter()}
+        readings.append(SPENT | clocks | {"steps": record["env_steps"]})
+
     with tempfile.TemporaryDirectory() as root:
-        tfa_ext.train_eval(
-            root,
-            gin_file="rnd/cartpole.gin",
-            gin_param="RndPpoAgent.num_minibatches = 4",
-            use_rnd=False,
-            num_epochs=4,
-            num_parallel_environments=NUM_ENVS,
-            num_environment_steps=STEPS,
-            num_eval_episodes=0,
-            callbacks=[
-                lambda record, _: readings.append(
-                    SPENT | {"all": time.perf_counter(), "steps": record["env_steps"]}
-                )
-            ],
-        )
-    spent = {name: readings[-1][name] - readings[0][name] for name in readings[0]}
-    parts = {
-        "Gymnasium's own steps and resets": spent["gymnasium"],
-        "Calling them, and checking and joining what they return": spent["batch"]
-        - spent["gymnasium"],
-        "The policy": spent["policy"],
-        "Storing the rollout": spent["collection"] - spent["batch"] - spent["policy"],
-        "The update": spent["update"],
-        "Logging": spent["all"] - spent["collection"] - spent["update"],
+        tfa_ext.train_eval(root, num_eval_episodes=0, callbacks=[read], **options)
+    first, last = readings[1], readings[-1]
+    spent = collections.defaultdict(float, {k: last[k] - first.get(k, 0) for k in last})
+    ours = {
+        "Ours: checking, copying and storing": spent["collection"]
+        - spent["environment"]
+        - spent["policy"],
+        "Ours: the count": spent["count"],
+        "Ours: the rest of the update": spent["update"] - spent["count"] - spent["passes"],
+        "Ours: logging": spent["own"] - spent["collection"] - spent["update"],
     }
-    rows = [
-        [name, f"{1e6 * secs * NUM_ENVS / spent['steps']:.0f}", f"{secs / spent['all']:.0%}"]
-        for name, secs in parts.items()
-    ]
-    header = ["Part", f"Microseconds for a step of {NUM_ENVS} environments", "Share"]
-    harness.publish("speed.md", "profile", harness.table(header, rows))
+    parts = {
+        "The environment and the policy": spent["all"] - spent["passes wall"] - sum(ours.values()),
+        "The update's graphs": spent["passes wall"],
+        **ours,
+        "Ours in all": sum(ours.values()),
+    }
+    return {name: 1e6 * secs / spent["steps"] for name, secs in parts.items()}
+
+
+def main() -> None:
+    for name, methods in CLOCKS.items():
+        for owner, method in methods:
+            add_clock(owner, method, name)
+    columns = list(map(microseconds, RUNS.values()))
+    rows = [[name, *(f"{each[name]:.1f}" for each in columns)] for name in columns[0]]
+    harness.publish("speed.md", "profile", harness.table(["Microseconds for a step", *RUNS], rows))
 
 
 if __name__ == "__main__":

@@ -41,7 +41,9 @@ RUNS = {
     "CartPole": {
         "gin_file": "rnd/cartpole.gin",
         "gin_param": "RndPpoAgent.num_minibatches = 4",
-        "use_rnd": False, "num_epochs": 4, "num_parallel_environments": 8,
+        "use_rnd": False,
+        "num_epochs": 4,
+        "num_parallel_environments": 8,
         "num_environment_steps": 204_800,
     },
     "Montezuma's Revenge": {"env_name": "ALE/MontezumaRevenge-v5", "num_environment_steps": 40_960},

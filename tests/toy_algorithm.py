@@ -13,7 +13,7 @@ from tfa_ext import algorithms, state
 from tfa_ext.agents.algorithm import MemoryItem
 from tfa_ext.compute.executor import Executor
 from tfa_ext.compute.placement import Placement
-from tfa_ext.exploration.bonus import attach
+from tfa_ext.exploration.runner import BonusRunner
 from tfa_ext.policies.policy import Policy
 
 CELLS, CAPACITY = 6, 512
@@ -103,7 +103,7 @@ class Replaying:
     def __init__(self, agent):
         self.agent, self.executor = agent, Executor(Placement(64))
         seen = agent.time_step_spec.observation
-        self.bonus = attach("TableAgent.bonus", agent.bonus, seen, self.executor)
+        self.bonus = BonusRunner("TableAgent.bonus", agent.bonus, seen, self.executor)
         self._sampling = EpsilonGreedy(agent.time_step_spec, agent.action_spec, agent.table, 0.1)
         self._replay, self._count = np.zeros((CAPACITY, 5), np.float32), tf.Variable(0)
 

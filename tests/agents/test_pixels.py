@@ -53,6 +53,7 @@ def test_frames_stored_once_give_the_loss_and_the_moments_of_whole_stacks():
     agent.model.observe(stored)
     pooled = stacks[:, :-1, ..., 1:].reshape(18, 18, 2, 19, 2, 3).mean((0, 2, 4))
     np.testing.assert_allclose(agent.state_variables()["normalizer/0/mean"], pooled)
+    agent.update(whole)  # the first sets the rewards' baseline
     loss = float(agent.loss(whole).loss)
     assert float(agent.update(stored)["loss"]) == pytest.approx(loss, rel=1e-5)
 

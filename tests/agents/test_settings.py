@@ -123,7 +123,8 @@ def test_a_schedule_trains_as_its_value_of_the_moment_does():
     schedules = {"entropy_schedule": [(0.2, 1), (0.6, 3)], "bonus_schedule": [(0, 1), (0.4, 0.25)]}
     scheduled = a2c(2.0, entropy_coefficient=0.2, **schedules)
     constant = a2c(0.5, entropy_coefficient=0.5)
-    metrics, _ = (update(each, random_rollout(each, 3, 7), 0.5) for each in (scheduled, constant))
+    rollout = random_rollout(constant, 3, 7)
+    metrics, _ = (update(each, rollout, 0.5) for each in (scheduled, constant))
     assert metrics["entropy_coefficient"] == pytest.approx(0.5)
     assert metrics["bonus_coefficient"] == pytest.approx(0.5)
     with pytest.raises(tfa_ext.ConfigError, match="knows no budget"):

@@ -85,9 +85,7 @@ def choose_hardware(
     strategy = cluster.join() if cluster else None
     gpus = tf.config.get_visible_devices("GPU") if wants_gpu else []
     if settings.device == "gpu" and not gpus:
-        message = (
-            f"There is no usable GPU for --device=gpu. Leave that out, or fix it: {devices.GPU_FIX}"
-        )
+        message = f"There is no usable GPU for --device=gpu. {devices.GPU_FIX}"
         raise errors.ConfigError(message, "train_eval.device")
     local = tf.config.list_logical_devices("GPU" if gpus else "CPU")
     if len(local) < settings.num_devices:

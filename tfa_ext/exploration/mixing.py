@@ -2,16 +2,16 @@
 
 import tensorflow as tf
 
-_PRIOR_REWARD = 600.0  # in mean changes of the reward, from one step to the next
+_NOISE_GAIN = 70.0  # a noise under its reciprocal leaves the weight at 1
 _HALF_LIFE = 50_000.0  # steps
 
 
 def extrinsic_weight(noise: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
-    """Early in a run, rewards are measured against a larger one that may still be found.
+    """Early in a run, rewards weigh less if they jump about as far as the largest has.
 
     Costs of effort would otherwise teach the agent to stand still. `noise` is in the critic's unit.
     """
-    return 1 / tf.maximum(_PRIOR_REWARD * noise * tf.pow(0.5, steps / _HALF_LIFE), 1.0)
+    return 1 / tf.maximum(tf.square(_NOISE_GAIN * noise) * tf.pow(0.5, steps / _HALF_LIFE), 1.0)
 
 
 def gate(gains: tf.Tensor, yields_at: float) -> tf.Tensor:

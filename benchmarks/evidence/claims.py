@@ -222,7 +222,10 @@ CLAIMS = {
     "deep_sea": [deep_sea(20), deep_sea(30), deep_sea(40)],
     "dense": [
         dense("CartPole-v1", 475, 100_000),
-        dense("MountainCarContinuous-v0", 90, 100_000),
+        dataclasses.replace(
+            dense("MountainCarContinuous-v0", 90, 100_000),
+            arms={DEFAULT: untuned("MountainCarContinuous-v0")},
+        ),
         dense("LunarLander-v3", 200, 500_000),
         dense("Hopper-v5", 2383, 1_000_000),
         dense("ALE/Pong-v5", 15, 2_000_000, seeds=1),

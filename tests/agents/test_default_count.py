@@ -329,7 +329,7 @@ def test_a_stock_checkpointer_keeps_what_the_bonus_has_counted_under_a_graph(tmp
     tf.train.Checkpoint(other).read(tf.train.Checkpoint(agent).write(str(tmp_path / "saved")))
     ours, theirs = state_of(agent), state_of(other)
     names = [name for name in ours if name.startswith(("bonus/rar", "bonus/waves"))]
-    assert ours["bonus/rarity/counts"].any() and ours["bonus/waves"].all() and len(names) == 7
+    assert ours["bonus/rarity/counts"].any() and ours["bonus/waves"].all() and len(names) == 8
     assert [name for name in names if not np.array_equal(ours[name], theirs[name])] == []
 
 

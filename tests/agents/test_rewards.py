@@ -12,8 +12,11 @@ from rollouts import (
     state_of,
     update,
 )
+from tf_agents.trajectories.trajectory import Trajectory
 
 import tfa_ext
+from tfa_ext.compute.replicas import Replicas
+from tfa_ext.exploration.effort import Effort
 from tfa_ext.learning.returns import episodic_advantages
 from tfa_ext.normalization.moments import Moments
 from tfa_ext.normalization.rewards import RewardCentre
@@ -87,21 +90,46 @@ def test_a_task_that_terminates_at_once_keeps_its_own_zero():
     assert centre.baseline == 0 and not centre.is_constant
 
 
-def test_the_task_counts_from_its_first_unequal_reward_and_soon_in_full():
+def test_the_task_counts_from_its_first_unequal_reward():
     agent = make_agent(tfa_ext.RndPpoAgent, bonus=default_bonus(), reward_transform="bound", **ONCE)
-    rollout, fresh, targets = random_rollout(agent, 3, 11), state_of(agent), agent._targets
+    rollout = random_rollout(agent, 3, 11)
     assert update(agent, timed(rollout, -3, factor=0))["bonus_share"] == 1
     assert update(agent, timed(rollout, -3))["bonus_share"] < 0.9
-    assert targets._task_weight() == 2  # rewards that came late are no noise
 
-    for name, variable in agent.state_variables().items():
-        variable.assign(fresh[name])
-    update(agent, timed(rollout))
-    weights = []
-    for steps in (1, 50_001, 500_000):
-        targets.centre[0].assign(steps)
-        weights.append(float(targets._task_weight()))
-    assert 0 < weights[0] < 0.1 and weights[1:] == pytest.approx([2 * weights[0], 2])
+
+def steps_with(reward, action, terminates=False):
+    types, discount = np.ones(reward.shape, np.int32), np.ones(reward.shape, np.float32)
+    discount[0, 5] = not terminates
+    return Trajectory(types, (), action, (), types, np.float32(reward), discount)
+
+
+def weights_of(*rollouts, growth=1.0):
+    effort, weights = Effort(Replicas()), []
+    for number, rollout in enumerate(rollouts):
+        effort.follow(rollout, int(1000 * growth**number), number == 0)
+        weights.append(effort.weight)
+    return weights
+
+
+@pytest.mark.parametrize("offset", [-1, 0, 10])
+def test_only_a_cost_of_effort_weighs_less_and_only_while_the_search_lasts(offset):
+    rng = np.random.default_rng(0)
+    push, choice = rng.normal(0, 0.6, (20, 1001, 3)), rng.integers(4, size=(20, 1001))
+    cost = offset - np.square(push.clip(-1, 1)).sum(2)
+    effort, fuel = steps_with(cost, push), steps_with(offset - 0.3 * (choice == 2), choice)
+    goal = steps_with(cost + 100 * np.eye(20, 1001), push)
+    idle = [0, 20_000, 40_000, 60_000]
+    fading = [1 / (1000 * np.exp(-((steps / 30_000) ** 2))) for steps in idle]
+    assert weights_of(*[effort] * 5) == weights_of(*[fuel] * 5) == pytest.approx([*fading, 1])
+    assert weights_of(*[effort] * 5, growth=1.03) == [1 / 1000] * 5
+    assert weights_of(effort, goal, effort, growth=2) == [1 / 1000, 1, 1]
+    assert weights_of(effort, steps_with(cost, push, terminates=True)) == [1 / 1000, 1]
+
+    wrong = offset - (choice != rng.integers(4, size=choice.shape))
+    sales = cost + 0.3 * rng.normal(size=cost.shape)
+    assert weights_of(steps_with(wrong, choice)) == weights_of(steps_with(sales, push)) == [1]
+    weights = weights_of(*[steps_with(wrong, choice, terminates=True)] * 3)
+    assert weights[::2] == [1 if offset > 0 else 1 / 100, 1]
 
 
 @pytest.mark.parametrize("spares_constants", [False, True])

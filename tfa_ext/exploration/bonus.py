@@ -27,6 +27,7 @@ class Novelty(NamedTuple):
     raw: tf.Tensor
     scaled: tf.Tensor
     target_features: tf.Tensor | None = None  # RND's [B × T, D], so that its target runs once
+    task_weight: tf.Tensor | None = None  # a factor on the extrinsic advantage
 
 
 @dataclasses.dataclass(kw_only=True)

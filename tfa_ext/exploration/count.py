@@ -10,7 +10,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tfa_ext.acting.frames import pieces
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.exploration.episodes import Memories
-from tfa_ext.state import ArrayState, State
+from tfa_ext.state import ArrayState
 from tfa_ext.supervision import phases
 
 _SHARE_OF_A_WHOLE = 0.5
@@ -66,8 +66,8 @@ class Count:
         """How many features the run has seen."""
         return int(np.count_nonzero(self._counts))
 
-    def state_variables(self) -> State:
-        return {"fence": ArrayState(self.fence.view)}
+    def state_variables(self) -> ArrayState:
+        return ArrayState(self.fence.view)
 
     def working_bytes(self, num_envs: int, length: int) -> int:
         each = 32 * self._features.count * (length + 1) + 2 * self._blank().nbytes

@@ -15,6 +15,7 @@ from tfa_ext import specs
 from tfa_ext.acting.frames import newest_frames, pieces
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.exploration.coordinates import Coordinates
+from tfa_ext.exploration.effort import elements_of
 from tfa_ext.exploration.rooms import Rooms
 from tfa_ext.networks.encoder import is_categorical, without_mask
 from tfa_ext.normalization.pixels import block_sums
@@ -61,10 +62,7 @@ class Features:
         """Gives the coordinates a rollout of random steps."""
         assert self.coordinates is not None
         step_type, leaves = np.asarray(experience.step_type).T, _leaves(experience)
-        actions = [
-            np.reshape(x, (*step_type.T.shape, -1)) for x in tf.nest.flatten(experience.action)
-        ]
-        action = np.concatenate(actions or [step_type.T[..., None] * 0], -1).swapaxes(0, 1)
+        action = elements_of(experience).swapaxes(0, 1)
         steps = (action[:-1], step_type[:-1] != StepType.LAST)
         self.coordinates.take_in(functools.partial(self._values, leaves), *steps, self._replicas)
 

@@ -13,22 +13,25 @@ from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext import errors
 from tfa_ext.compute import minibatches
+from tfa_ext.compute.executor import in_python
 from tfa_ext.configuration import unused
 from tfa_ext.exploration import rnd
 from tfa_ext.exploration.bonus import Bonus, BonusSettings, Novelty, in_numpy
 from tfa_ext.exploration.count import Count, Rule
 from tfa_ext.exploration.count_bonuses import FirstVisitBonus
+from tfa_ext.exploration.effort import Effort
 from tfa_ext.exploration.features import Features
 from tfa_ext.keywords import Count as Number
 from tfa_ext.keywords import Positive, Switch, Weight, configurable
 from tfa_ext.networks import encoder
 from tfa_ext.normalization.pixels import Pool
 from tfa_ext.run_folder import migrations
-from tfa_ext.state import TrackedArrays
+from tfa_ext.state import TrackedArrays, nest_state
 
 _Proportion = Annotated[float, functools.partial(errors.check_float, high=1, low_open=True)]
 _PASSES = (2, 4)  # the predictor's epochs and minibatches beside the count, whatever the agent's
 _STAGES, _PATIENCE = 16, 256
+_NUMBER = tf.TensorSpec([])
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -83,6 +86,7 @@ class RndBonus(Bonus):
         self._features = features = Features(leaves, executor.replicas)
         rule = Rule(settings.power, _STAGES, _PATIENCE)
         self._count = Count(features, rule, features.counts, executor.replicas, features.wholes)
+        self._effort = Effort(executor.replicas)
         if settings.use_error:
             sizes = rnd.Sizes(*(getattr(settings, name) for name in rnd.Sizes._fields))
             is_overridden = type(self).novelty_of is not RndBonus.novelty_of
@@ -109,11 +113,15 @@ class RndBonus(Bonus):
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
         """The bonus, raw and scaled. With `learn` off, no variable changes."""
-        raw, features = self._weights(experience, learn), None
+        raw, features, weight = self._weights(experience, learn), None, None
+        if self._settings.new_parts:  # it takes the count's weights, so that a graph waits for them
+            (weight,) = in_python(lambda _: [np.float32(self._effort.weight)], [raw], [_NUMBER])
         for each in self._rnds:
             error, features = each.score(experience)
             raw = raw * tf.sqrt(error) if self._settings.new_parts else error
-        return self._novelty(experience, raw, learn)._replace(target_features=features)
+        return self._novelty(experience, raw, learn)._replace(
+            target_features=features, task_weight=weight
+        )
 
     def train(
         self,
@@ -149,7 +157,8 @@ class RndBonus(Bonus):
         return {**of_rnd, "rarity": self._counted()}
 
     def _counted(self) -> dict[str, Any]:
-        return self._features.state_variables() | self._count.state_variables()
+        own = nest_state(fence=self._count, effort=self._effort)
+        return self._features.state_variables() | own
 
     @property
     def _needs_whole_episodes(self) -> bool:
@@ -174,7 +183,14 @@ class RndBonus(Bonus):
             coordinates = self._features.coordinates
             if learn and coordinates and not coordinates.has_data:
                 self._calibrate(rollout)
-            return self._count.weigh(rollout, self._memories, learn)
+            is_first = not self._count.coverage
+            weights = self._count.weigh(rollout, self._memories, learn)
+            if learn and self._settings.new_parts:
+                coverage = self._count.coverage  # with one observation there is nothing to search
+                self._effort.follow(
+                    rollout, coverage, is_first and coverage >= self._features.count
+                )
+            return weights
 
         weights = in_numpy(weigh, experience)
         if self._rnds and self._waves and not tf.executing_eagerly():

@@ -43,8 +43,8 @@ class BonusRunner:
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
         novelty = self.bonus.score(experience, learn)
         if self.bonus._is_scaled_later:
-            raw, _, features = novelty if isinstance(novelty, Novelty) else (novelty, None, None)
-            novelty = self.bonus._scale(experience, raw, learn)._replace(target_features=features)
+            raw, _, *rest = novelty if isinstance(novelty, Novelty) else (novelty, None)
+            novelty = Novelty(*self.bonus._scale(experience, raw, learn)[:2], *rest)
         if tf.executing_eagerly() and not np.isfinite(novelty.scaled).all():
             raise errors.TrainingError(
                 f"{self.name} gave a bonus that is not finite, and the agent did not learn from "

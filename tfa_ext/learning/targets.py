@@ -7,7 +7,6 @@ from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Executor, Metrics, dim
-from tfa_ext.exploration import mixing
 from tfa_ext.exploration.bonus import Novelty
 from tfa_ext.learning.returns import continuing_advantages, episodic_advantages
 from tfa_ext.learning.schedule import coefficient_schedule, scheduled
@@ -67,8 +66,7 @@ class TargetMaker(tf.Module):
         executor = self._executor
         if learn:
             self._hear(experience)
-        bonus = None if novelty is None else (novelty.raw, novelty.scaled)
-        targets, sums = executor.call(self._estimate, experience, weights, bonus)
+        targets, sums = executor.call(self._estimate, experience, weights, novelty)
         sums = executor.replicas.sum_over_workers(sums)
         return executor.call(self._conclude, targets, sums, learn)
 
@@ -98,25 +96,32 @@ class TargetMaker(tf.Module):
         self,
         experience: Trajectory,
         weights: tf.Tensor | None,
-        bonus: tuple[tf.Tensor, tf.Tensor] | None,
+        novelty: Novelty | None,
     ) -> tuple[Targets, dict[str, tf.Tensor]]:
         """Returns the targets, and `[count, sum, sum of squares]` of some quantities."""
         values, rewards = experience.policy_info["values"], self.rewards(experience)
         gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
         extrinsic = episodic_advantages(experience, rewards, values[..., 0], gamma, gae_lambda)
-        per_head, watched = [extrinsic], {"advantage": self._task_weight() * extrinsic}
-        watched["reward"] = rewards  # and next, without what a termination gives up
-        watched["step"] = self._scaled(self._centre(self._signed(experience.reward[:, :-1])))
+        task_weight = self._task_weight(novelty)
+        weight = task_weight * (self._bonus.extrinsic_coefficient if self._bonus else 1.0)
+        per_head, watched = (
+            [extrinsic],
+            dict.fromkeys(("advantage", "task_part"), weight * extrinsic),
+        )
+        watched["reward"] = rewards  # and next, weighted and without what a termination gives up
+        watched["step"] = weight * self._scaled(
+            self._centre(self._signed(experience.reward[:, :-1]))
+        )
         breadth = tf.zeros_like(rewards)
-        if self._bonus is not None and bonus is not None:
-            watched["bonus_raw"], watched["bonus_scaled"] = bonus
+        if self._bonus is not None and novelty is not None:
+            watched["bonus_raw"], watched["bonus_scaled"] = novelty.raw, novelty.scaled
             estimate = episodic_advantages if self._bonus.episodic else continuing_advantages
             intrinsic = estimate(
-                experience, bonus[1], values[..., 1], self._bonus.gamma, gae_lambda
+                experience, novelty.scaled, values[..., 1], self._bonus.gamma, gae_lambda
             )
             per_head.append(intrinsic)
             watched["value"] = values[:, :-1, 0]
-            watched["bonus_weight"] = share = self._share_of_bonus(watched["value"])
+            watched["bonus_weight"] = share = self._gate(watched["value"], task_weight)
             weight = share * scheduled(self._bonus.coefficient, self.schedule)
             watched["bonus_part"] = weight * intrinsic
             watched["advantage"] = watched["advantage"] + watched["bonus_part"]
@@ -132,23 +137,18 @@ class TargetMaker(tf.Module):
         targets = (row_weights, watched["advantage"], returns, breadth)
         return Targets(*map(minibatches.with_bootstrap_column, targets)), sums
 
-    def _task_weight(self) -> tf.Tensor:
+    def _task_weight(self, novelty: Novelty | None) -> tf.Tensor:
         """While every centred reward has been 0, the advantage is only the critic's error."""
-        weight = 1 - self._centre.is_constant
-        return weight * self._bonus.extrinsic_coefficient * self._prior() if self._bonus else weight
+        factor = 1.0 if novelty is None or novelty.task_weight is None else novelty.task_weight
+        return (1 - self._centre.is_constant) * factor
 
-    def _prior(self) -> tf.Tensor | float:
-        if self.reward_scaler is None:  # the user's own units hold
-            return 1.0
-        return mixing.extrinsic_weight(self._scaled(self._centre.noise), self._centre.steps)
-
-    def _share_of_bonus(self, values: tf.Tensor) -> tf.Tensor:
+    def _gate(self, values: tf.Tensor, task_weight: tf.Tensor) -> tf.Tensor:
         """A gain is what the critic expects beyond nothing, or beyond the costs that once were."""
         bonus = self._bonus
         if not (bonus and bonus.yields_at and bonus.extrinsic_coefficient):
             return tf.ones_like(values)
-        weight = self._task_weight() / bonus.extrinsic_coefficient
-        return mixing.gate(weight * (values - self._scaled(self.lowest_value)), bonus.yields_at)
+        gain = task_weight * tf.nn.relu(values - self._scaled(self.lowest_value))
+        return 1 / (1 + tf.square(gain / bonus.yields_at))
 
     def _conclude(
         self, targets: Targets, sums: dict[str, tf.Tensor], learn: bool
@@ -161,9 +161,8 @@ class TargetMaker(tf.Module):
         metrics: Metrics = {}
         if "bonus_part" in mean:
             metrics = {name: mean[name] for name in ("bonus_raw", "bonus_scaled", "bonus_weight")}
-            task = tf.square(tf.cast(self._task_weight(), tf.float64)) * variance["extrinsic_error"]
             part = variance["bonus_part"]
-            metrics["bonus_share"] = tf.math.divide_no_nan(part, part + task)
+            metrics["bonus_share"] = tf.math.divide_no_nan(part, part + variance["task_part"])
         if learn and self.lowest_value is not None:
             # Rewards of zero leave only the critic's noise, which must not count as a cost.
             value = tf.math.divide_no_nan(tf.cast(mean["value"], tf.float32), self._scaled(1.0))
@@ -175,8 +174,7 @@ class TargetMaker(tf.Module):
             metrics[f"explained_variance_{name}"] = explained
         if self._settings.normalize_advantages:
             centred = tf.cast(targets.advantages, tf.float64) - mean["advantage"]
-            weight = tf.cast(self._task_weight(), tf.float64)
-            rewards = weight * tf.sqrt(variance["step"] + tf.square(mean["step"]))
+            rewards = tf.sqrt(variance["step"] + tf.square(mean["step"]))
             # Once a task is solved its advantages are noise, which must not become a signal.
             floor = self._settings.advantage_floor
             deviation = tf.maximum(tf.sqrt(variance["advantage"]), floor * rewards)

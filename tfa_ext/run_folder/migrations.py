@@ -50,7 +50,7 @@ FORMER_ATTRIBUTES = {
 }
 """Keys of an agent in users' `Checkpointer` files, and where each is now, if anywhere."""
 FORMER_BONUS_ATTRIBUTES = {"task_weight": None}
-UNCENTRED = (1.0, 0.0, 0.0, 0.0)
+UNCENTRED = (1.0, 0.0, 0.0)
 """The state of a `RewardCentre` that leaves rewards as they were before format 4."""
 _GONE_IN_4 = (
     *("RndBonus.optimizer", "AcktrAgent.fit_step", "AcktrAgent.target_kl", "Kfac.nesterov"),
@@ -146,8 +146,8 @@ def upgrade_arrays(stored: Mapping[str, Any], fresh: Mapping[str, Any]) -> Mappi
     """The arrays in a `Checkpointer` file. Before format 4 they had no names, and some followed."""
     if "arr_0" not in stored:
         return stored
-    fences = {name: np.float32(0) for name in fresh if name.endswith("fence")}
-    return fences | dict(zip([x for x in fresh if x not in fences], stored.values(), strict=False))
+    added = {k: 0 * x.numpy() for k, x in fresh.items() if k.endswith(("fence", "effort"))}
+    return added | dict(zip([x for x in fresh if x not in added], stored.values(), strict=False))
 
 
 def _with_gin_names(settings: Mapping[str, str]) -> dict[str, str]:
@@ -274,10 +274,10 @@ def _state_to_4(arrays: _Arrays, fresh: Mapping[str, Any]) -> _Arrays:
     gone = bonus + r"(search/|rarity/parts/coordinates/|optimizer/)"
     arrays = {name: x for name, x in arrays.items() if name in fresh or not re.match(gone, name)}
     for name in fresh.keys() - arrays.keys():
-        if re.match(bonus + r"(rarity/fence|own/fence|optimizer/)", name):
+        if re.match(bonus + r"(rarity/(fence|effort)|own/fence|optimizer/)", name):
             arrays[name] = fresh[name].numpy()
     if "centre" in fresh:
-        arrays["centre"] = np.array(UNCENTRED)
+        arrays["centre"] = np.array(UNCENTRED, np.float32)
     for name in [x for x in arrays if re.search(r"normalizer/\d+/variance$", x)]:
         # Standardising added 1e-8, but took a policy's input for a constant below its rounding.
         variance, mean = (np.asarray(arrays[x]) for x in (name, name.replace("variance", "mean")))

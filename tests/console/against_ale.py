@@ -7,6 +7,7 @@ import ale_py
 import numpy as np
 from ale_py import roms
 
+from tfa_ext.environments.atari.console import records
 from tfa_ext.environments.atari.console.batch import Batch
 from tfa_ext.environments.atari.console.settings import Settings
 
@@ -52,6 +53,7 @@ class Duel:
         rules = exact(game, max_episode_frames=max_episode_frames, size=(210, 160))
         every_frame = dataclasses.replace(rules, frame_skip=1, keeps_screens=True, size=(1, 160))
         self.fine, self.coarse = Batch(every_frame, [0]), Batch(rules, [0])
+        self.fine._engine._game["needs_lookup"] = 0  # its observations are unused, and take time
         self._actions, self._cap, self._has_ended = rules.actions, max_episode_frames, True
 
     def play(self, actions: Iterable[int], max_frames: float = np.inf) -> Outcome:
@@ -63,6 +65,14 @@ class Duel:
             if self.outcome.difference or self.outcome.frames >= max_frames:
                 break
         return self.outcome
+
+    def poke(self, address: int, value: int) -> None:
+        """Sets a byte of RAM in all three."""
+        self.ale.setRAM(address & 127, value)
+        for batch in (self.fine, self.coarse):
+            state = batch.save()
+            state.view(records.MACHINE)["ram"][..., address & 127] = value
+            batch.load(0, state)
 
     def _start(self) -> None:
         self.ale.reset_game()
@@ -95,7 +105,7 @@ class Duel:
     def _check(self, batch: Batch, action: int, reward: int, is_first: bool = False) -> None:
         steps, is_over = batch.step(np.array([action])), self.ale.game_over()
         is_fine = batch is self.fine
-        pixels = batch.colours() if is_fine else steps.frames
+        pixels = batch.colours(0) if is_fine else steps.frames
         expected = self.ale.getScreen() if is_fine else self._pooled
         agreements = {
             "RAM": batch.ram().tobytes() == self.ale.getRAM().tobytes(),

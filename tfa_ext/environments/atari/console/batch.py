@@ -1,7 +1,8 @@
 """Many consoles that play one game, and step together."""
 
-import importlib
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,17 +18,17 @@ _ALL = slice(None)
 _MACHINE, _TELEVISION, _POOLED = range(3)  # the parts of an engine's memory
 
 
-def _field(dtype: np.dtype, name: str) -> slice:
+def _field(dtype: Any, name: str) -> slice:
     """The words of a record that hold one field."""
-    kind, offset = (dtype.fields or {})[name][:2]
+    kind, offset = dtype.fields[name][:2]
     return slice(offset // 8, (offset + kind.itemsize) // 8)
 
 
 _RAM, _RANDOM, _STAMP, _MUST_START, _PICTURE = (
     _field(records.MACHINE, name) for name in ("ram", "random", "stamp", "must_start", "picture")
 )
-_PICTURES, _PALETTE = (_field(records.TELEVISION, name) for name in ("pictures", "palette"))
-_TELEVISION_WORDS = records.TELEVISION.itemsize // 8
+_PALETTE = _field(records.TELEVISION, "palette")
+_TELEVISION_WORDS, _PICTURE_WORDS = records.TELEVISION.itemsize // 8, records.PICTURE_BYTES // 8
 
 
 class Steps(NamedTuple):
@@ -60,11 +61,14 @@ class Batch:
         self.settings, self.num_rows = settings, len(generators)
         self.num_actions = len(settings.actions)
         self.shape = (self.num_rows, *settings.frame_shape)
-        # Only a GPU's user pays for importing CUDA, and is told at once if it cannot run.
-        module = importlib.import_module(f"{__package__}.gpu") if backend == "cuda" else cpu
-        module.load_kernel()
+        make_engine: Callable[..., Any] = functools.partial(cpu.Engine, num_threads=num_threads)
+        if backend == "cuda":
+            from tfa_ext.environments.atari.console import gpu  # an extra, and slow to import
+
+            gpu.find_gpu()  # before anything is compiled
+            make_engine = gpu.Engine
         game, self._loaded, television = boot.prepare(settings)
-        self._engine = module.Engine(game, self.num_rows, self.shape[-1], num_threads)
+        self._engine = make_engine(game, self.num_rows, self.shape[-1])
         self._rows = np.arange(self.num_rows)
         self._palette = television[_PALETTE]
         self._engine.write(_TELEVISION, self._rows, _PALETTE, self._palette)
@@ -149,16 +153,16 @@ class Batch:
 
     def screen(self, row: int) -> np.ndarray:
         """Returns the last frame that a row played, as RGB [210, 160, 3]."""
-        return palette.RGB[self.colours(errors.check_int("row", row, 0))[0]]
+        return palette.RGB[self.colours(row)]
 
-    def colours(self, rows: Rows = _ALL) -> np.ndarray:
-        """Returns the last frames in the console's own colours, as uint8 [len(rows), 210, 160]."""
+    def colours(self, row: int) -> np.ndarray:
+        """Returns that frame in the console's own colours, as uint8 [210, 160]."""
         if not self.settings.keeps_screens:
             raise RuntimeError("This batch keeps no screens. Make it with keeps_screens=True.")
-        chosen = self._select(rows)
-        pictures = self._engine.read(_TELEVISION, chosen, _PICTURES).view(np.uint8)
-        newest = self._engine.read(_MACHINE, chosen, _PICTURE)[:, 0]
-        return pictures.reshape(-1, 2, HEIGHT, PITCH)[np.arange(len(chosen)), newest, :, :WIDTH]
+        chosen = self._select(operator.index(row))
+        first = self._engine.read(_MACHINE, chosen, _PICTURE).item() * _PICTURE_WORDS
+        picture = self._engine.read(_TELEVISION, chosen, slice(first, first + _PICTURE_WORDS))
+        return picture.view(np.uint8).reshape(HEIGHT, PITCH)[:, :WIDTH]
 
     def close(self) -> None:
         """Waits for any step in progress, and ends the threads."""

@@ -5,10 +5,8 @@ when the beam has left it, or earlier if a colour changes or collisions are read
 sees are tested for collisions, but not coloured.
 """
 
-import numpy as np
-
 from tfa_ext.environments.atari.console import compiling, objects, records
-from tfa_ext.environments.atari.console.compiling import compiled, inlined
+from tfa_ext.environments.atari.console.compiling import compiled, inlined, to_int
 from tfa_ext.environments.atari.console.objects import BEFORE
 from tfa_ext.environments.atari.console.records import (
     BALL,
@@ -29,11 +27,12 @@ _BAR_WIDTH = 8
 _SCORE_MODE, _PLAYFIELD_IN_FRONT = 2, 4  # bits of CTRLPF
 _INK, _PAPER = 2, 3  # in `m.colours`, after those of the players
 _BLACK = 0
+_SPARE = 2  # the third picture
 
 
 @inlined
 def _bit(both: int, index: int) -> int:
-    return np.int64(both != 0) << index
+    return to_int(both != 0) << index
 
 
 @inlined
@@ -161,12 +160,22 @@ def start_picture(m: Machine, game: Game) -> None:
     _clear_splices(m)
 
 
+@inlined
+def keep_older(m: Machine, tv: Television) -> None:
+    """Before a frame, sees to it that the last one can still be pooled with it."""
+    tv.older = m.picture
+    if m.is_mid_frame:
+        tv.older = _SPARE
+        newest = tv.pictures[m.picture * PICTURE_BYTES :]
+        compiling.copy(newest, tv.pictures[_SPARE * PICTURE_BYTES :], PICTURE_BYTES)
+
+
 @compiled
 def end_picture(m: Machine, tv: Television, is_whole: bool) -> None:
     """Draws up to the beam, and notes what hidden frames have left undrawn."""
     draw_to(m, tv, advance(m, tv, m.beam))
     reach = m.line_start - m.picture * PICTURE_BYTES + m.drawn
-    if not tv.is_shown:
+    if not (tv.is_shown and is_whole):
         tv.owed[m.picture] = max(tv.owed[m.picture], reach)
-    elif is_whole and reach >= tv.owed[m.picture]:
+    elif reach >= tv.owed[m.picture]:
         tv.owed[m.picture] = 0

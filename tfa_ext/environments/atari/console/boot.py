@@ -97,7 +97,7 @@ def prepare(settings: Settings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         engine.start(np.zeros(1, np.int64), np.zeros((1, 0, 0, 0), np.uint8), helps=True)
     if not title.remembers:  # every start is this one, so copy it and play no script
         game.start[:], game.start_words = m.words, HARDWARE_WORDS + records.RAM_WORDS
-        game.start_pictures[:], game.script_length = tv.pictures, 0
+        game.start_pictures[:], game.script_length = tv.pictures[: len(game.start_pictures)], 0
     _set_rules(settings, game)
     m.must_start = 1
     engine.close()

@@ -1,9 +1,7 @@
 """Which chip answers at each address."""
 
-import numpy as np
-
 from tfa_ext.environments.atari.console import cartridges, joystick, paddles, timer, video
-from tfa_ext.environments.atari.console.compiling import inlined, rare
+from tfa_ext.environments.atari.console.compiling import inlined, rare, to_int
 from tfa_ext.environments.atari.console.records import RAM_BYTES, Game, Machine, Television
 
 _CARTRIDGE = cartridges.ADDRESS_LINE
@@ -49,7 +47,7 @@ def read(m: Machine, tv: Television, game: Game, address: int, cycle: int, last:
         if not word & cartridges.SWITCHES_BANKS:
             return word & 255
     elif _is_ram(address):
-        return np.int64(m.ram[address & RAM_BYTES - 1])
+        return to_int(m.ram[address & RAM_BYTES - 1])
     return _read_chip(m, tv, game, address, cycle, last) & 255
 
 

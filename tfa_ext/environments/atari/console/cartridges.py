@@ -9,7 +9,7 @@ import re
 import numpy as np
 
 from tfa_ext.environments.atari.console import records, timer
-from tfa_ext.environments.atari.console.compiling import compiled, inlined
+from tfa_ext.environments.atari.console.compiling import compiled, inlined, rare, to_int
 from tfa_ext.environments.atari.console.records import NUM_PAGES, PAGE_BYTES, Game, Machine
 
 ADDRESS_LINE = 0x1000
@@ -33,7 +33,24 @@ _FIRST_PAGE = {_PLAIN: 0, _F8: 4, _F6: 0, _E0: 4, _FE: 0}  # after a reset
 def look_up(m: Machine, game: Game, address: int) -> int:
     """Returns the word of `game.code` that is at `address` now."""
     start = m.pages[address >> 10 & NUM_PAGES - 1]
-    return np.int64(game.code[np.uint64(start + (address & PAGE_BYTES - 1))])
+    return to_int(game.code[np.uint64(start + (address & PAGE_BYTES - 1))])
+
+
+@rare
+def _move_window(m: Machine, game: Game, pc: int) -> None:
+    start = m.pages[pc >> 10 & NUM_PAGES - 1]
+    is_paged = game.banking == _E0 or start == _NO_CARTRIDGE
+    m.window_size = PAGE_BYTES if is_paged else _BANK_BYTES
+    m.window_start = pc & -m.window_size
+    m.window_shift = start + (pc & PAGE_BYTES - 1) - pc
+
+
+@inlined
+def fetch(m: Machine, game: Game, pc: int) -> int:
+    """As `look_up`, but the next instruction need not wait for the table of pages."""
+    if (pc - m.window_start) & 0xFFFFFFFF >= m.window_size:
+        _move_window(m, game, pc)
+    return to_int(game.code[np.uint64(pc + m.window_shift)])
 
 
 @inlined
@@ -46,6 +63,7 @@ def switch_banks(m: Machine, game: Game, address: int) -> None:
     """Does what touching `address` does."""
     switch = (address & _BANK_BYTES - 1) - _FIRST_SWITCH[game.banking]
     if 0 <= switch < _NUM_SWITCHES[game.banking]:
+        m.window_size = 0
         if game.banking == _E0:  # each of the first three pages shows any of eight
             _map(m, switch >> 3, switch & 7)
         else:

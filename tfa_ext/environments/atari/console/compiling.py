@@ -20,11 +20,12 @@ from numba.core.typing import templates
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 """No reference counts, and no exceptions."""
-MARKED: list[Callable[..., Any]] = []
-"""Every marked function, for the CUDA backend to register."""
+MARKED: dict[Callable[..., Any], bool] = {}
+"""Every marked function and whether it stays apart, for the CUDA backend to register."""
 WORD_BITS = 64
+to_int: Callable[[Any], int] = np.int64  # `int` would leave a byte unsigned in Numba
 _APART: dict[str, tuple[Any, bool]] = {}  # by name: what `link` must define, and whether it is rare
 _NOWHERE = 1  # their address until then: Numba loads their callers too, but only the kernel runs
 
@@ -42,13 +43,13 @@ def _define(
 
     templates.infer_global(function, types.Function(Template))
     extending.lower_builtin(function, types.VarArg(types.Any))(generate)
-    MARKED.append(function)
+    MARKED[function] = False
     return function
 
 
 @functools.cache
 def _dispatcher(function: Callable[..., Any]) -> Any:
-    return numba.njit(**OPTIONS, no_cpython_wrapper=True, forceinline=True)(function)
+    return numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "forceinline": True})(function)
 
 
 def _compile(function: Callable[..., Any], args: tuple) -> Any:
@@ -89,7 +90,9 @@ def _mark(function: Function, emit: Callable[..., Any]) -> Function:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(context, builder, _compile(function, signature.args), values)
 
-    return _define(function, lambda *args: _compile(function, args).signature, generate)
+    _define(function, lambda *args: _compile(function, args).signature, generate)
+    MARKED[function] = emit is not _inline
+    return function
 
 
 def inlined(function: Function) -> Function:
@@ -163,6 +166,13 @@ def specialised(
         return _compile(function, (types.int64, *args)).signature.return_type(types.int64, args)
 
     return _define(call, typer, generate)
+
+
+@inlined
+def copy(source: np.ndarray, target: np.ndarray, count: int) -> None:
+    """Numba's own copy of a slice needs memory and exceptions."""
+    for index in range(count):
+        target[index] = source[index]
 
 
 def fill(pixels: np.ndarray, start: int, mask: int, value: int) -> None:

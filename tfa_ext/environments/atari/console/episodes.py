@@ -5,13 +5,14 @@ import numpy as np
 
 from tfa_ext.environments.atari.console import (
     beam,
+    compiling,
     formulas,
     paddles,
     processor,
     records,
     video,
 )
-from tfa_ext.environments.atari.console.compiling import compiled, inlined
+from tfa_ext.environments.atari.console.compiling import compiled, inlined, to_int
 from tfa_ext.environments.atari.console.records import STATE_WORDS, Game, Machine, Television
 
 REWARD, LIVES, IS_FIRST, IS_TERMINATED, IS_TRUNCATED, FAULT = range(6)  # the columns of `results`
@@ -32,13 +33,11 @@ def _draw_random(m: Machine) -> int:
 @compiled
 def _reset(m: Machine, tv: Television, game: Game) -> None:
     """RAM outlives a reset, and the timer comes up with the next of a fixed series of counts."""
-    for index in range(game.start_words):
-        m.words[index] = game.start[index]
-    for index in range(2 * records.PICTURE_BYTES):
-        tv.pictures[index] = game.start_pictures[index]
+    compiling.copy(game.start, m.words, game.start_words)
+    compiling.copy(game.start_pictures, tv.pictures, len(game.start_pictures))
     tv.owed[0] = tv.owed[1] = 0
     if game.script_length:
-        m.timer = np.int64(game.timers[m.num_starts % records.NUM_TIMERS])
+        m.timer = to_int(game.timers[m.num_starts % records.NUM_TIMERS])
     m.num_starts += 1
     m.script_at, m.held = 0, records.NOOP
     m.frames_left += game.script_length
@@ -63,9 +62,9 @@ def _start_step(m: Machine, tv: Television, game: Game) -> None:
 
 
 @compiled
-def _start_frame(m: Machine, game: Game, action: int) -> None:
+def _start_frame(m: Machine, tv: Television, game: Game, action: int) -> None:
     if m.script_at < game.script_length:
-        m.controls = np.int64(game.script[m.script_at])
+        m.controls = to_int(game.script[m.script_at])
     else:
         if m.is_first:
             wanted = records.FIRE if game.presses_fire and not m.frames else records.NOOP
@@ -76,6 +75,7 @@ def _start_frame(m: Machine, game: Game, action: int) -> None:
         m.controls = m.held
     if game.has_paddles:
         paddles.turn(m)
+    beam.keep_older(m, tv)
     if not m.is_mid_frame:
         video.start_frame(m, game)
 
@@ -96,7 +96,7 @@ def _end_frame(m: Machine, tv: Television, game: Game) -> bool:
             _reset(m, tv, game)
         return m.frames_left > 0
     m.reward += reward
-    m.is_truncated = np.int64(m.is_terminated == 0 and m.frames >= game.max_frames)
+    m.is_truncated = to_int(m.is_terminated == 0 and m.frames >= game.max_frames)
     return m.frames_left > 0 and m.is_terminated == 0 and m.is_truncated == 0
 
 
@@ -110,12 +110,6 @@ def _end_step(m: Machine, results: np.ndarray) -> None:
     results[FAULT] = m.fault
 
 
-@compiled
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    for index in range(STATE_WORDS):
-        target[index] = source[index]
-
-
 @inlined
 def advance(m: Machine, tv: Television, game: Game, action: int, results: np.ndarray) -> None:
     """Takes an action, or starts an episode if the last has ended.
@@ -123,19 +117,20 @@ def advance(m: Machine, tv: Television, game: Game, action: int, results: np.nda
     Only the last two frames are drawn. If they end early, lines of hidden frames would show below
     them, so the step is then played again with every frame drawn.
     """
-    _copy(m.words, tv.undo)
+    compiling.copy(m.words, tv.undo, STATE_WORDS)
     for shows_all in range(game.shows_all, 2):
         _start_step(m, tv, game)
         goes_on = m.frames_left > 0
         while goes_on:
             is_whole = m.is_mid_frame == 0
-            tv.is_shown = shows_all | np.int64(m.frames_left <= _POOLED_FRAMES)
-            _start_frame(m, game, action)
+            tv.is_shown = shows_all | to_int(m.frames_left <= _POOLED_FRAMES)
+            _start_frame(m, tv, game, action)
             processor.run(m, tv, game)
             beam.end_picture(m, tv, is_whole)
             goes_on = _end_frame(m, tv, game)
-        if not tv.owed[0] | tv.owed[1]:
-            break
-        _copy(tv.undo, m.words)
+        is_exact = shows_all | to_int(tv.owed[0] + tv.owed[1] == 0)
         tv.owed[0] = tv.owed[1] = 0
+        if is_exact:
+            break
+        compiling.copy(tv.undo, m.words, STATE_WORDS)
     _end_step(m, results)

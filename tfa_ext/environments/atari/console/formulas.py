@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfa_ext.environments.atari.console import records
-from tfa_ext.environments.atari.console.compiling import compiled
+from tfa_ext.environments.atari.console.compiling import compiled, to_int
 from tfa_ext.environments.atari.console.records import RAM_BYTES, Game, Machine, Television
 
 OUTPUTS = ("memo", "score", "lives", "end", "reward")  # in the order in which they are worked out
@@ -138,16 +138,16 @@ def evaluate(m: Machine, tv: Television, game: Game) -> int:
             elif operation == _SHIFT:
                 value = a >> b
             elif operation == _EQUAL:
-                value = np.int64(a == b)
+                value = to_int(a == b)
             elif operation == _LESS:
-                value = np.int64(a < b)
+                value = to_int(a < b)
             else:
                 value = b if a else values[np.uint64(game.formulas[index, 3])]
         elif operation != _CONSTANT:
-            byte = np.int64(m.ram[value & RAM_BYTES - 1])
+            byte = to_int(m.ram[value & RAM_BYTES - 1])
             value = byte if operation == _RAM else (byte >> 4) * 10 + (byte & 15)
         values[_NUM_LAST + index] = value
     m.memo, m.score = values[game.outputs[_MEMO]], values[game.outputs[_SCORE]]
-    m.is_terminated = np.int64(values[game.outputs[_END]] != 0)
+    m.is_terminated = to_int(values[game.outputs[_END]] != 0)
     m.lives = 0 if m.is_terminated else values[game.outputs[_LIVES]]
     return values[game.outputs[_REWARD]]

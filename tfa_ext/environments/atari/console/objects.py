@@ -7,7 +7,7 @@ from which its change shows.
 
 import numpy as np
 
-from tfa_ext.environments.atari.console.compiling import WORD_BITS, compiled, inlined
+from tfa_ext.environments.atari.console.compiling import WORD_BITS, compiled, inlined, to_int
 from tfa_ext.environments.atari.console.records import (
     BALL,
     COMB_PARTS,
@@ -87,7 +87,7 @@ def place(m: Machine, thing: int, x: int) -> None:
     mode = 0 if thing == BALL else m.sizes[thing & 1] & 7
     start, first = m.positions[thing], 0
     if thing < MISSILE:
-        start += np.int64(SCALES[mode] > 0)  # a wide player starts a pixel late
+        start += to_int(SCALES[mode] > 0)  # a wide player starts a pixel late
         first = m.skips_first[thing]
     for part in range(COMB_PARTS):
         m.combs[thing, part] = 0
@@ -119,8 +119,8 @@ def _bar(size: int) -> int:
 @inlined
 def shape_player(m: Machine, player: int, x: int) -> None:
     bits = _graphics(m, PLAYER + player) & 255
-    bits = bits if m.is_reflected[player] else np.int64(REVERSED[bits])
-    _set_shape(m, PLAYER + player, np.int64(_STRETCHED[SCALES[m.sizes[player] & 7] & 3, bits]), x)
+    bits = bits if m.is_reflected[player] else to_int(REVERSED[bits])
+    _set_shape(m, PLAYER + player, to_int(_STRETCHED[SCALES[m.sizes[player] & 7] & 3, bits]), x)
 
 
 @inlined
@@ -136,12 +136,12 @@ def shape_ball(m: Machine, x: int) -> None:
 
 @inlined
 def _reversed_byte(bits: int) -> int:
-    return np.int64(REVERSED[bits & 255])
+    return to_int(REVERSED[bits & 255])
 
 
 @inlined
 def _eight_cells(cells: int) -> int:
-    return np.int64(_STRETCHED[2, cells & 255])
+    return to_int(_STRETCHED[2, cells & 255])
 
 
 @compiled

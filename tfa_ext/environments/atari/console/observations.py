@@ -61,7 +61,7 @@ def pool(m: Machine, tv: Television, game: Game, pooled: np.ndarray, top: int, e
     ALE never captures the frame on which an episode ends. The last observation is the one before
     it, pooled with the step's second-last frame if that was reached.
     """
-    newest, older, keep = m.picture, m.picture ^ 1, 0
+    newest, older, keep = m.picture, tv.older, 0
     if m.must_start:
         if m.frames_left or game.frame_skip == 1:
             return

@@ -4,11 +4,9 @@ As in ALE, all of an instruction's reads and writes happen at its last cycle. Th
 and the cycle are passed around, so that they stay in the host's registers.
 """
 
-import numpy as np
-
 from tfa_ext.environments.atari.console import bus, cartridges, compiling, timer
 from tfa_ext.environments.atari.console import opcodes as op
-from tfa_ext.environments.atari.console.compiling import compiled, inlined, rare
+from tfa_ext.environments.atari.console.compiling import compiled, inlined, rare, to_int
 from tfa_ext.environments.atari.console.records import Game, Machine, Television
 
 FRAME_BUDGET = 25_000  # instructions after which ALE returns a frame that has not ended
@@ -29,11 +27,11 @@ def _add_decimal(m: Machine, value: int, subtracts: bool) -> None:
     """ALE's results for bytes that are not decimal differ from the chip's, and these are ALE's."""
     if subtracts:
         total = _from_decimal(m.a) - _from_decimal(value) - 1 + m.carry
-        m.carry = np.int64(m.a >= value + 1 - m.carry)
+        m.carry = to_int(m.a >= value + 1 - m.carry)
         total += 100 if total < 0 else 0
     else:
         total = _from_decimal(m.a) + _from_decimal(value) + m.carry
-        m.carry = np.int64(total > 99)
+        m.carry = to_int(total > 99)
         total &= 255
     total = _from_decimal(total & 255) if total < 0 else total % 100 // 10 << 4 | total % 10
     m.overflow = (m.a ^ total) & (value ^ total) & 128
@@ -54,7 +52,7 @@ def _add(m: Machine, value: int, subtracts: bool) -> None:
 
 @inlined
 def _compare(m: Machine, register: int, value: int) -> None:
-    m.carry = np.int64(register >= value)
+    m.carry = to_int(register >= value)
     m.result = register - value & 255
 
 
@@ -96,7 +94,7 @@ def _use(m: Machine, operation: int, value: int) -> None:
         _compare(m, m.a if operation == op.CMP else m.x if operation == op.CPX else m.y, value)
     elif operation == op.BIT:
         m.overflow = value & _OVERFLOW
-        m.result = np.int64(m.a & value != 0) | (value & _NEGATIVE) << 1
+        m.result = to_int(m.a & value != 0) | (value & _NEGATIVE) << 1
     elif operation == op.ANC:
         m.a = m.result = m.a & value
         m.carry = m.a >> 7
@@ -227,7 +225,7 @@ def _unstack(
         if operation == op.PLP:
             return pc
         value = _pull(m, tv, game, cycle, value)
-    return (value | _pull(m, tv, game, cycle, value) << 8) + np.int64(operation == op.RTS)
+    return (value | _pull(m, tv, game, cycle, value) << 8) + to_int(operation == op.RTS)
 
 
 @inlined
@@ -245,7 +243,7 @@ def _locate(
         high = bus.read(m, tv, game, pointer + 1 & 255, cycle, low)
     if mode == op.ABSOLUTE_X:
         low += m.x
-    elif mode == op.ABSOLUTE_Y or mode == op.INDIRECT_Y:  # noqa: SIM109
+    elif mode == op.ABSOLUTE_Y or mode == op.INDIRECT_Y:
         low += m.y
     return (high << 8) + low, low >> 8, high
 
@@ -283,7 +281,7 @@ def _execute(
         pc = operand
     elif operation == op.JMP_INDIRECT:
         pc = _read_vector(m, tv, game, operand, cycle)
-    elif operation == op.JSR or operation == op.BRK:  # noqa: SIM109
+    elif operation == op.JSR or operation == op.BRK:
         return _call(m, tv, game, operation, operand, pc, cycle)
     elif op.PHA <= operation <= op.PHP:
         cycle = _push(m, tv, game, m.a if operation == op.PHA else _status(m), cycle)
@@ -313,7 +311,7 @@ def run(m: Machine, tv: Television, game: Game) -> None:
     m.budget = FRAME_BUDGET
     while m.budget:
         m.budget -= 1
-        word = cartridges.look_up(m, game, pc)
+        word = cartridges.fetch(m, game, pc)
         if word >= cartridges.BY_BYTE:
             if word >= cartridges.WAIT:
                 cycle = timer.skip_wait(m, word // cartridges.WAIT, pc, cycle)

@@ -5,11 +5,13 @@
 never changes.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-Machine = Television = Game = Any  # Numba's records, or NumPy's in the simulator
+Machine: TypeAlias = Any  # Numba's records, or NumPy's in the simulator
+Television: TypeAlias = Any
+Game: TypeAlias = Any
 
 WIDTH, HEIGHT = 160, 210  # of the picture, in pixels
 LINE_WORDS = 3  # a line of one object is a mask of 160 bits
@@ -46,7 +48,11 @@ _PROCESSOR = _words(
     pc=1,
     cycle=1,  # since the start of the frame's first line
     budget=1,  # instructions that are left for this frame
+    fault=1,
     pages=NUM_PAGES,  # where each page of the address space starts in `game.code`
+    window_start=1,  # addresses around the program counter that are in one piece of `game.code`
+    window_size=1,
+    window_shift=1,  # from those addresses to their words
 )
 _VIDEO = _words(
     beam=1,  # the colour clock that the picture has reached
@@ -105,7 +111,6 @@ _EPISODE = _words(
     is_terminated=1,
     is_truncated=1,
     must_start=1,
-    fault=1,
     num_starts=1,
     stamp=1,  # names the game, so that no other game's state is loaded
     random=1,
@@ -122,10 +127,13 @@ MACHINE = np.dtype(
 """`words` lies over all other fields."""
 
 _television = [
-    ("pictures", np.uint8, 2 * PICTURE_BYTES),  # drawn in turn; a short frame leaves old lines
+    # Two are drawn in turn, so a short frame leaves old lines. The third is a copy of a frame that
+    # ran out of its budget, since the next frame goes on in the same picture.
+    ("pictures", np.uint8, 3 * PICTURE_BYTES),
     ("palette", np.uint8, 256),  # what is drawn for each colour
     *_words(
         is_shown=1,  # whether this frame is drawn
+        older=1,  # which picture holds the frame before
         owed=2,  # the colour clock up to which hidden frames would have drawn each picture
         undo=STATE_WORDS,
         values=LONGEST_FORMULAS,

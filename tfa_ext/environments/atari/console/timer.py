@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfa_ext.environments.atari.console.compiling import rare, inlined
+from tfa_ext.environments.atari.console.compiling import inlined, rare
 from tfa_ext.environments.atari.console.records import Machine
 
 RESET_SHIFT = 6

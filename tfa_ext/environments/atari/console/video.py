@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfa_ext.environments.atari.console import beam, compiling, objects, paddles, records
-from tfa_ext.environments.atari.console.compiling import compiled, inlined
+from tfa_ext.environments.atari.console.compiling import compiled, inlined, to_int
 from tfa_ext.environments.atari.console.records import (
     BALL,
     MISSILE,
@@ -50,7 +50,7 @@ def _delay(register: int, cycle: int) -> int:
         return 2 + (cycle + 2 & 3)  # the next cell
     if NUSIZ0 <= register <= NUSIZ1 or RESM0 <= register <= RESM1:
         return 8
-    return np.int64(register == VBLANK or REFP0 <= register <= REFP1 or GRP0 <= register <= GRP1)
+    return to_int(register == VBLANK or REFP0 <= register <= REFP1 or GRP0 <= register <= GRP1)
 
 
 def _motion(cycle: int, nibble: int) -> int:
@@ -73,7 +73,7 @@ _MOTIONS = np.array([[_motion(c, n) for n in range(16)] for c in range(LINE_CYCL
 
 @inlined
 def _in_line(cycle: int) -> int:
-    return np.int64(np.uint32(cycle) % np.uint32(LINE_CYCLES))
+    return to_int(np.uint32(cycle) % np.uint32(LINE_CYCLES))
 
 
 @inlined
@@ -123,7 +123,7 @@ def _move(m: Machine, tv: Television, cycle: int, x: int) -> None:
             beam.draw_to(m, tv, x)  # the bar is the next line's
         m.has_bar = m.shows_bars
     for thing in range(NUM_MOVING):
-        step = np.int64(_MOTIONS[cycle, m.motions[thing] & 15])
+        step = to_int(_MOTIONS[cycle, m.motions[thing] & 15])
         if step:
             m.positions[thing] = objects.wrap(m.positions[thing] + step)
             objects.place(m, thing, x)
@@ -222,7 +222,7 @@ def _set_register(register: int, m: Machine, tv: Television, value: int, cycle: 
     elif register == PF0:
         _set_cells(m, 0, 4, value >> 4, x)
     elif register == PF1:
-        _set_cells(m, 4, 8, np.int64(objects.REVERSED[value & 255]), x)
+        _set_cells(m, 4, 8, to_int(objects.REVERSED[value & 255]), x)
     elif register == PF2:
         _set_cells(m, 12, 8, value, x)
     elif COLUP0 <= register <= COLUBK:
@@ -304,7 +304,7 @@ def start_frame(m: Machine, game: Game) -> None:
     past = m.cycle - _in_line(m.cycle)
     m.cycle -= past
     m.timer_start -= past
-    m.charge_start -= past
+    m.charge_start = m.charge_start - past if game.has_paddles else 0
     m.moved_at -= past
     if m.sync_end != records.NEVER:
         m.sync_end -= past

@@ -12,6 +12,7 @@ from tfa_ext.environments.atari.console.batch import Batch
 from tfa_ext.environments.atari.console.settings import Settings
 
 SKIP = 4
+RAM = 0x80  # its first address
 
 
 def load_ale(rom):
@@ -66,6 +67,11 @@ class Duel:
                 break
         return self.outcome
 
+    def end_episode(self) -> None:
+        self._has_ended = True
+        self.fine.restart(0)
+        self.coarse.restart(0)
+
     def poke(self, address: int, value: int) -> None:
         """Sets a byte of RAM in all three."""
         self.ale.setRAM(address & 127, value)
@@ -73,6 +79,19 @@ class Duel:
             state = batch.save()
             state.view(records.MACHINE)["ram"][..., address & 127] = value
             batch.load(0, state)
+
+    def run_from_ram(self, program: list[int]) -> None:
+        """Makes all three leave the game for a program at the start of RAM."""
+        for address, value in enumerate(program):
+            self.poke(address, value)
+        state = bytearray(self.ale.cloneState().serialize())
+        at = state.index(b"M6502Low") + 8 + 5 * 4  # after the processor's name and five registers
+        state[at : at + 4] = RAM.to_bytes(4, "little")
+        self.ale.restoreState(ale_py.ALEState(bytes(state)))
+        for batch in (self.fine, self.coarse):
+            saved = batch.save()
+            saved.view(records.MACHINE)["pc"] = RAM
+            batch.load(0, saved)
 
     def _start(self) -> None:
         self.ale.reset_game()

@@ -2,10 +2,14 @@
 
 import re
 import sys
+import threading
 import types
+from unittest import mock
 
 import numpy as np
+import pytest
 
+from tfa_ext import errors
 from tfa_ext.environments.atari.console import gpu, records
 from tfa_ext.environments.atari.console.batch import Batch
 from tfa_ext.environments.atari.console.settings import Settings
@@ -58,5 +62,22 @@ def compile_to_ptx():
         assert constants <= 2**16, "A GPU has 64 KiB of constant memory."
 
 
+def refuse():
+    """No GPU is visible. Then one seems to be, but its driver or its step never answers."""
+    with pytest.raises(errors.ConfigError, match="no GPU that works: .+ Use the CPU's backend"):
+        Batch(Settings("pong"), [0], backend="cuda")
+    gpu.PROBE_SECS = gpu.STEP_SECS = 0.05
+    gpu.cuda = mock.MagicMock()
+    gpu.cuda.gpus.__len__.side_effect = threading.Event().wait
+    with pytest.raises(errors.ConfigError, match="no answer in 0.05 s"):
+        Batch(Settings("pong"), [0], backend="cuda")
+    gpu.cuda = mock.MagicMock()
+    gpu.cuda.current_context().device.name = b"Stuck 9000"
+    gpu.cuda.event().query.return_value = False
+    gpu.exchange = mock.MagicMock()
+    with pytest.raises(errors.ConfigError, match="Stuck 9000 did not finish a step"):
+        Batch(Settings("pong"), [0], backend="cuda")
+
+
 if __name__ == "__main__":
-    {"simulate": simulate, "ptx": compile_to_ptx}[sys.argv[1]]()
+    globals()[sys.argv[1]]()

@@ -11,14 +11,14 @@ from tfa_ext.environments.atari.console import video
 
 ORIGIN, SIZE = 0xF000, 4096
 POOL, POOL_SIZE, SUMS = 0xC0, 32, 0xE0
-INTIM, TIMINT, TIM1T = 0x284, 0x285, 0x294
+SWCHA, INTIM, TIMINT, TIM1T = 0x280, 0x284, 0x285, 0x294
 _HANDLER = ORIGIN + SIZE - 16  # RTI, and then RTS
 _OPCODES = {
     (entry & 255, entry >> op.MODE_AT & 15): opcode
     for opcode, entry in reversed(op.KNOWN.items())
     if entry >> op.CHANGE_AT & 15 == op.KEEP
 }
-_ASL_A = 0x0A
+_ASL_A, _INC = 0x0A, 0xE6
 
 
 def code(operation, mode=op.IMPLIED, operand=0):
@@ -116,6 +116,35 @@ def for_timer(rng):
         return case
 
     return cartridge(rng, add_case, room=520)
+
+
+def with_uneven_frames(rng):
+    """Frames end on any line. Some spend the processor's whole budget, and go on in the next."""
+    line = code(op.STA, op.ZERO_PAGE, video.WSYNC) + code(op.ADC, op.ZERO_PAGE, POOL + 2)
+    line += code(op.STA, op.ZERO_PAGE, video.COLUBK) + code(op.DEX)
+    idle = code(op.LDY, op.IMMEDIATE, 60) + loop(loop(code(op.DEX), op.BNE) + code(op.DEY), op.BNE)
+    case = (
+        code(op.LDX, op.ZERO_PAGE, POOL) + loop(line, op.BNE) + code(op.LDA, op.ZERO_PAGE, POOL + 1)
+    )
+    case += code(op.CMP, op.IMMEDIATE, 20) + code(op.BCS, op.IMMEDIATE, len(idle)) + idle
+    early = store(2, video.VSYNC) + code(op.NOP) * 55 + store(0, video.VSYNC)  # in mid-line
+    case += code(op.CMP, op.IMMEDIATE, 200) + code(op.BCC, op.IMMEDIATE, len(early)) + early
+    return cartridge(rng, lambda address: case, room=len(_frame_start()) + 1)
+
+
+def recording_the_stick(rng):
+    """Counts its frames at `SUMS`, and keeps the joystick's lines in the byte after."""
+    case = (
+        encode(_INC, SUMS) + code(op.LDA, op.ABSOLUTE, SWCHA) + code(op.STA, op.ZERO_PAGE, SUMS + 1)
+    )
+    return cartridge(rng, lambda address: case, room=len(_frame_start()) + 1)
+
+
+def moving_on_white(origin):
+    """A short program that shows the bars of HMOVE, which a game's black edge may hide."""
+    line = code(op.STA, op.ZERO_PAGE, video.WSYNC) + code(op.STA, op.ZERO_PAGE, video.HMOVE)
+    start = store(0, video.VBLANK) + store(14, video.COLUBK) + loop(line + code(op.DEX), op.BNE)
+    return start + code(op.JMP, op.ABSOLUTE, origin)
 
 
 def for_video(rng):

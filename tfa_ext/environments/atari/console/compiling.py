@@ -25,7 +25,7 @@ OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrap
 MARKED: dict[Callable[..., Any], bool] = {}
 """Every marked function and whether it stays apart, for the CUDA backend to register."""
 WORD_BITS = 64
-to_int: Callable[[Any], int] = np.int64  # `int` would leave a byte unsigned in Numba
+to_int: Any = np.int64  # `int` would leave a byte unsigned in Numba
 _APART: dict[str, tuple[Any, bool]] = {}  # by name: what `link` must define, and whether it is rare
 _NOWHERE = 1  # their address until then: Numba loads their callers too, but only the kernel runs
 
@@ -49,7 +49,8 @@ def _define(
 
 @functools.cache
 def _dispatcher(function: Callable[..., Any]) -> Any:
-    return numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "forceinline": True})(function)
+    options: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True, "forceinline": True}
+    return numba.njit(**options)(function)
 
 
 def _compile(function: Callable[..., Any], args: tuple) -> Any:

@@ -115,7 +115,8 @@ def advance(m: Machine, tv: Television, game: Game, action: int, results: np.nda
     """Takes an action, or starts an episode if the last has ended.
 
     Only the last two frames are drawn. If they end early, lines of hidden frames would show below
-    them, so the step is then played again with every frame drawn.
+    them, so the step is then played again with every frame drawn. So is a step with a frame that
+    runs out of its budget.
     """
     compiling.copy(m.words, tv.undo, STATE_WORDS)
     for shows_all in range(game.shows_all, 2):
@@ -128,6 +129,8 @@ def advance(m: Machine, tv: Television, game: Game, action: int, results: np.nda
             processor.run(m, tv, game)
             beam.end_picture(m, tv, is_whole)
             goes_on = _end_frame(m, tv, game)
+            if goes_on and m.is_mid_frame and not shows_all:  # the next would draw over this one
+                tv.owed[0], goes_on = 1, False
         is_exact = shows_all | to_int(tv.owed[0] + tv.owed[1] == 0)
         tv.owed[0] = tv.owed[1] = 0
         if is_exact:

@@ -83,6 +83,7 @@ TITLES = {
         score="10 * bcd(0xBE, 0xBD)", end="lives == 0", lives="ram[0xBC] >> 4",
         reward=_wraps_at(100_000), actions=(0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13, 14, 15),
         banking="F8", start=_choosing(),
+        shows_bars=False,
     ),
     "atlantis": Title(
         score="100 * bcd(0xA2, 0xA3, 0xA1)", end="lives == 0xFF", lives="ram[0xF1]",

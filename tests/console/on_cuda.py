@@ -58,6 +58,7 @@ def compile_to_ptx():
     }.items():
         ptx, _ = cuda.compile_ptx(kernel.py_func, args, cc=(8, 0))
         assert ".entry" in ptx and ".extern .func" not in ptx, kernel
+        assert len(re.findall(r"ld\S*\.u8", ptx)) < 500, "Words are read byte by byte."
         constants = sum(map(int, re.findall(r"^\.const .*?\[(\d+)\]", ptx, re.M)))
         assert constants <= 2**16, "A GPU has 64 KiB of constant memory."
 

@@ -42,6 +42,12 @@ class Steps(NamedTuple):
     is_truncated: np.ndarray  # bool [B]
 
 
+def row_bytes(settings: Settings) -> int:
+    """Returns the memory that each row of a batch takes."""
+    pooled = settings.frame_shape[-1] * HEIGHT * WIDTH
+    return records.MACHINE.itemsize + records.TELEVISION.itemsize + pooled
+
+
 class Batch:
     """A console for each seed. A row's episodes depend only on its own seed and actions.
 
@@ -207,7 +213,7 @@ class Batch:
     def _split(self, states: np.ndarray, count: int) -> list[np.ndarray]:
         """Returns the parts of saved states, once it is sure that they fit this batch."""
         states = np.atleast_2d(states)
-        whole = STATE_WORDS + _TELEVISION_WORDS + self.shape[-1] * HEIGHT * WIDTH // 8
+        whole = row_bytes(self.settings) // 8
         if states.dtype != np.int64 or states.shape[1:] not in ((STATE_WORDS,), (whole,)):
             raise ValueError(
                 f"These are not states that fit this batch: {states.dtype} of the shape "

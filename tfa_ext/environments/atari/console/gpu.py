@@ -16,6 +16,7 @@ from tfa_ext.environments.atari.console.records import HEIGHT, WIDTH
 
 _USE_CPU = "Use the CPU's backend instead."
 try:
+    importlib.import_module("numba_cuda")  # or `numba.cuda` would be an older one of Numba's own
     cuda, extending, types = (
         importlib.import_module(f"numba.cuda{name}") for name in ("", ".extending", ".types")
     )
@@ -36,9 +37,10 @@ def _register() -> None:
 
     @extending.intrinsic
     def stay_apart(typing: Any) -> Any:
-        return types.void(), lambda context, builder, *_: builder.function.attributes.add(
-            "noinline"
-        )
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            builder.function.attributes.add("noinline")
+
+        return types.void(), generate
 
     def keep_apart(function: Callable[..., Any]) -> None:
         inner = cuda.jit(device=True)(function)

@@ -36,6 +36,11 @@ def _words(**shapes: int | tuple[int, ...]) -> list[tuple]:
     return [(name, np.int64, () if shape == 1 else shape) for name, shape in shapes.items()]
 
 
+def _record(fields: Any) -> np.dtype:
+    """Unless a record is said to be aligned, a GPU reads its words byte by byte."""
+    return np.dtype((np.record, np.dtype(fields, align=True)))
+
+
 _PROCESSOR = _words(
     a=1,
     x=1,
@@ -121,9 +126,7 @@ _fields = np.dtype([*_HARDWARE, ("ram", np.uint8, RAM_BYTES), *_EPISODE])
 HARDWARE_WORDS = np.dtype(_HARDWARE).itemsize // 8  # what a reset clears
 RAM_WORDS = RAM_BYTES // 8
 STATE_WORDS = _fields.itemsize // 8
-MACHINE = np.dtype(
-    (np.record, {**dict(_fields.fields or {}), "words": (np.dtype((np.int64, STATE_WORDS)), 0)})
-)
+MACHINE = _record({**dict(_fields.fields or {}), "words": (np.dtype((np.int64, STATE_WORDS)), 0)})
 """`words` lies over all other fields."""
 
 _television = [
@@ -134,54 +137,50 @@ _television = [
     *_words(
         is_shown=1,  # whether this frame is drawn
         older=1,  # which picture holds the frame before
-        owed=2,  # the colour clock up to which hidden frames would have drawn each picture
+        owed=2,  # how far into each picture hidden frames would have drawn
         undo=STATE_WORDS,
         values=LONGEST_FORMULAS,
     ),
 ]
-TELEVISION = np.dtype(
-    (np.record, [*_television, ("padding", np.uint8, 64 - np.dtype(_television).itemsize % 64)])
-)
+_padding = ("padding", np.uint8, 64 - np.dtype(_television).itemsize % 64)  # to a cache line
+TELEVISION = _record([*_television, _padding])
 
-GAME = np.dtype(
-    (
-        np.record,
-        [
-            ("code", np.int32, LARGEST_ROM + PAGE_BYTES),
-            *_words(
-                banking=1,
-                first_line=1,
-                port=1,  # which joystick or paddle is the player's
-                has_paddles=1,
-                actions=18,
-                frame_skip=1,
-                stickiness=1,  # a probability, times 2**32
-                noop_max=1,
-                presses_fire=1,
-                max_frames=1,
-                shows_all=1,
-                first_lives=1,
-                first_memo=1,
-                formulas=(LONGEST_FORMULAS, 4),
-                num_formulas=1,
-                outputs=5,
-                start=STATE_WORDS,  # an episode starts from these words, and then plays the script
-                start_words=1,
-                script_length=1,
-                needs_lookup=1,  # whether pictures hold colours, and not yet grey levels
-                row_firsts=HEIGHT,
-                row_taps=HEIGHT,
-                column_firsts=WIDTH,
-                column_taps=1,
-            ),
-            ("row_weights", np.uint16, (HEIGHT, HEIGHT)),
-            ("column_weights", np.uint16, (WIDTH, WIDTH)),
-            ("start_pictures", np.uint8, 2 * PICTURE_BYTES),
-            ("script", np.uint8, LONGEST_SCRIPT),
-            ("timers", np.uint8, NUM_TIMERS),
-            ("levels", np.uint8, (3, 256)),
-        ],
-    )
+GAME = _record(
+    [
+        ("code", np.int32, LARGEST_ROM + PAGE_BYTES),
+        *_words(
+            banking=1,
+            first_line=1,
+            port=1,  # which joystick or paddle is the player's
+            has_paddles=1,
+            actions=18,
+            frame_skip=1,
+            stickiness=1,  # a probability, times 2**32
+            noop_max=1,
+            presses_fire=1,
+            max_frames=1,
+            shows_all=1,
+            first_lives=1,
+            first_memo=1,
+            formulas=(LONGEST_FORMULAS, 4),
+            num_formulas=1,
+            outputs=5,
+            start=STATE_WORDS,  # an episode starts from these words, and then plays the script
+            start_words=1,
+            script_length=1,
+            needs_lookup=1,  # whether pictures hold colours, and not yet grey levels
+            row_firsts=HEIGHT,
+            row_taps=HEIGHT,
+            column_firsts=WIDTH,
+            column_taps=1,
+        ),
+        ("row_weights", np.uint16, (HEIGHT, HEIGHT)),
+        ("column_weights", np.uint16, (WIDTH, WIDTH)),
+        ("start_pictures", np.uint8, 2 * PICTURE_BYTES),
+        ("script", np.uint8, LONGEST_SCRIPT),
+        ("timers", np.uint8, NUM_TIMERS),
+        ("levels", np.uint8, (3, 256)),
+    ]
 )
 
 

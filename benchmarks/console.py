@@ -1,7 +1,7 @@
 """Holds the Atari console against ALE, and writes the tables of docs/console.md.
 
-python benchmarks/console.py equality   random play, frame by frame (15 minutes)
-python benchmarks/console.py routes     searched routes, replayed on ALE (10 minutes)
+python benchmarks/console.py equality   random play, frame by frame (12 minutes)
+python benchmarks/console.py routes     searched routes, replayed on ALE (4 minutes)
 python benchmarks/console.py speed      against ALE and EnvPool, on an idle machine (3 minutes)
 
 The first two resume, so delete their results to run them again. `--games` names some to redo.

@@ -12,6 +12,7 @@ from tfa_ext.environments.atari.console.settings import Settings
 ROWS, LEGS, LEG_STEPS = 8, 6, 5  # each round plays this many rows, and saves after each leg
 SCORES_KEPT = 24
 NEW_ACTION_RATE = 0.2
+PATIENCE = 25  # steps after which a picture that stands still, as during a tune, is a new place
 
 
 @dataclasses.dataclass
@@ -29,11 +30,11 @@ class Place:
         return max(self.score, 0), self.length
 
 
-def _view(game: str, frame: np.ndarray, ram: np.ndarray) -> bytes:
+def _view(game: str, frame: np.ndarray, ram: np.ndarray, length: int) -> bytes:
     """What tells places apart. In Montezuma's Revenge it is the room, the spot and what is held."""
     if game == "montezuma_revenge":
         return bytes([ram[0x03], ram[0x2A] // 8, ram[0x2B] // 8, ram[0x41], ram[0x42]])
-    return (frame >> 4).tobytes()
+    return (frame >> 4).tobytes() + b"%d" % (length // PATIENCE)
 
 
 def _choose(places: dict[int, dict[bytes, Place]], rng: np.random.Generator) -> list[Place]:
@@ -84,7 +85,7 @@ def find_route(settings: Settings, num_steps: int, seed: int) -> tuple[list[int]
                     best = place
                 if is_alive[row]:
                     places[place.merit[0]].setdefault(
-                        _view(settings.game, steps.frames[row], rams[row]), place
+                        _view(settings.game, steps.frames[row], rams[row], length), place
                     )
     route, path = [], best.path
     while path:

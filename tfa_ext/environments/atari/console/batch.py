@@ -137,7 +137,8 @@ class Batch:
     def load(self, rows: Rows, states: np.ndarray, *, with_random: bool = True) -> None:
         """Puts saved states, or one for them all, into these rows.
 
-        Without `with_random`, each row keeps its own generator of sticky actions and no-ops.
+        They must be as `save` returned them. Without `with_random`, each row keeps its own
+        generator of sticky actions and no-ops.
         """
         chosen = self._select(rows)
         machines, televisions, pooled = self._split(states, len(chosen))

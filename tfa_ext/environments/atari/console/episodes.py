@@ -23,7 +23,7 @@ _POOLED_FRAMES = 2
 
 @inlined
 def _draw_random(m: Machine) -> int:
-    """Returns 32 bits of a xorshift generator (Marsaglia 2003)."""
+    """Returns 32 bits of a 64-bit xorshift generator."""
     bits = m.random ^ m.random << 13
     bits ^= bits >> 7 & (1 << 57) - 1
     m.random = bits ^ bits << 17

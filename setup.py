@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 PRESETS = {f"tfa_ext.presets.{p.name}": f"gin/{p.name}" for p in sorted(HERE.glob("gin/*"))}
 REPORT = ["imageio-ffmpeg>=0.5", "jinja2>=3.1", "matplotlib>=3.8"]
 ENVPOOL = ['envpool>=1.2.5,<1.3; python_version >= "3.11"']
+NUMBA_CUDA = 'numba-cuda[cu12]>=0.30,<0.31; sys_platform == "linux"'
 # 5.1 fails with SQLAlchemy 2.0.24, the last that pip can install beside the pins of TF-Agents.
 SWEEP = ["optuna>=5,<5.1"]
 TOOLS = [
@@ -58,6 +59,7 @@ setup(
         "gin-config==0.5.0",  # tfa_ext.configuration.gin_internals reads its internals
         "gymnasium>=1.3,<1.5",
         "ml-dtypes!=0.7.0",  # TensorFlow imports it, and that release takes a second to load
+        "numba>=0.68,<0.69",  # the Atari console emits LLVM code through its extension API
         "numpy>=2,<2.4",  # 2.4 breaks TF-Agents' CategoricalProjectionNetwork
         "opencv-python-headless>=4.10,<6",
         "packaging>=23",
@@ -71,11 +73,11 @@ setup(
         "wrapt>=2.2",  # with 1.17 or 2.1, tracing fails on the dicts that TensorFlow tracks
     ],
     extras_require={
-        "cuda": ['tensorflow[and-cuda]>=2.22,<2.23; sys_platform == "linux"'],
+        "cuda": ['tensorflow[and-cuda]>=2.22,<2.23; sys_platform == "linux"', NUMBA_CUDA],
         "envpool": ENVPOOL,
         "report": REPORT,
         "sweep": SWEEP,
-        "test": [*REPORT, *SWEEP, *ENVPOOL, *TOOLS],
+        "test": [*REPORT, *SWEEP, *ENVPOOL, NUMBA_CUDA, *TOOLS],
     },
     entry_points={"console_scripts": ["tfa-ext = tfa_ext.cli:main"]},
 )

@@ -31,6 +31,7 @@ def steps(count: int) -> str:
 
 
 MONTEZUMA = harness.ours("rnd", "--env=ALE/MontezumaRevenge-v5", *BRIEF, steps(61_440))
+ON_ALE = "--gin_param=load_environment.backend='ale'"
 PAPER = harness.ours("rnd/montezuma_paper.gin", *BRIEF, steps(32_768), "RndBonus.warm_up_steps=1")
 CNN = harness.ours("rnd/atari.gin", *harness.NATURE_RND, *PONG, steps(12_288))
 PPO = [*CNN, "--nouse_rnd"]
@@ -97,6 +98,7 @@ def atari(peers: Path) -> dict[str, Work]:
     a2c = {"Stable-Baselines3's A2C": sb3("a2c", 12_800)}
     return {
         "Montezuma, the defaults": Work(MONTEZUMA, {}, ("montezuma_revenge", "32", "default")),
+        "The same on ALE": Work([*MONTEZUMA, ON_ALE], {}, ("montezuma_revenge", "32", "default")),
         "Montezuma, the paper's RND": Work(PAPER, {}, ("montezuma_revenge", "128", "paper")),
         "PPO, convolutions": Work(PPO, of_ppo | {"Stock TF-Agents": STOCK}, ("pong", "32", "ppo")),
         "RND-PPO, convolutions": Work(RND, {"A PyTorch loop": loop("rnd")}, ("pong", "32", "rnd")),
@@ -165,9 +167,9 @@ def report(works: dict[str, Work], results: harness.Results) -> str:
     rows = []
     for name, work in works.items():
         rows.append(row(name, name, "Ours"))
-        for part in ("emulator", "passes") if work.floor else ():
+        for part, label in (("emulator", "ALE"), ("passes", "the passes")) if work.floor else ():
             alone = median(f"{name}: floor", part)
-            rows[-1][f"Share of the {part} alone"] = f"{median(name) / alone:.2f} of {alone:,.0f}"
+            rows[-1][f"Against {label} alone"] = f"{median(name) / alone:.2f} of {alone:,.0f}"
         for peer in work.peers:
             ratio = median(name) / median(f"{name}: {peer}")
             rows.append(row(f"{name}: {peer}", "", peer) | {"Ours against it": f"{ratio:.2f}×"})

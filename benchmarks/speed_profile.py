@@ -25,18 +25,20 @@ from tfa_ext.acting.actor import Actor  # noqa: E402
 from tfa_ext.acting.collector import Collector  # noqa: E402
 from tfa_ext.agents.on_policy import OnPolicy  # noqa: E402
 from tfa_ext.compute.executor import Executor  # noqa: E402
+from tfa_ext.environments.atari.console.batch import Batch  # noqa: E402
 from tfa_ext.exploration.count import Count  # noqa: E402
 
 SPENT: dict[str, float] = collections.defaultdict(float)
 CLOCKS = {
     "environment": [(TimeLimit, "step"), (TimeLimit, "reset")]
-    + [(AtariVectorEnv, "send"), (AtariVectorEnv, "recv")],
+    + [(each, method) for each in (AtariVectorEnv, Batch) for method in ("send", "recv")],
     "policy": [(Actor, "decide")],
     "collection": [(Collector, "collect")],
     "count": [(Count, "weigh")],
     "passes": [(Executor, "call")],
     "update": [(OnPolicy, "learn")],
 }
+MONTEZUMA = {"env_name": "ALE/MontezumaRevenge-v5", "num_environment_steps": 30_720}
 RUNS = {
     "CartPole": {
         "gin_file": "rnd/cartpole.gin",
@@ -46,7 +48,8 @@ RUNS = {
         "num_parallel_environments": 8,
         "num_environment_steps": 204_800,
     },
-    "Montezuma's Revenge": {"env_name": "ALE/MontezumaRevenge-v5", "num_environment_steps": 40_960},
+    "Montezuma's Revenge": MONTEZUMA,
+    "The same on ALE": MONTEZUMA | {"gin_param": "load_environment.backend = 'ale'"},
 }
 
 

@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 
 import forks
 import gin
@@ -33,6 +35,12 @@ SLOWEST_FILES = (
     "test_settings.py",
 )
 WHOLE_RUNS = ("test_runs.py", "test_replay_runs.py")
+
+
+def pytest_sessionstart():
+    """Compiles the Atari console if need be, so that no test's output has the line that says so."""
+    code = "from tfa_ext.environments.atari.console import cpu; cpu.load_kernel()"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def pytest_collection_modifyitems(items):

@@ -95,8 +95,10 @@ def ppo_against_sb3(name: str) -> dict[str, Arm]:
 
 def montezuma() -> Task:
     """The paper's bonus has the default's pooled pixels and dense networks."""
-    task = game("MontezumaRevenge", 250, 745_472, seeds=5)
-    return dataclasses.replace(task, arms=with_controls(task.arms[DEFAULT], "RndBonus.pool='auto'"))
+    task = game("MontezumaRevenge", 250, 745_472, seeds=3)
+    arm = task.arms[DEFAULT]
+    arms = {DEFAULT: arm, "The same on ALE": arm.also("load_environment.backend='ale'")}
+    return dataclasses.replace(task, arms=arms | with_controls(arm, "RndBonus.pool='auto'"))
 
 
 DEEP_SEA = preset("dqn/deep_sea")

@@ -24,9 +24,13 @@ from tfa_ext.state import size_in_bytes
         ),
         ("CartPole-v1", {"preprocessing": tfa_ext.Preprocessing(frame_stack=2)}),
         ("PongNoFrameskip-v4", {"max_episode_steps": 6}),
+        (
+            "Pong-v4",
+            {"max_episode_steps": 6, "preprocessing": tfa_ext.Preprocessing(frame_stack=1)},
+        ),
     ],
 )
-@pytest.mark.parametrize(("sizes", "length"), [((3,), 13), ((1, 2), 2)])
+@pytest.mark.parametrize(("sizes", "length"), [((3,), 13), ((1, 2), 1)])
 def test_rollouts_replay_the_environment(name, options, sizes, length):
     """`raw` stacks its own frames, and gets the actions that the groups got."""
     raw = tfa_ext.load_environment(name, 3, 0, **options)

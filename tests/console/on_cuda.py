@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from tfa_ext import errors
+from tfa_ext.environments.atari import choice, protocol
 from tfa_ext.environments.atari.console import gpu, records
 from tfa_ext.environments.atari.console.batch import Batch
 from tfa_ext.environments.atari.console.settings import Settings
+from tfa_ext.environments.spaces.preprocessing import Preprocessing
 
 
 def simulate():
@@ -38,6 +40,13 @@ def simulate():
     assert expected.frames.std() > 0 and expected.is_first.tolist() == [True, False]
     on_gpu.copy(0, 1)
     np.testing.assert_array_equal(on_gpu.save(1), on_cpu.save(0))
+
+    rules = protocol.Rules("montezuma_revenge", 1, 0.0, 0, 99, False, False, False, {})
+    firsts = [
+        choice.open_games(rules, Preprocessing(size=(36, 36)), emulator, {0: 0}, 1)[0].reset()
+        for emulator in ("console", "cuda")
+    ]
+    np.testing.assert_equal(*firsts)
 
 
 def compile_to_ptx():

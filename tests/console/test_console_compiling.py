@@ -44,14 +44,16 @@ def test_a_second_start_compiles_nothing_and_imports_no_tensorflow():
     assert "Compiling" not in finish(start("-c", START))
 
 
-def test_a_change_in_any_compiled_file_compiles_again_and_says_so(tmp_path):
+@pytest.mark.parametrize("pattern", ["timer.py", "*step_rows*.nbc", "*step_rows*.nbi"])
+def test_a_changed_source_or_a_damaged_cache_compiles_again_and_says_so(tmp_path, pattern):
     cpu.load_kernel()
     copy = shutil.copytree(PACKAGE, tmp_path / "tfa_ext")
     if not list(copy.rglob("*.nbi")):
         pytest.skip("Numba's cache is not beside the package")
     assert "Compiling" not in finish(start("-c", START, root=tmp_path))
-    with open(copy / "environments/atari/console/timer.py", "a") as file:
-        file.write("# changed\n")
+    for path in copy.rglob(pattern):
+        content = path.read_bytes()
+        path.write_bytes(b"" if path.suffix == ".nbi" else content + b"# changed\n")
     with start("-c", START, root=tmp_path) as process:
         said = next((line for line in process.stderr if "Compiling" in line), "")
         process.kill()

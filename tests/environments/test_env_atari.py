@@ -40,8 +40,7 @@ def test_gin_overrides_the_id_and_the_protocol_says_so(load, capfd):
     env = load("PongNoFrameskip-v4")
     assert env.protocol == (
         "PongNoFrameskip-v4: frame skip 4, sticky actions 0.25, no no-op starts, episodes capped "
-        "at 18,000 frames, all 18 actions; native vector path, 1 thread; 84x84 grey, 4 frames "
-        "stacked"
+        "at 18,000 frames, all 18 actions; the console, 1 thread; 84x84 grey, 4 frames stacked"
     )
     info = loading.inspect_environment("PongNoFrameskip-v4")
     assert (info.kind, info.action_spec.maximum) == ("atari", 17)
@@ -50,7 +49,7 @@ def test_gin_overrides_the_id_and_the_protocol_says_so(load, capfd):
 
 
 def test_stacks_and_raw_rewards_match_ales_own(load):
-    env = load("ALE/Asterix-v5", 2, seed=1, max_episode_steps=120, num_threads=2)
+    env = load("ALE/Asterix-v5", 2, seed=1, max_episode_steps=120, num_threads=2, backend="ale")
     ale = vector_env.AtariVectorEnv(
         "asterix",
         2,
@@ -88,7 +87,7 @@ def test_stacks_and_raw_rewards_match_ales_own(load):
     ],
 )
 def test_the_viewer_matches_the_native_path_bit_for_bit(load, settings, final_discount):
-    native = load("ALE/Breakout-v5", seed=4, **settings)
+    native = load("ALE/Breakout-v5", seed=4, backend="ale", **settings)
     final_discounts = set()
     with loading.load_viewer("ALE/Breakout-v5", 4, **settings) as viewer:
         assert viewer.time_step_spec() == native.time_step_spec()
@@ -109,10 +108,51 @@ def test_the_viewer_and_the_native_path_have_the_same_no_op_starts(load):
         return {env.reset().observation.tobytes() for _ in range(20)}
 
     protocol = AtariProtocol(noop_max=3)
-    native = starts(load("Enduro-v4", seed=0, atari_protocol=protocol))
+    native = starts(load("Enduro-v4", seed=0, atari_protocol=protocol, backend="ale"))
     with loading.load_viewer("Enduro-v4", 0, atari_protocol=protocol) as viewer:
         assert starts(viewer) == native
     assert len(native) > 1
+
+
+@pytest.mark.parametrize(
+    ("protocol", "settings"),
+    [
+        ({"life_loss_ends_return": True, "fire_on_reset": True}, {}),
+        ({"full_action_space": True, "max_episode_frames": 300}, {"action_repeat": 2}),
+        ({"max_episode_frames": 99}, {"preprocessing": Preprocessing(False, (50, 64), 2)}),
+    ],
+)
+def test_the_console_is_a_source_like_ale(load, protocol, settings):
+    rules = AtariProtocol(sticky_action_probability=0, noop_max=0, **protocol)
+    both = [
+        load("ALE/Breakout-v5", 3, seed=1, atari_protocol=rules, backend=backend, **settings)
+        for backend in ("console", "ale")
+    ]
+    assert ["the console" in both[0].protocol, "ALE's native" in both[1].protocol] == [True] * 2
+    assert both[0].time_step_spec() == both[1].time_step_spec()
+    steps, ends = [env.reset() for env in both], 0
+    for actions in np.random.default_rng(0).integers(4, size=(250, 3)):
+        np.testing.assert_equal(steps[0][:3], steps[1][:3])
+        assert np.abs(steps[0].observation.astype(int) - steps[1].observation).max() <= 1
+        steps = [env.step(actions) for env in both]
+        ends += steps[0].is_last().sum()
+    assert ends
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "words"),
+    [
+        ("ALE/Tetris-v5", {}, "not among the 57 games"),
+        ("ALE/Pong-v5", {"env_kwargs": {"mode": 1}}, "takes no mode"),
+        ("CartPole-v1", {}, "no Atari game"),
+    ],
+)
+def test_what_the_console_lacks_takes_ale_and_is_refused_if_it_is_asked_for(
+    load, name, settings, words
+):
+    assert "the console," not in load(name, **settings).protocol.replace("not the console", "")
+    with pytest.raises(errors.ConfigError, match=words):
+        load(name, backend="console", **settings)
 
 
 def test_ram_ids_fall_back_to_single_emulators_with_a_notice(load, capsys):

@@ -74,9 +74,9 @@ class Collector:
                     for row, info in env.endings.items():
                         endings[t - 1, rows.start + row] = info
                 decision = actor.decide(advance=t < self._length)
-                if t < self._length:
-                    env.send(actor.action_of(decision))
                 storage.write_decision(t, rows, group.step_type, group.observation, decision)
+                if t < self._length:
+                    env.send(actor.action_of(decision), storage.place_of_frame(t + 1, rows))
         return storage.trajectory(), self._finish_episodes(endings)
 
     def _finish_episodes(self, endings: Mapping[tuple[int, int], Any]) -> list[Episode]:

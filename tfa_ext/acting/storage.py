@@ -59,6 +59,10 @@ class RolloutStorage:
         for array, value in zip(self._decisions, decision, strict=True):
             array[rows, t] = value
 
+    def place_of_frame(self, t: int, rows: slice) -> np.ndarray:
+        """Where the newest frame of the observation's first leaf is kept."""
+        return self._observations[0].place(t, rows)
+
     def write_outcome(self, t: int, rows: slice, following: ts.TimeStep) -> None:
         """Stores what their action t led to."""
         self.arrays.next_step_type[rows, t] = following.step_type
@@ -80,6 +84,9 @@ class _Column:
 
     def tensor(self, is_first: np.ndarray) -> tf.Tensor:
         return compat.view_as_tensor(self.array)
+
+    def place(self, t: int, rows: slice) -> np.ndarray:
+        return self.array[rows, t]
 
     def write(self, t: int, rows: slice, value: np.ndarray) -> None:
         self.array[rows, t] = value
@@ -111,5 +118,8 @@ class _FrameColumn(_Column):
         self._index[:] = (1 + slots * np.arange(num_envs)[:, None, None] + places) * is_of_episode
         return StackedFrames(*map(compat.view_as_tensor, (self._frames, self._index)))
 
+    def place(self, t: int, rows: slice) -> np.ndarray:
+        return self.array[rows, t + self._depth - 1]
+
     def write(self, t: int, rows: slice, value: np.ndarray) -> None:
-        self.array[rows, t + self._depth - 1] = value[..., -self.array.shape[-1] :]
+        self.place(t, rows)[...] = value[..., -self.array.shape[-1] :]  # nothing, if it is there

@@ -74,9 +74,11 @@ class BatchedEnvironment(py_environment.PyEnvironment):
         images = [i for i in self._stacks if specs.is_image(_leaf_spec(leaves[i], "leaf"))]
         self._stacks = {i: stack for i, stack in self._stacks.items() if i not in images}
 
-    def send(self, action: Any) -> None:
-        """Begins a step."""
+    def send(self, action: Any, image: np.ndarray | None = None) -> None:
+        """Begins a step. A source that can do so draws its one frame straight into `image`."""
         source = self._open_source()
+        if hasattr(source, "target"):
+            source.target = image
         if self._is_stepping or self._current_time_step is None:
             raise errors.TrainingError("Call send() only after reset(), step() or recv().")
         source.send(self._layout.action.check(action, self._num_envs))

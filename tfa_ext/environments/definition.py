@@ -36,7 +36,7 @@ _KWARGS = "load_environment.env_kwargs"
 _WRAPPERS = "load_environment.wrappers"
 _REPEAT = "load_environment.action_repeat"
 _LIMIT = "load_environment.max_episode_steps"
-_BACKENDS = ("gymnasium", "single", "vector", "envpool")
+_BACKENDS = ("gymnasium", "single", "vector", "envpool", *protocol_lib.EMULATORS)
 _BAD_ARGUMENT = (TypeError, ValueError, LookupError, AssertionError, gymnasium.error.Error)
 
 
@@ -54,6 +54,7 @@ class Definition:
     atari: protocol_lib.Rules | None
     backend: str
     action_repeat: int = 1
+    emulator: str | None = None  # of Atari, if the user has chosen one
     is_vector: bool = False  # whether even a single copy is made as a `VectorEnv`
     wants_vector: bool = False  # whether a batch should be one `VectorEnv`
     batch: tuple[int, ...] = ()  # the indices of all the rows of a `VectorEnv` that is taken apart
@@ -258,7 +259,8 @@ def define(
     if max_episode_steps is not None:
         max_episode_steps = action_repeat * errors.check_int(_LIMIT, max_episode_steps)
     batching = backend  # these three differ only in how Gymnasium's environments form a batch
-    backend = "gymnasium" if backend in ("single", "vector") else backend
+    emulator = backend if backend in protocol_lib.EMULATORS else None
+    backend = "gymnasium" if emulator or backend in ("single", "vector") else backend
     if backend != "gymnasium" and action_repeat > 1:
         wanted_value = f"1, or else set {envpool_families.BACKEND} = 'gymnasium'"
         raise errors.refuse(_REPEAT, action_repeat, wanted_value)
@@ -280,11 +282,15 @@ def define(
         rules = dataclasses.replace(rules, frame_skip=rules.frame_skip * action_repeat)
         action_repeat = 1
         if causes := [*rules.other_kwargs, *(["wrappers"] if wrappers else [])]:
+            if emulator in ("console", "cuda"):
+                raise protocol_lib.refuse_console(emulator, f"it takes no {' or '.join(causes)}")
             notices.notify(
                 f"{name}: the native vector path does not support {' or '.join(causes)}, so each "
-                "game runs on an emulator of its own, by the same rules but more slowly. Set "
+                "game runs on an ALE of its own, by the same rules but more slowly. Set "
                 "load_environment.num_workers = 'auto' to use every CPU."
             )
+    elif emulator:
+        raise protocol_lib.refuse_console(emulator, f"{name} is no Atari game")
     is_vector, wants_vector = (
         _as_vector(origin, kwargs, batching) if rules is None else (False,) * 2
     )
@@ -302,6 +308,7 @@ def define(
         atari=rules,
         backend=backend,
         action_repeat=action_repeat,
+        emulator=emulator,
         is_vector=is_vector,
         wants_vector=wants_vector,
     )

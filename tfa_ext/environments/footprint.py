@@ -15,7 +15,6 @@ from tfa_ext.environments.spaces import layout as layout_lib
 from tfa_ext.supervision.process import tree
 
 _KIB, _MIB = 2**10, 2**20
-_ATARI_GAME_BYTES = 1450 * _KIB  # measured: an emulator and its two raw screens
 _ATARI_THREAD_BYTES = _MIB
 _SMALL_COPY_BYTES = 32 * _KIB  # Below this, resident memory is too coarse to tell.
 _OBJECT_BYTES = 64  # a typical Python object
@@ -44,8 +43,10 @@ class BatchCost:
         return _SLACK_BYTES + num_envs * self.per_env + workers * self.per_worker
 
     @classmethod
-    def of_native_atari(cls, layout: layout_lib.Layout, num_threads: int) -> "BatchCost":
-        return cls(_ATARI_GAME_BYTES + _buffer_bytes(layout, 3), _ATARI_THREAD_BYTES, num_threads)
+    def of_native_atari(
+        cls, layout: layout_lib.Layout, row_bytes: int, num_threads: int
+    ) -> "BatchCost":
+        return cls(row_bytes + _buffer_bytes(layout, 3), _ATARI_THREAD_BYTES, num_threads)
 
     @classmethod
     def of_measured(cls, measured: Measurement, num_workers: int) -> "BatchCost":

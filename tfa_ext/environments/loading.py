@@ -83,7 +83,8 @@ def load_environment(
         preprocessing: None means `Preprocessing()`, as configured by gin.
         atari_protocol: None means `AtariProtocol()`, as configured by gin.
         backend: 'envpool' steps the same task in EnvPool, for the ids that it is offered for.
-            'vector' and 'single' say whether an id's own vector entry point is used.
+            'vector' and 'single' say whether an id's own vector entry point is used. 'console',
+            'cuda' and 'ale' choose Atari's emulator.
         action_repeat: The environment's steps for each agent step. Their rewards add up.
     """
     num_envs = errors.check_int("load_environment.num_envs", num_envs)
@@ -103,11 +104,8 @@ def load_environment(
     from tfa_ext.environments import batched  # Slow, so it comes after every check.
 
     running: source.Source
-    if definition.atari is not None and definition.is_native_atari:
-        from tfa_ext.environments.atari import vector
-
-        running = vector.AtariVector(definition.atari, seeds, definition.preprocessing, num_threads)
-        place = f"native vector path, {format_count(num_threads, 'thread')}"
+    if definition.is_native_atari:
+        running, place = _open_games(definition, seeds, num_threads)
     elif definition.backend == "envpool":
         running = vector_source.VectorSource(definition, seeds, num_threads)
         place = f"EnvPool, {format_count(num_threads, 'thread')}"
@@ -213,11 +211,10 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
     task = identity.describe(definition)
     if definition.is_vector and definition.wants_vector and _form_of(definition) == "async":
         num_workers = num_workers or _ONE_FOR_EACH
-    if definition.atari is not None and definition.is_native_atari:
-        from tfa_ext.environments.atari import vector
-
-        layout = vector.describe(definition.atari, definition.preprocessing)
-        cost = footprint.BatchCost.of_native_atari(layout, num_threads)
+    if definition.is_native_atari:  # opened, so that the plan sees what loading its code takes
+        with contextlib.closing(_open_games(definition, seeds, 1)[0]) as games:
+            layout = games.layout
+        cost = footprint.BatchCost.of_native_atari(layout, games.row_bytes, num_threads)
     else:
         with identity.noting_bindings(task):
             measured = (
@@ -243,6 +240,16 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
         kind = "continuous" if layout.action.has_amounts else "discrete"
     both_specs = batched.time_step_spec(layout), batched.action_spec(layout)
     return EnvironmentInfo(definition.name, kind, task, *both_specs, definition, layout, cost)
+
+
+def _open_games(
+    definition: definition_lib.Definition, seeds: Mapping[int, int], num_threads: int
+) -> tuple[Any, str]:
+    from tfa_ext.environments.atari import choice  # Only Atari should load ALE.
+
+    assert definition.atari is not None
+    given = (definition.atari, definition.preprocessing, definition.emulator)
+    return choice.open_games(*given, seeds, num_threads)
 
 
 def _settle_vector(

@@ -11,6 +11,8 @@ from tfa_ext import errors
 _STANDARD_SKIP = 4  # emulator frames for each agent step; Mnih et al. 2015
 _STANDARD_CAP = 108_000  # emulator frames, or 30 minutes
 _LARGEST_CAP = 2**31 - 2  # ALE counts frames in an int32
+EMULATORS = ("console", "cuda", "ale")
+"""The values of `load_environment.backend` that name one."""
 _KWARGS = "load_environment.env_kwargs"
 _IN_PROTOCOL = {
     "repeat_action_probability": "sticky_action_probability",
@@ -127,6 +129,13 @@ def merge_rules(
         fire_on_reset=protocol.fire_on_reset,
         life_loss_ends_return=protocol.life_loss_ends_return,
         other_kwargs=kwargs,
+    )
+
+
+def refuse_console(emulator: str, why: str) -> errors.ConfigError:
+    setting = "load_environment.backend"
+    return errors.ConfigError(
+        f"{setting} = {emulator!r} cannot play this: {why}. Remove it.", setting
     )
 
 

@@ -29,25 +29,54 @@ def describe(rules: protocol.Rules, wanted: preprocessing.Preprocessing) -> layo
     return layout_lib.describe(screen, spaces.Discrete(len(actions)), wanted, {})
 
 
+class Outcomes:
+    """Makes `Steps` of what a batch of games reports, whichever emulator plays them."""
+
+    def __init__(self, rules: protocol.Rules) -> None:
+        self._counts_lives = rules.life_loss_ends_return
+
+    def first(self, frames: np.ndarray, lives: np.ndarray) -> source.Steps:
+        phases.poll()
+        self._lives, self._was_last = lives, np.zeros(len(frames), bool)
+        return source.first_steps([frames])
+
+    def next(
+        self,
+        frames: np.ndarray,
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        lives: np.ndarray,
+    ) -> source.Steps:
+        phases.poll()
+        step_type = source.step_types(self._was_last, terminated | truncated)
+        self._was_last = step_type == source.LAST
+        discount = (~terminated).astype(np.float32)
+        if self._counts_lives:
+            discount[(lives < self._lives) & (step_type != source.FIRST)] = 0
+            self._lives = lives
+        return source.Steps(step_type, reward.astype(np.float32), discount, [frames])
+
+
 class AtariVector:
     """A `Source` whose skipping, pooling, greying and shrinking all happen in ALE's threads."""
+
+    row_bytes = 1450 * 2**10  # measured: an emulator and its two raw screens
 
     def __init__(
         self,
         rules: protocol.Rules,
+        layout: layout_lib.Layout,
         seeds: Mapping[int, int],
-        wanted: preprocessing.Preprocessing,
         num_threads: int,
     ) -> None:
         phases.poll()
-        self.layout = describe(rules, wanted)
+        self.layout = layout
         height, width, channels = self.layout.leaves[0].shape
         self._shape = (len(seeds), height, width, channels)
         self._num_actions = self.layout.action.num_choices
         self._unused_seeds: np.ndarray | None = np.array(list(seeds.values()))
-        self._was_last = np.zeros(len(seeds), bool)
-        self._is_stepping = False
-        self._counts_lives = rules.life_loss_ends_return
+        self._is_stepping, self._outcomes = False, Outcomes(rules)
         self._games = vector_env.AtariVectorEnv(
             rules.game,
             len(seeds),
@@ -69,10 +98,7 @@ class AtariVector:
     def reset(self) -> source.Steps:
         seeds, self._unused_seeds = self._unused_seeds, None
         frames, info = self._games.reset(seed=seeds)
-        self._lives = info["lives"]
-        phases.poll()
-        self._was_last.fill(False)
-        return source.first_steps([frames.reshape(self._shape)])
+        return self._outcomes.first(frames.reshape(self._shape), info["lives"])
 
     def send(self, actions: np.ndarray) -> None:
         if actions.min() < 0 or actions.max() >= self._num_actions:
@@ -82,17 +108,8 @@ class AtariVector:
 
     def recv(self) -> source.Steps:
         self._is_stepping = False
-        frames, reward, terminated, truncated, info = self._games.recv()
-        phases.poll()
-        step_type = source.step_types(self._was_last, terminated | truncated)
-        self._was_last = step_type == source.LAST
-        discount = (~terminated).astype(np.float32)
-        if self._counts_lives:
-            discount[(info["lives"] < self._lives) & (step_type != source.FIRST)] = 0
-            self._lives = info["lives"]
-        return source.Steps(
-            step_type, reward.astype(np.float32), discount, [frames.reshape(self._shape)]
-        )
+        frames, *outcome, info = self._games.recv()
+        return self._outcomes.next(frames.reshape(self._shape), *outcome, lives=info["lives"])
 
     def close(self) -> None:
         if self._is_stepping:

@@ -1,12 +1,14 @@
 """Steps a batch of consoles on threads that do not hold the GIL."""
 
+import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numba
 import numpy as np
 from numba import extending, types
@@ -16,6 +18,7 @@ from tfa_ext import console
 from tfa_ext.environments import notices
 from tfa_ext.environments.atari.console import compiling, episodes, observations, opcodes, records
 
+_SECS_TO_WAIT = 300
 _SIGNATURE = types.void(
     numba.from_dtype(records.MACHINE)[::1],
     numba.from_dtype(records.TELEVISION)[::1],
@@ -88,8 +91,30 @@ def load_kernel() -> Callable[..., None]:
             "Numba can write to no cache folder, so the Atari console is compiled in every run. "
             "Set the variable NUMBA_CACHE_DIR to a folder that you can write to."
         )
-    with event.install_listener("numba:compile", _Announcer()):
+        guard: Any = contextlib.nullcontext()
+    else:
+        guard = _only_if_whole(Path(kernel.stats.cache_path))
+    with guard, event.install_listener("numba:compile", _Announcer()):
         return kernel.compile(_SIGNATURE)
+
+
+@contextlib.contextmanager
+def _only_if_whole(folder: Path) -> Iterator[None]:
+    """Numba would run damaged machine code, and fail for ever on a damaged index."""
+    record = folder / "step_rows.sha256"
+
+    def stored() -> list[Path]:
+        return sorted(folder.glob("*step_rows*.nb[ic]"))
+
+    def digest() -> bytes:
+        return hashlib.sha256(b"".join(path.read_bytes() for path in stored())).digest()
+
+    with filelock.FileLock(folder / "step_rows.lock", _SECS_TO_WAIT):  # others compile it for us
+        if not record.exists() or record.read_bytes() != digest():
+            for path in stored():
+                path.unlink()
+        yield
+        record.write_bytes(digest())
 
 
 class Engine:

@@ -49,7 +49,7 @@ class Effort:
         steps = self._replicas.join_arrays(own)
         is_real = steps["step_type"] != StepType.LAST
         reward, terminates = steps["reward"][is_real], not steps["discount"][is_real].all()
-        kind, news, awaits_end, covered, idle = self._state
+        kind, news, awaits_end, covered, idle = self._state.tolist()
         if is_first and reward.size and np.ptp(reward):
             is_cost = terminates and reward.max() <= 0 and _is_white(steps["reward"], is_real)
             kind = 1 if _follows_from(steps["action"][is_real], reward) else 2 * is_cost

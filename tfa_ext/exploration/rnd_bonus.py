@@ -115,7 +115,7 @@ class RndBonus(Bonus):
         """The bonus, raw and scaled. With `learn` off, no variable changes."""
         raw, features, weight = self._weights(experience, learn), None, None
         if self._settings.new_parts:  # it takes the count's weights, so that a graph waits for them
-            (weight,) = in_python(lambda _: [np.float32(self._effort.weight)], [raw], [_NUMBER])
+            (weight,) = in_python(lambda _: [np.array(self._effort.weight, "f")], [raw], [_NUMBER])
         for each in self._rnds:
             error, features = each.score(experience)
             raw = raw * tf.sqrt(error) if self._settings.new_parts else error

@@ -108,8 +108,9 @@ class AtariVector:
 
     def recv(self) -> source.Steps:
         self._is_stepping = False
-        frames, *outcome, info = self._games.recv()
-        return self._outcomes.next(frames.reshape(self._shape), *outcome, lives=info["lives"])
+        frames, reward, terminated, truncated, info = self._games.recv()
+        frames = frames.reshape(self._shape)
+        return self._outcomes.next(frames, reward, terminated, truncated, info["lives"])
 
     def close(self) -> None:
         if self._is_stepping:

@@ -2,6 +2,7 @@
 
 python benchmarks/console.py equality   random play, frame by frame (12 minutes)
 python benchmarks/console.py routes     searched routes, replayed on ALE (4 minutes)
+python benchmarks/console.py agent      a Pong agent's play, after training it (5 minutes)
 python benchmarks/console.py speed      against ALE and EnvPool, on an idle machine (3 minutes)
 
 The first two resume, so delete their results to run them again. `--games` names some to redo.
@@ -25,6 +26,7 @@ import harness
 import numpy as np
 from ale_py import vector_env
 
+import tfa_ext
 from tfa_ext.environments.atari.console import games
 from tfa_ext.environments.atari.console.vector_env import ConsoleVectorEnv
 
@@ -34,7 +36,7 @@ import against_ale
 PAGE = "console.md"
 SEEDS, FRAMES = range(3), 20_000
 EPISODE_CAP = 16_000  # frames, so that even the longest games start again
-SEARCH_STEPS = 20_000
+SEARCH_STEPS, AGENT_STEPS, AGENT_GAMES = 20_000, 800_000, 5
 LONG_SEARCHES = {"montezuma_revenge": 600_000, "hero": 200_000, "qbert": 100_000, "pong": 200_000}
 SPEED_ROWS, SPEED_ROUNDS, ROUND_STEPS = 8, 8, 25
 STARTING = """
@@ -103,6 +105,27 @@ def routes(chosen: Sequence[str] | None) -> None:
     text = harness.table(header, [*rows, row("All the others", others)])
     differences = {game: run["difference"] for game, run in results.items() if run["difference"]}
     harness.publish(PAGE, "routes", text + _listing(differences))
+
+
+def agent(_: Sequence[str] | None) -> None:
+    """It learns on the console, and then sees ALE's frames."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"num_environment_steps": AGENT_STEPS, "num_eval_episodes": 0, "num_threads": 1}
+        tfa_ext.train_eval(folder, algorithm="acktr", env_name="PongNoFrameskip-v4", **options)
+        run = tfa_ext.load(folder, "latest")
+    duel, actions = against_ale.Duel("pong"), against_ale.exact("pong").actions
+    own = [actions.index(each) for each in games.TITLES["pong"].actions]
+    run.reset(seed=0)
+    outcome = duel.play([0])
+    while outcome.game_overs < AGENT_GAMES and not outcome.difference:
+        duel.play([own[run.act(duel.pooled, greedy=False)]])
+    verdict = f"differs in {outcome.difference}" if outcome.difference else "is equal throughout"
+    harness.publish(
+        PAGE,
+        "agent",
+        f"After {run.env_steps:,} steps it averages {outcome.score / AGENT_GAMES:+.1f} over "
+        f"{AGENT_GAMES} games, or {outcome.frames:,} frames, and the console {verdict}.\n",
+    )
 
 
 def _steps_per_cpu_sec(game: str) -> dict[str, int]:
@@ -189,7 +212,7 @@ def speed(chosen: Sequence[str] | None) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"equality": equality, "routes": routes, "speed": speed}
+    parts = {"equality": equality, "routes": routes, "agent": agent, "speed": speed}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -96,7 +96,7 @@ class Duel:
     def _start(self) -> None:
         self.ale.reset_game()
         self._has_ended, self._episode_frames = False, 0
-        self._pooled = self.ale.getScreenGrayscale()
+        self.pooled = self.ale.getScreenGrayscale()
         self._check(self.fine, 0, 0, is_first=True)
         self._check(self.coarse, 0, 0, is_first=True)
 
@@ -111,13 +111,13 @@ class Duel:
             self._has_ended = self.ale.game_over() or self._episode_frames == self._cap
             self._check(self.fine, action, reward)
             if self._has_ended:
-                captured.append(self._pooled)  # as ALE's vector environment does
+                captured.append(self.pooled)  # as ALE's vector environment does
                 self.outcome.game_overs += self.ale.game_over()
                 self.outcome.truncations += not self.ale.game_over()
                 break
             if frames_left < 2:
                 captured.append(self.ale.getScreenGrayscale())
-        self._pooled = np.maximum(captured[0], captured[-1])
+        self.pooled = np.maximum(captured[0], captured[-1])
         self.outcome.score += total
         self._check(self.coarse, action, total)
 
@@ -125,7 +125,7 @@ class Duel:
         steps, is_over = batch.step(np.array([action])), self.ale.game_over()
         is_fine = batch is self.fine
         pixels = batch.colours(0) if is_fine else steps.frames
-        expected = self.ale.getScreen() if is_fine else self._pooled
+        expected = self.ale.getScreen() if is_fine else self.pooled
         agreements = {
             "RAM": batch.ram().tobytes() == self.ale.getRAM().tobytes(),
             "pixels": pixels.tobytes() == expected.tobytes(),

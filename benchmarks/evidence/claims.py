@@ -95,9 +95,10 @@ def ppo_against_sb3(name: str) -> dict[str, Arm]:
 
 def montezuma() -> Task:
     """The paper's bonus has the default's pooled pixels and dense networks."""
-    task = game("MontezumaRevenge", 250, 745_472, seeds=3)
+    task = game("MontezumaRevenge", 250, 745_472, seeds=5)
     arm = task.arms[DEFAULT]
-    arms = {DEFAULT: arm, "The same on ALE": arm.also("load_environment.backend='ale'")}
+    on_ale = arm.also("load_environment.backend='ale'")
+    arms = {DEFAULT: arm, "The same on ALE": on_ale._replace(num_seeds=_CONTROL_SEEDS)}
     return dataclasses.replace(task, arms=arms | with_controls(arm, "RndBonus.pool='auto'"))
 
 

@@ -97,6 +97,20 @@ def test_the_task_counts_from_its_first_unequal_reward():
     assert update(agent, timed(rollout, -3))["bonus_share"] < 0.9
 
 
+@pytest.mark.parametrize("wrap", [lambda bonus: bonus, lambda bonus: tfa_ext.BonusSum([bonus])])
+def test_a_subclass_and_a_sum_keep_the_weight_of_effort(wrap):
+    class Doubled(tfa_ext.RndBonus):
+        def score(self, experience, learn=True):
+            return 2 * super().score(experience, learn).raw
+
+    bonus = wrap(Doubled(new_parts=True, use_error=False))
+    agent = make_agent(tfa_ext.RndPpoAgent, action=CONTINUOUS, bonus=bonus)
+    rollout = timed(random_rollout(agent, 30, 4))
+    centred = rollout.action - tf.reduce_mean(rollout.action, [0, 1])
+    rollout = rollout._replace(reward=-tf.reduce_sum(tf.square(centred), -1))
+    assert float(agent.explorer.score(rollout).task_weight) == pytest.approx(1e-3, 0.01)
+
+
 def steps_with(reward, action, terminates=False):
     types, discount = np.ones(reward.shape, np.int32), np.ones(reward.shape, np.float32)
     discount[0, 5] = not terminates
@@ -118,18 +132,24 @@ def test_only_a_cost_of_effort_weighs_less_and_only_while_the_search_lasts(offse
     cost = offset - np.square(push.clip(-1, 1)).sum(2)
     effort, fuel = steps_with(cost, push), steps_with(offset - 0.3 * (choice == 2), choice)
     goal = steps_with(cost + 100 * np.eye(20, 1001), push)
-    idle = [0, 20_000, 40_000, 60_000]
-    fading = [1 / (1000 * np.exp(-((steps / 30_000) ** 2))) for steps in idle]
-    assert weights_of(*[effort] * 5) == weights_of(*[fuel] * 5) == pytest.approx([*fading, 1])
-    assert weights_of(*[effort] * 5, growth=1.03) == [1 / 1000] * 5
-    assert weights_of(effort, goal, effort, growth=2) == [1 / 1000, 1, 1]
-    assert weights_of(effort, steps_with(cost, push, terminates=True)) == [1 / 1000, 1]
+
+    def fading(*idle):
+        return pytest.approx([min(1, np.exp((steps / 30) ** 2) / 1000) for steps in idle])
+
+    assert weights_of(*[effort] * 5) == fading(20 / 3, 20, 40, 60, 80)
+    assert weights_of(*[effort] * 12, growth=1.03) == fading(*np.arange(1, 13) * 20 / 3)
+    first, mild = weights_of(effort)[0], np.exp(4 / 9) / 100
+    assert weights_of(*[fuel] * 4, growth=2)[::3] == pytest.approx([mild, 1])
+    for gain in (offset + push[..., 0], 2 * offset - cost):
+        assert weights_of(steps_with(gain, push)) == [1]
+    assert weights_of(effort, goal, effort, growth=2) == [first, 1, 1]
+    assert weights_of(effort, steps_with(cost, push, terminates=True)) == [first, 1]
 
     wrong = offset - (choice != rng.integers(4, size=choice.shape))
     sales = cost + 0.3 * rng.normal(size=cost.shape)
     assert weights_of(steps_with(wrong, choice)) == weights_of(steps_with(sales, push)) == [1]
     weights = weights_of(*[steps_with(wrong, choice, terminates=True)] * 3)
-    assert weights[::2] == [1 if offset > 0 else 1 / 100, 1]
+    assert weights[::2] == pytest.approx([1 if offset > 0 else mild, 1])
 
 
 @pytest.mark.parametrize("spares_constants", [False, True])

@@ -32,7 +32,7 @@ def test_working_gpus_are_listed(probe):
 def test_a_hang_is_cut_short(probe):
     result = probe("import time; time.sleep(1000)", timeout_secs=0.5)
     assert result.problems == ("The search for a GPU did not finish in 0.5 s.",)
-    assert "--device=cpu" in result.fix
+    assert "CUDA_VISIBLE_DEVICES" in result.fix
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="names a signal")

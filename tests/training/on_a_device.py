@@ -52,6 +52,7 @@ def two_pixel_updates():
     with tfa_ext.load_environment("fault_envs:Pictures-v0", 3, 0, preprocessing=small) as env:
         host, device = pixel_agent(env, HOST), pixel_agent(env, DEVICE)
         assert device.network.weights[0].device.endswith(DEVICE)
+        assert device.executor.placement.compiles_networks
         before = state_of(host)
         for name, variable in device.state_variables().items():
             variable.assign(before[name])

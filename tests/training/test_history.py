@@ -273,3 +273,24 @@ def test_a_callback_may_give_tensors():
     record = {"loss": 2.0}
     given = [lambda record, _: record.update(a=tf.constant(3), b=None), lambda *_: np.True_]
     assert callbacks.call_each(given, record, None) and record == {"loss": 2.0, "a": 3.0}
+
+
+@pytest.mark.parametrize(("backend", "is_another"), [("ale", False), ("envpool", True)])
+def test_another_atari_emulator_is_no_other_task(backend, is_another):
+    before, now = (Setup({"load_environment.backend": repr(x)}) for x in ("gymnasium", backend))
+    difference = Difference(before, now)
+    assert bool(difference.of_the_task) == bool(difference.of_the_scores) == is_another
+
+
+def test_a_changed_task_finds_its_own_baseline_of_the_rewards(tmp_path):
+    options = {"env_name": "Pendulum-v1", "use_rnd": False, "num_eval_episodes": 0, "num_epochs": 1}
+    options |= {"num_parallel_environments": 2, "rollout_length": 16}
+    baselines = []
+    for steps, reward in ((32, 1000.0), (64, 1000.0), (96, 5.0)):
+        clip = ("gymnasium.wrappers.ClipReward", {"min_reward": reward})
+        bindings = {"load_environment.wrappers": [clip]}
+        run = tfa_ext.train_eval(
+            tmp_path, num_environment_steps=steps, gin_param=bindings, **options
+        )
+        baselines.append(float(run.agent.saved.centre[1]))
+    assert baselines == [1000, 1000, 5]

@@ -55,15 +55,16 @@ def test_an_atari_update_sends_each_frame_once_in_a_fixed_number_of_transfers(re
     [
         ("CartPole-v1", [], False),
         ("CartPole-v1", ["ActorCriticNetwork.hidden_sizes = (1024, 1024)"], True),
+        ("CartPole-v1", ["RndPpoAgent.network = @ActorCriticNetwork"], True),
         ("fault_envs:Pictures-v0", [], True),
         ("fault_envs:Pictures-v0", ["train_eval.device = 'cpu'"], False),
     ],
 )
-def test_only_a_large_network_asks_for_a_gpu(monkeypatch, env_name, bindings, wanted):
-    asked, choose = [], hardware.choose_hardware
-    monkeypatch.setattr(hardware, "choose_hardware", lambda *x: asked.append(x[2]) or choose(*x))
+def test_only_a_large_network_asks_for_a_gpu(monkeypatch, capsys, env_name, bindings, wanted):
+    with_gpu = hardware.Hardware(tf.distribute.get_strategy(), 1, "A card", None)
+    monkeypatch.setattr(hardware, "choose_hardware", lambda *_: with_gpu)
     tfa_ext.train_eval(env_name=env_name, gin_param=bindings, use_rnd=False, dry_run=True)
-    assert asked == [wanted]
+    assert f"Device: {'A card' if wanted else 'CPU'}" in capsys.readouterr().out
 
 
 def test_a_gpu_that_is_asked_for_must_be_there():
@@ -76,5 +77,5 @@ def test_the_banner_says_when_products_are_tf32(monkeypatch, capsys):
     cards = [{"compute_capability": each} for each in ((7, 5), (8, 0), None)]
     assert list(map(hardware.uses_tf32, cards)) == [False, True, False]
     monkeypatch.setattr(hardware, "uses_tf32", lambda _: True)
-    tfa_ext.train_eval(env_name="CartPole-v1", use_rnd=False, dry_run=True)
+    tfa_ext.train_eval(env_name="fault_envs:Pictures-v0", use_rnd=False, dry_run=True)
     assert "float32 with TF32 products" in capsys.readouterr().out

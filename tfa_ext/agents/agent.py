@@ -1,6 +1,7 @@
 """Makes a `TFAgent` of a model, an optimiser and any bonus."""
 
 import abc
+import re
 import types
 from typing import Any
 
@@ -21,6 +22,10 @@ from tfa_ext.learning.schedule import Schedule
 from tfa_ext.networks.footprint import Footprint
 from tfa_ext.run_folder import migrations
 from tfa_ext.state import State, nest_state, numbered, own_state
+
+_OUR_LAYERS = (
+    r"tfa_ext\.|tf_keras\.src\.layers\.(core\.dense|(core\.)?activation|conv|normal|reshap|pooling)"
+)
 
 
 class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
@@ -138,7 +143,14 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
         self.num_weights = sum(variable.shape.num_elements() for variable in weights)
         self.bytes_per_sample = max(each.bytes_per_sample for each in costs)
         self.work_per_sample = self.num_weights * passes
-        facts = (model.has_image, self.executor.replicas.is_distributed, model.settings.chunk_size)
+        layers = (self.network, *self.network.submodules)
+        is_ours = all(re.match(_OUR_LAYERS, type(each).__module__) for each in layers)
+        facts = (
+            model.has_image,
+            is_ours,
+            self.executor.replicas.is_distributed,
+            model.settings.chunk_size,
+        )
         self.executor.placement = chosen = placement.choose(costs, weights, passes, *facts)
         for policy in model.policies.values():
             policy.is_compiled = chosen.compiles_networks

@@ -209,7 +209,8 @@ class Executor:
             return merge(self.replicas.on_each_device(lambda device: piece(chunk[device], *args)))
 
         run.__name__ = piece.__name__
-        use_xla = self._is_in_stage or self.placement.is_accelerator
+        placement = self.placement
+        use_xla = self._is_in_stage or (placement.is_accelerator and placement.compiles_networks)
         kept = self._chunk_runners.setdefault(piece, run)
         return functools.partial(self.call, kept, use_xla=use_xla)
 

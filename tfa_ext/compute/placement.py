@@ -30,6 +30,7 @@ class Placement:
         compiles_networks: Whether XLA compiles their passes, and whole stages of an update.
         compiles_steps: Whether it compiles the optimisers' steps. Its compiler takes memory.
         most_fused: The most samples for which a stage is one call.
+        is_dense: Whether the networks have no convolution.
     """
 
     chunk_size: int = 256
@@ -38,6 +39,7 @@ class Placement:
     compiles_networks: bool = False
     compiles_steps: bool = True
     most_fused: float = 0
+    is_dense: bool = False
 
     def within(self, chunk_size: int, has_room: bool) -> "Placement":
         """What is left of it under a memory plan, which may have no room for the compiler."""
@@ -58,12 +60,14 @@ def choose(
     weights: Sequence[tf.Variable],
     passes: int,
     has_image: bool,
+    is_ours: bool,
     is_distributed: bool,
     chunk_size: int | None,
 ) -> Placement:
     """For networks that cost this much for each sample, on the device that has their `weights`.
 
-    On a CPU, oneDNN convolves faster than XLA does.
+    On a CPU, oneDNN convolves faster than XLA does. A convolutional network with other layers than
+    ours is never compiled, since XLA lacks some of the ops that go with images.
     """
     device = weights[0].device if weights else "CPU:0"
     is_host = tf.DeviceSpec.from_string(device).device_type in ("CPU", None)
@@ -76,6 +80,7 @@ def choose(
         chunk_size=chunk_size or 2 ** (fitting.bit_length() - 1),
         device="" if is_distributed else device,
         is_accelerator=not (is_host or is_distributed),
-        compiles_networks=(is_dense or not is_host) and not is_distributed,
+        compiles_networks=(is_dense or (is_ours and not is_host)) and not is_distributed,
+        is_dense=is_dense,
         most_fused=_WORK_IN_ONE_CALL[kind] / max(work, 1),
     )

@@ -16,6 +16,7 @@ from tfa_ext import compat, errors, state
 from tfa_ext.acting.frames import observations_at
 from tfa_ext.compute.executor import Executor, dim, in_python
 from tfa_ext.exploration import episodes
+from tfa_ext.exploration.effort import Effort
 from tfa_ext.exploration.rnd import Distillation
 from tfa_ext.keywords import Keywords, Weight
 from tfa_ext.normalization.returns import ReturnScaler
@@ -58,6 +59,7 @@ class Bonus(compat.KnowsFormerNames):
     scale_memory: int | None = None
     _Settings: Any = BonusSettings
     _rnds: Sequence[Distillation] = ()  # whose networks share the agent's chunks
+    _efforts: Sequence[Effort] = ()
     _is_scaled_later = False  # by an agent's runner, once an override of `score` has returned
 
     def __init__(self, *, episodic: bool = False, warm_up_steps: int = 0, **keywords: Any) -> None:

@@ -17,9 +17,10 @@ class _Allowance(NamedTuple):
     patience: float  # steps
 
 
-# For any other reward, for one that the action alone decides, and for costs that may be either.
+# For any other reward; for a cost of large actions; and for what may be a cost or the task itself.
 _ALLOWANCES = (_Allowance(1, 1, 1), _Allowance(1000, 1.02, 30_000), _Allowance(100, 1.1, 10_000))
 _LEAST_EXPLAINED, _MOST_CORRELATION, _MOST_CHOICES = 0.95, 0.5, 32
+_IDLE_SHARE = 1 / 3  # of all steps, at the least, since in a large task the coverage always grows
 
 
 class Effort:
@@ -28,12 +29,13 @@ class Effort:
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
         # The allowance's number, a reward that would be news, whether a termination would be, the
-        # coverage when it last grew, and the steps since.
-        self._state = np.zeros(5)
+        # coverage when it last grew, the steps since, and all steps.
+        self._state = np.zeros(6)
 
     @property
     def weight(self) -> float:
-        allowance, idle = _ALLOWANCES[int(self._state[0])], self._state[4]
+        allowance = _ALLOWANCES[int(self._state[0])]
+        idle = max(self._state[4], _IDLE_SHARE * self._state[5])
         return 1 / max(1.0, allowance.divisor * np.exp(-np.square(idle / allowance.patience)))
 
     def state_variables(self) -> ArrayState:
@@ -49,16 +51,16 @@ class Effort:
         steps = self._replicas.join_arrays(own)
         is_real = steps["step_type"] != StepType.LAST
         reward, terminates = steps["reward"][is_real], not steps["discount"][is_real].all()
-        kind, news, awaits_end, covered, idle = self._state.tolist()
+        kind, news, awaits_end, covered, idle, total = self._state.tolist()
         if is_first and reward.size and np.ptp(reward):
             is_cost = terminates and reward.max() <= 0 and _is_white(steps["reward"], is_real)
-            kind = 1 if _follows_from(steps["action"][is_real], reward) else 2 * is_cost
+            kind = _kind_by_action(steps["action"][is_real], reward) or 2 * is_cost
             news, awaits_end = reward.max() + reward.std(), not terminates
         if (reward > news).any() or (terminates and awaits_end):
             kind = 0
         has_grown = coverage > _ALLOWANCES[int(kind)].growth * covered
         covered, idle = (coverage, 0) if has_grown else (covered, idle + is_real.size)
-        self._state[:] = kind, news, awaits_end, covered, idle
+        self._state[:] = kind, news, awaits_end, covered, idle, total + is_real.size
         if self.weight == 1:  # for good
             self._state[:] = 0
 
@@ -70,21 +72,27 @@ def elements_of(rollout: Trajectory) -> np.ndarray:
     return np.concatenate(parts or [np.zeros((*shape, 1))], -1, dtype=np.float32)
 
 
-def _follows_from(action: np.ndarray, reward: np.ndarray) -> bool:
-    """Whether a sum of functions of one element of the action each explains nearly all of it."""
-    columns = [np.ones(len(reward))]
+def _kind_by_action(action: np.ndarray, reward: np.ndarray) -> int:
+    """0, unless the choices and the sizes of the amounts explain nearly all of the reward.
+
+    A cost of one choice is a gain of the others, so only amounts can show that it is a cost.
+    """
+    columns, sizes = [np.ones(len(reward))], np.zeros(len(reward))
     for element in action.T.astype(np.float64):
         values, size = np.unique(element), np.abs(element - element.mean())
         if len(values) <= _MOST_CHOICES:
             columns += [element == value for value in values[1:]]
         else:  # the hinges follow an environment that clips
             hinges = [np.maximum(size - knot, 0) for knot in np.quantile(size, [0.7, 0.9])]
-            columns += [element, size, np.square(size), *hinges]
-    if 4 * len(columns) > len(reward):
-        return False
+            columns += [size, np.square(size), *hinges]
+            sizes += size / size.mean()
     features, centred = np.column_stack(columns), reward - reward.mean(dtype=np.float64)
+    if 4 * len(columns) > len(reward):
+        return 0
     left = centred - features @ np.linalg.lstsq(features, centred)[0]
-    return bool(left.var() < (1 - _LEAST_EXPLAINED) * centred.var())
+    if left.var() > (1 - _LEAST_EXPLAINED) * centred.var():
+        return 0
+    return int(sizes @ centred < 0) if sizes.any() else 2
 
 
 def _is_white(reward: np.ndarray, is_real: np.ndarray) -> bool:

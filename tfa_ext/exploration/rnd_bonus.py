@@ -13,7 +13,6 @@ from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
 from tfa_ext import errors
 from tfa_ext.compute import minibatches
-from tfa_ext.compute.executor import in_python
 from tfa_ext.configuration import unused
 from tfa_ext.exploration import rnd
 from tfa_ext.exploration.bonus import Bonus, BonusSettings, Novelty, in_numpy
@@ -31,7 +30,6 @@ from tfa_ext.state import TrackedArrays, nest_state
 _Proportion = Annotated[float, functools.partial(errors.check_float, high=1, low_open=True)]
 _PASSES = (2, 4)  # the predictor's epochs and minibatches beside the count, whatever the agent's
 _STAGES, _PATIENCE = 16, 256
-_NUMBER = tf.TensorSpec([])
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -102,6 +100,7 @@ class RndBonus(Bonus):
         if settings.new_parts:
             held = self._counted()
             variables = [x for x in held.values() if isinstance(x, tf.Variable)]
+            self._efforts = (self._effort,)
             self._tracked_rarity = (TrackedArrays(held), *variables)
 
     def warm_up(self, experience: Trajectory) -> None:
@@ -113,15 +112,11 @@ class RndBonus(Bonus):
 
     def score(self, experience: Trajectory, learn: bool = True) -> Novelty:
         """The bonus, raw and scaled. With `learn` off, no variable changes."""
-        raw, features, weight = self._weights(experience, learn), None, None
-        if self._settings.new_parts:  # it takes the count's weights, so that a graph waits for them
-            (weight,) = in_python(lambda _: [np.array(self._effort.weight, "f")], [raw], [_NUMBER])
+        raw, features = self._weights(experience, learn), None
         for each in self._rnds:
             error, features = each.score(experience)
             raw = raw * tf.sqrt(error) if self._settings.new_parts else error
-        return self._novelty(experience, raw, learn)._replace(
-            target_features=features, task_weight=weight
-        )
+        return self._novelty(experience, raw, learn)._replace(target_features=features)
 
     def train(
         self,

@@ -6,7 +6,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tf_agents.typing.types import NestedTensorSpec
 
 from tfa_ext import errors, state
-from tfa_ext.compute.executor import Executor, Metrics
+from tfa_ext.compute.executor import Executor, Metrics, in_python
 from tfa_ext.exploration.bonus import Bonus, Novelty
 
 _METHODS = ("build", "reset", "hear", "visit", "score", "train", "warm_up", "metrics", "memory")
@@ -50,7 +50,14 @@ class BonusRunner:
                 f"{self.name} gave a bonus that is not finite, and the agent did not learn from "
                 "it. Look for a division by zero, or lower the bonus's learning rate."
             )
-        return novelty
+        if not self.bonus._efforts:
+            return novelty
+        (weight,) = in_python(self._task_weight, [novelty.raw], [tf.TensorSpec([])])
+        return novelty._replace(task_weight=weight)
+
+    def _task_weight(self, _: tf.Tensor) -> list[np.ndarray]:
+        """It takes the bonus, so that a graph first counts the rollout."""
+        return [np.array(min(each.weight for each in self.bonus._efforts), np.float32)]
 
     def rescore(self, experience: Trajectory) -> Novelty:
         """Scores old steps without learning. Their episodes go on from the previous call's."""

@@ -43,6 +43,7 @@ class BonusSum(Bonus):
             BonusRunner("BonusSum.parts", x, observation_spec, self._executor) for x in self.parts
         )
         self._rnds = tuple(each for part in self.parts for each in part._rnds)
+        self._efforts = tuple(each for part in self.parts for each in part._efforts)
         for runner in self._runners:
             unused.declare("only BonusSum meets the task's reward", *runner.against_the_task)
 

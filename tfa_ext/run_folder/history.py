@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from tfa_ext.environments.atari.protocol import EMULATORS
 from tfa_ext.errors import ConfigError
 from tfa_ext.run_folder.migrations import FORMER_DIGEST
 
@@ -39,6 +40,7 @@ _OF_THE_NETWORK = (
 _OF_THE_RUN = ("train_eval.algorithm", "train_eval.env_name", "train_eval.random_seed")
 # Two objects that were made alike can differ in their digests, so these refuse nothing.
 _OBJECTS = ("object.*",)
+_BACKEND = "load_environment.backend"
 _TASKS = ("task.", "eval_task.")
 _CHECKS = ("Preprocessing.read_as",)  # a stored run may need it to go on
 
@@ -76,12 +78,12 @@ class Difference:
 
     @property
     def of_the_task(self) -> list[str]:
-        return self._among(_OF_THE_TASK)
+        return self._among(_OF_THE_TASK, self._emulators)
 
     @property
     def of_the_scores(self) -> list[str]:
         """Those after which a score cannot be compared with an earlier one."""
-        return self._among((*_OF_THE_TASK, *_OF_AN_EVALUATION))
+        return self._among((*_OF_THE_TASK, *_OF_AN_EVALUATION), self._emulators)
 
     @property
     def of_evaluating(self) -> list[str]:
@@ -95,6 +97,12 @@ class Difference:
     @property
     def makes_another_run(self) -> bool:
         return bool(self.of_the_network or self._among(_OF_THE_RUN))
+
+    @property
+    def _emulators(self) -> tuple[str, ...]:
+        """Atari's all play the same game."""
+        backends = {each.get(_BACKEND) for each in (self._before, self._now)}
+        return (_BACKEND,) if backends <= set(map(repr, ("gymnasium", *EMULATORS))) else ()
 
     def lines(self, names: list[str]) -> list[str]:
         return [

@@ -32,7 +32,7 @@ class PolicyExporter:
         self._policies = {mode: algorithm.policy(mode) for mode in ("greedy", "sample")}
         self._actions, self._raw = info.layout.action, RawFrames(info)
         self._action_names = [part.name for part in tf.nest.flatten(info.action_spec)]
-        self._is_dense = algorithm.executor.placement.compiles_networks
+        self._is_dense = algorithm.executor.placement.is_dense
         variables = [v for policy in self._policies.values() for v in policy.variables()]
         self.variables = list({id(variable): variable for variable in variables}.values())
         self._graph: bytes | None = None

@@ -13,7 +13,7 @@ from tfa_ext.state import is_own
 
 # A run whose rewards proved too large can turn scaling on, and any run can turn it off.
 _MAY_COME_AND_GO = ("reward_scaler/",)
-_OF_THE_TASK = ("clips/",)  # steps with the rewards that they once earned
+_OF_THE_REWARDS = ("centre", "reward_scaler/", "lowest_value", "clips/")
 _WEIGHTS = ("network/", "normalizer/")
 
 
@@ -22,7 +22,8 @@ def restore(snapshot: Snapshot, variables: Mapping[str, Any], setup: Setup | Non
     snapshot.upgrade(variables)
     difference = Difference(snapshot.history.setup, setup or snapshot.history.setup)
     _check_fit(snapshot, variables, difference)
-    left_out = _OF_THE_TASK if difference.of_the_task else ()
+    has_other_transform = any(name.endswith(".reward_transform") for name in difference.names)
+    left_out = _OF_THE_REWARDS if difference.of_the_task or has_other_transform else ()
     assign(
         snapshot.arrays, {name: x for name, x in variables.items() if not name.startswith(left_out)}
     )

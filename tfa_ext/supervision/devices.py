@@ -11,7 +11,7 @@ from tfa_ext.supervision.process.isolated import Outcome, run_isolated
 GPU_FIX = (
     "Check that `nvidia-smi` works, and install the `cuda` extra, which brings "
     "'tensorflow[and-cuda]'. On Windows, TensorFlow reaches a GPU only under WSL2. To use the CPU "
-    "without this check, give --device=cpu."
+    "without this check, set CUDA_VISIBLE_DEVICES=-1."
 )
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, ROCm
 

@@ -36,6 +36,9 @@ class Hardware(NamedTuple):
     def has_gpu(self) -> bool:
         return self.device != "CPU"
 
+    def on_cpu(self) -> "Hardware":
+        return self._replace(device="CPU", gpu_free_bytes=None, has_tf32=False)
+
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Keeps a run that chose the CPU off any GPU that its process has."""
         is_beside_gpu = not self.has_gpu and tf.config.get_visible_devices("GPU")
@@ -54,36 +57,41 @@ class Hardware(NamedTuple):
 
 
 def wants_gpu(settings: Settings, observation_spec: Any) -> bool:
-    """Call it under the run's bindings, which give the sizes of the network's layers."""
+    """Call it under the run's bindings. A user's own network may be of any size."""
     if settings.device != "auto" or settings.num_devices > 1:
         return settings.device != "cpu"
-    given = (x.get("hidden_sizes") for x in gin_internals.BOUND.values())
+    bound = list(gin_internals.BOUND.values())
+    if any(each.get(name) is not None for each in bound for name in ("network", "encoder_fn")):
+        return True
+    given = (each.get("hidden_sizes") for each in bound)
     sizes = [size for each in given if isinstance(each, list | tuple) for size in each]
     widths = [size for size in sizes if isinstance(size, int)]  # the network refuses any other
     return placement.gains_from_accelerator(observation_spec, widths or _USUAL_WIDTHS)
 
 
-def choose_hardware(
-    settings: Settings, cluster: Cluster | None, wants_gpu: bool = True, owns_process: bool = False
-) -> Hardware:
-    """A script or a notebook keeps its GPUs for later runs, even if this one takes the CPU."""
-    free_bytes, wants_gpu = None, wants_gpu and settings.device != "cpu"
+def set_threads(settings: Settings, cluster: Cluster | None) -> None:
     if not compat.is_initialized():
-        if owns_process and not wants_gpu:
-            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # which also saves testing them
-        free_bytes = _choose_devices(settings.num_devices)
-        tf.config.threading.set_intra_op_parallelism_threads(
-            settings.num_threads or limits.cpu_limit()
-        )
+        threads = settings.num_threads or limits.cpu_limit()
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
         # Each op already uses every core, so more ops side by side would only fight for them.
         side_by_side = settings.num_devices + (cluster is not None)
         tf.config.threading.set_inter_op_parallelism_threads(side_by_side)
+
+
+def choose_hardware(
+    settings: Settings, cluster: Cluster | None, hides_gpus: bool = False
+) -> Hardware:
+    """With `hides_gpus`, the run takes the CPU, and TensorFlow neither tests nor starts any GPU."""
+    free_bytes = None
+    set_threads(settings, cluster)
+    if not compat.is_initialized():
+        free_bytes = _choose_devices(settings.num_devices, hides_gpus)
     threads = tf.config.threading.get_intra_op_parallelism_threads() or limits.cpu_limit()
     if settings.num_threads not in (None, threads):
         why = f"TensorFlow already runs {threads} threads, which only a new process can change"
         unused.declare(why, "train_eval.num_threads")
     strategy = cluster.join() if cluster else None
-    gpus = tf.config.get_visible_devices("GPU") if wants_gpu else []
+    gpus = [] if hides_gpus or settings.device == "cpu" else tf.config.get_visible_devices("GPU")
     if settings.device == "gpu" and not gpus:
         message = f"There is no usable GPU for --device=gpu. {devices.GPU_FIX}"
         raise errors.ConfigError(message, "train_eval.device")
@@ -109,9 +117,9 @@ def versions() -> dict[str, str]:
     return found | {name: each.version for name, each in first.items() if each}
 
 
-def _choose_devices(count: int) -> int | None:
+def _choose_devices(count: int, hides: bool) -> int | None:
     """Leaves `count` working GPUs visible, or else splits the CPU. Returns free GPU memory."""
-    probe = devices.probe_gpus(_PROBE_SECS)
+    probe = devices.Probe() if hides else devices.probe_gpus(_PROBE_SECS)
     for problem in probe.problems:
         fallback = "It is left out." if probe.usable else "Training falls back to the CPU."
         console.warn(f"Warning: {problem} {fallback} {probe.fix}")

@@ -142,15 +142,22 @@ def _build_run(
     given = build.read_sources(bindings, sources)
     _configure(watching, given)
     cluster = None if given.dry_run else find_cluster()
-    earlier, chosen = build.earlier_config(given), None
-    if cluster is not None:  # only the chief may have the folder, so the workers must meet first
+    if cluster is not None:
         stack.enter_context(cluster.naming_the_lost())
-        chosen = hardware.choose_hardware(given, cluster, owns_process=sources.owns_process)
+    earlier, chosen = build.earlier_config(given), None
+    if sources.owns_process and cluster is None and given.num_devices == 1:
+        # A command first looks at the environment, so that a run on the CPU waits for no GPU.
+        hardware.set_threads(given, None)
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # in case that runs TensorFlow
+    else:
+        chosen = hardware.choose_hardware(given, cluster)
         earlier = Workers(chosen.strategy).bytes_from_chief(earlier.encode()).decode()
     settings, info = build.complete_settings(bindings, given, earlier)
-    if chosen is None:
-        wants_gpu = hardware.wants_gpu(settings, info.time_step_spec.observation)
-        chosen = hardware.choose_hardware(settings, None, wants_gpu, sources.owns_process)
+    takes_cpu = cluster is None and not hardware.wants_gpu(
+        settings, info.time_step_spec.observation
+    )
+    chosen = chosen or hardware.choose_hardware(settings, None, hides_gpus=takes_cpu)
+    chosen = chosen.on_cpu() if takes_cpu else chosen
     stack.enter_context(chosen.scope())
     _configure(watching, settings)
     if not settings.dry_run:

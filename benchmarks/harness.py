@@ -90,9 +90,10 @@ def measure(command: Sequence[str], folder: Path | None = None) -> Measurement:
         metrics, launched, first = folder / run_files.METRICS, time.monotonic(), 0.0
         process = start(command, folder)
         stack.callback(process.kill)
-        peak = 0
+        peak = now = 0
         while process.poll() is None:
-            peak = max(peak, _high_water_marks(process.pid))
+            before, now = now, _high_water_marks(process.pid)
+            peak = max(peak, min(before, now))  # until its exec, a child shows its parent's mark
             if peak > _MEMORY_CAP_BYTES:
                 raise MemoryError(f"{command} passed the benchmark's memory cap.")
             if not first and metrics.exists() and metrics.stat().st_size:

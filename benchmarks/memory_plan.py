@@ -83,8 +83,8 @@ CONFIGS = {
         *sized(32, 128, 3),
     ),
     "RND-PPO, convolutions, 16 × 128": ours("rnd/atari.gin", *CNN, *sized(16, 128, 2)),
-    "RND-PPO, convolutions, 16 × 64, limit 1.3 GiB": ours(
-        "rnd/atari.gin", *CNN, "train_eval.memory_limit_gb=1.3", *sized(16, 64, 2)
+    "RND-PPO, convolutions, 16 × 64, limit 1.5 GiB": ours(
+        "rnd/atari.gin", *CNN, "train_eval.memory_limit_gb=1.5", *sized(16, 64, 2)
     ),
     "RND-PPO, the paper's 128 × 128": ours("rnd/montezuma_paper.gin", *sized(128, 128, 2)),
     "RND-PPO, 210×160 images, episodes of 10": ours(

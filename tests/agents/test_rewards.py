@@ -138,8 +138,8 @@ def test_only_a_cost_of_effort_weighs_less_and_only_while_the_search_lasts(offse
 
     assert weights_of(*[effort] * 5) == fading(20 / 3, 20, 40, 60, 80)
     assert weights_of(*[effort] * 12, growth=1.03) == fading(*np.arange(1, 13) * 20 / 3)
-    first, mild = weights_of(effort)[0], np.exp(4 / 9) / 100
-    assert weights_of(*[fuel] * 4, growth=2)[::3] == pytest.approx([mild, 1])
+    first, mild = weights_of(effort)[0], np.exp(1 / 9) / 1e4
+    assert weights_of(*[fuel] * 5, growth=2)[::4] == pytest.approx([mild, 1])
     for gain in (offset + push[..., 0], 2 * offset - cost):
         assert weights_of(steps_with(gain, push)) == [1]
     assert weights_of(effort, goal, effort, growth=2) == [first, 1, 1]
@@ -148,8 +148,8 @@ def test_only_a_cost_of_effort_weighs_less_and_only_while_the_search_lasts(offse
     wrong = offset - (choice != rng.integers(4, size=choice.shape))
     sales = cost + 0.3 * rng.normal(size=cost.shape)
     assert weights_of(steps_with(wrong, choice)) == weights_of(steps_with(sales, push)) == [1]
-    weights = weights_of(*[steps_with(wrong, choice, terminates=True)] * 3)
-    assert weights[::2] == pytest.approx([1 if offset > 0 else mild, 1])
+    weights = weights_of(*[steps_with(wrong, choice, terminates=True)] * 5)
+    assert weights[::4] == pytest.approx([1 if offset > 0 else mild, 1])
 
 
 @pytest.mark.parametrize("spares_constants", [False, True])

@@ -215,5 +215,6 @@ def test_a_gpu_that_hangs_is_an_announced_fallback(tmp_path):
         "devices._PROBE = 'import time; time.sleep(999)'\n"
         "if __name__ == '__main__': main(['rnd', *sys.argv[1:]])\n"
     )
-    output = Command(tmp_path / "run", *QUICK, "--dry_run", script=script).finish(0)
+    flags = (*QUICK, "--dry_run", "--gin_param=ActorCriticNetwork.hidden_sizes=(1024, 512)")
+    output = Command(tmp_path / "run", *flags, script=script).finish(0)
     assert "falls back to the CPU" in output and "Device: CPU" in output

@@ -17,8 +17,9 @@ class _Allowance(NamedTuple):
     patience: float  # steps
 
 
-# For any other reward; for a cost of large actions; and for what may be a cost or the task itself.
-_ALLOWANCES = (_Allowance(1, 1, 1), _Allowance(1000, 1.02, 30_000), _Allowance(100, 1.1, 10_000))
+# For any other reward; for a cost of large actions; and for what may be a cost or the task itself,
+# for which no growth counts.
+_ALLOWANCES = (_Allowance(1, 1, 1), _Allowance(1000, 1.02, 30_000), _Allowance(1e4, 1e9, 20_000))
 _LEAST_EXPLAINED, _MOST_CORRELATION, _MOST_CHOICES = 0.95, 0.5, 32
 _IDLE_SHARE = 1 / 3  # of all steps, at the least, since in a large task the coverage always grows
 

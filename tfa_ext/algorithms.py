@@ -65,6 +65,11 @@ def _class_in(binding: str) -> str:
 
 _BONUS = ("RndBonus.", "FirstVisitBonus.")  # the default bonus, and what NovelD is made of
 
+_OF_A_ROUTE = {
+    "search_steps": Flag("count", "Search with saved states first, and learn the route found."),
+    "route": Flag("text", "Learn this route.npz, or a demonstration, with saved states."),
+}
+
 TABLE = {
     "rnd": Entry(
         "train RND-PPO, or plain PPO with --nouse_rnd",
@@ -77,6 +82,7 @@ TABLE = {
                 "switch", "On by default. --nouse_rnd is plain PPO.", "RndPpoAgent.use_rnd"
             ),
             "use_rnns": Flag("switch", "Give the policy a GRU.", "RndPpoAgent.use_rnns"),
+            **_OF_A_ROUTE,
         },
         has_minigrid_preset=True,
         title=_ppo_title,
@@ -92,7 +98,7 @@ TABLE = {
         "tfa_ext.agents.acktr:AcktrAgent",
         "tfa_ext.agents.on_policy:OnPolicy",
         "acktr",
-        {"use_rnns": Flag("switch", "Give the policy a GRU.", "AcktrAgent.use_rnns")},
+        {"use_rnns": Flag("switch", "Give the policy a GRU.", "AcktrAgent.use_rnns"), **_OF_A_ROUTE},
         title=_acktr_title,
         parts={
             "AcktrAgent.bonus": (*_BONUS, "AcktrAgent.bonus_schedule"),

@@ -46,6 +46,7 @@ class Collector:
         starts = np.cumsum([0, *(env.batch_size for env in groups)]).tolist()
         self._groups = list(map(_Group, groups, starts))
         self._num_envs, self._length = starts[-1], length
+        self._is_whole = np.concatenate([np.arange(x.batch_size) < x.num_whole for x in groups])
         self._storage = RolloutStorage(spec, self._num_envs, length)
 
     def start(self, policy: TFPolicy) -> None:
@@ -59,7 +60,7 @@ class Collector:
         self._lengths = np.zeros(self._num_envs, np.int64)
 
     def collect(self) -> tuple[trajectory.Trajectory, list[Episode]]:
-        """Returns a view of the new rollout, and the episodes that ended in it."""
+        """Returns a view of the new rollout, and the whole episodes that ended in it."""
         storage, endings = self._storage, {}
         storage.begin()
         for group in self._groups:
@@ -87,7 +88,8 @@ class Collector:
         counted_returns = np.zeros_like(self._returns)
         counted_lengths = np.zeros_like(self._lengths)
         episodes = []
-        for t, b in np.argwhere(arrays.next_step_type[:, :-1].T == ts.StepType.LAST).tolist():
+        ends = (arrays.next_step_type[:, :-1].T == ts.StepType.LAST) & self._is_whole
+        for t, b in np.argwhere(ends).tolist():
             raw_return = float(returns[b, t] - counted_returns[b])
             length = int(lengths[b, t] - counted_lengths[b])
             episodes.append(Episode(raw_return, length, endings.get((t, b), {})))

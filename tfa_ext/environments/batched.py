@@ -27,11 +27,12 @@ class BatchedEnvironment(py_environment.PyEnvironment):
     Attributes:
         protocol: One line that says what is run, where, and with what preprocessing.
         endings: By row, the numbers in the `info` of each episode that the last step ended.
+        num_whole: How many rows, from the first, play whole episodes from the true start.
     """
 
     def __init__(self, source: source_lib.Source, num_envs: int, protocol: str) -> None:
         super().__init__()
-        self.protocol = protocol
+        self.protocol, self.num_whole = protocol, num_envs
         self.endings: Mapping[int, dict[str, float]] = {}
         self._source: source_lib.Source | None = source
         self._layout = source.layout

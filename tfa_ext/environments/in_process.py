@@ -157,16 +157,10 @@ class InProcess:
         self._poll(index)
         seed = self._unused_seeds.pop(index, None)
         try:
-            result = env.reset(seed=None) if seed is None else _first_reset(env, seed)
+            result = env.reset(seed=None) if seed is None else seeding.first_reset(env, seed)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise TypeError("reset() must return (observation, info), where info is a dict.")
         except (Exception, SystemExit) as error:
             failure = source.raised(index, f"in its reset at step {self._num_steps}")
             raise failure from secrets.as_cause(error)
         return result
-
-
-def _first_reset(env: gymnasium.Env, seed: int) -> Any:
-    with seeding.new_generators(seed, seeding.FIRST_RESET):
-        seeding.seed_environment(env, seed)
-        return env.reset(seed=seed)

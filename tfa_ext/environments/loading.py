@@ -100,7 +100,7 @@ def load_environment(
     if definition.wants_vector:
         definition, num_workers = _settle_vector(definition, seeds, num_workers)
     num_workers = min(num_workers, num_envs)
-    num_threads = min(_count_threads(num_threads), num_envs)
+    num_threads = min(count_threads(num_threads), num_envs)
     from tfa_ext.environments import batched  # Slow, so it comes after every check.
 
     running: source.Source
@@ -121,7 +121,7 @@ def load_environment(
         if num_envs > 1 and limits.cpu_limit() > 1:
             phases.suggest_workers()
     return batched.BatchedEnvironment(
-        running, num_envs, _protocol(definition, running.layout, place)
+        running, num_envs, describe_protocol(definition, running.layout, place)
     )
 
 
@@ -137,7 +137,7 @@ def load_viewer(
     from tfa_ext.environments import batched
 
     running = in_process.InProcess(definition.with_rendering(), seeds, phases.poll)
-    return batched.Viewer(running, _protocol(definition, running.layout, "in-process"))
+    return batched.Viewer(running, describe_protocol(definition, running.layout, "in-process"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +206,7 @@ def inspect_environment(env_name: definition_lib.EnvName, **settings: Any) -> En
     """
     definition, bound = _bound_definition(env_name, settings)
     num_workers = _count_workers(bound.get("num_workers", 0), definition)
-    num_threads = _count_threads(bound.get("num_threads"))
+    num_threads = count_threads(bound.get("num_threads"))
     seeds = _seeds(bound.get("seed") or 0, bound.get("first_index", 0), 1)
     task = identity.describe(definition)
     if definition.is_vector and definition.wants_vector and _form_of(definition) == "async":
@@ -308,20 +308,20 @@ def _count_workers(num_workers: int | str, definition: definition_lib.Definition
     if isinstance(num_workers, str) and num_workers != "auto":
         raise errors.refuse(_WORKERS, num_workers, "a whole number, or 'auto'")
     count = (
-        _count_threads(None)
+        count_threads(None)
         if num_workers == "auto"
         else errors.check_int(_WORKERS, num_workers, 0)
     )
     return 0 if definition.runs_in_threads else count
 
 
-def _count_threads(num_threads: int | None) -> int:
+def count_threads(num_threads: int | None) -> int:
     if num_threads is None:
         return limits.cpu_limit()
     return errors.check_int("load_environment.num_threads", num_threads)
 
 
-def _protocol(definition: definition_lib.Definition, layout: layout_lib.Layout, place: str) -> str:
+def describe_protocol(definition: definition_lib.Definition, layout: layout_lib.Layout, place: str) -> str:
     parts = [place, layout.summary()]
     if definition.action_repeat > 1:
         parts.insert(0, f"each action held for {definition.action_repeat} of its steps")

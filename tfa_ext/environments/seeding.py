@@ -43,6 +43,12 @@ def seed_environment(env: Any, seed: int) -> None:
                     setattr(layer, name, copy.deepcopy(space))
 
 
+def first_reset(env: gymnasium.Env, seed: int) -> Any:
+    with new_generators(seed, FIRST_RESET):
+        seed_environment(env, seed)
+        return env.reset(seed=seed)
+
+
 def seed_global_generators(seed: int) -> None:
     """For environments that draw from these, and not from their own `np_random`."""
     random.seed(seed)

@@ -14,7 +14,7 @@ from tfa_ext.state import ArrayState
 from tfa_ext.supervision import phases
 
 _SHARE_OF_A_WHOLE = 0.5
-_FEW_WHOLES = 256  # where a task has many more, one that is new to the run says little
+FEW_WHOLES = 256  # where a task has many more, one that is new to the run says little
 _FULL = 8  # with a larger share of its bits set, a memory of hashes would take new features for old
 _WORKING_BYTES = 64 * 2**20  # of the temporaries of one piece of a rollout
 
@@ -38,6 +38,12 @@ class Rule(NamedTuple):
     power: float  # a feature that n episodes have seen weighs 1 / n to this power
     stages: int = 1  # each unusually high reward begins the next, which has counts of its own
     patience: int | None = None  # the steps with no new feature after which an episode forgets all
+
+
+def fence_of(rewards: np.ndarray) -> float:
+    """A reward above it is unusually high. It is Tukey's, so offsets and noise do not matter."""
+    low, high = np.quantile(rewards, [0.25, 0.75])
+    return float(high + 1.5 * (high - low))
 
 
 class Count:
@@ -106,11 +112,9 @@ class Count:
         return np.zeros((), [*tallies, start, ("seen", np.uint8, (-(-self._features.bits // 8),))])
 
     def _set_fence(self, reward: np.ndarray, is_real_step: np.ndarray) -> None:
-        """Tukey's, so that neither an offset of the rewards nor their noise begins stages."""
         joined = self._replicas.join_arrays({"reward": reward, "is_real": is_real_step})
         if joined["is_real"].any():
-            low, high = np.quantile(joined["reward"][joined["is_real"]], [0.25, 0.75])
-            self.fence[()] = high + 1.5 * (high - low)
+            self.fence[()] = fence_of(joined["reward"][joined["is_real"]])
 
     def _stages(
         self, step_type: np.ndarray, is_high: np.ndarray, memory: np.ndarray
@@ -172,7 +176,7 @@ class Count:
         wholes = (keys[steps, -1] >> shift) % len(table)
         if learn:
             self._add(table, wholes)
-        counts = np.maximum(table[wholes], 1) * (1 + np.count_nonzero(table) / _FEW_WHOLES)
+        counts = np.maximum(table[wholes], 1) * (1 + np.count_nonzero(table) / FEW_WHOLES)
         for piece in pieces(len(steps), keys.shape[1]):
             commonest = self._counts.take(keys[steps[piece], :-1] >> shift).max(1)
             counts[piece] = np.minimum(counts[piece], commonest)

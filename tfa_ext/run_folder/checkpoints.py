@@ -35,6 +35,7 @@ class Counters:
 
     env_steps: int = 0
     warm_up_steps: int = 0
+    search_steps: int = 0  # among `env_steps`
     iterations: int = 0
     episodes: int = 0
     progress: float = 0.0  # how far the schedules have come, from 0 to 1
@@ -49,6 +50,7 @@ class Counters:
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     recent_lengths: list[float] = dataclasses.field(default_factory=list)
     recent_infos: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    recent_successes: list[float] = dataclasses.field(default_factory=list)  # along a route
 
     def forget_evaluation(self) -> None:
         self.eval_return = self.eval_env_steps = None

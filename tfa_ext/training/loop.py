@@ -11,6 +11,7 @@ from tfa_ext.agents.algorithm import Algorithm
 from tfa_ext.reporting.progress import Progress
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.supervision import phases
+from tfa_ext.training.guide import Guide
 from tfa_ext.training.logbook import Logbook
 from tfa_ext.training.pace import Pace
 from tfa_ext.training.settings import Settings
@@ -25,7 +26,9 @@ class Loop:
         groups: Sequence[PyEnvironment],
         settings: Settings,
         counters: Counters,
+        guide: Guide | None = None,
     ) -> None:
+        self._guide = guide
         self._algorithm, self._settings, self._counters = algorithm, settings, counters
         self._collector = Collector(
             groups, algorithm.agent.collect_data_spec, settings.rollout_length
@@ -40,9 +43,11 @@ class Loop:
         `adopt()` is called when a rollout has been learnt from, before its steps are counted.
         `save(now)` is offered every consistent state, and takes it if `now` or if one is due.
         """
-        settings, counters = self._settings, self._counters
-        pace = Pace(counters, settings.num_environment_steps)
+        settings, counters, guide = self._settings, self._counters, self._guide
         self._warm_up(adopt, save)
+        if guide:
+            guide.prepare()
+        pace = Pace(counters, settings.num_environment_steps)
         self._collector.start(self._algorithm.policy("collect"))  # no episode is partly random
         logbook.restart_clock()
         is_first = True
@@ -51,6 +56,7 @@ class Loop:
                 rollout, episodes = self._collector.collect()
             with phases.phase("compile" if is_first else "train"):
                 diagnostics = self._algorithm.learn(rollout, pace.progress, pace.annealing)
+                diagnostics |= guide.teach(pace.annealing) if guide else {}
             if is_first:
                 self._refuse_late_state()
             adopt()
@@ -60,7 +66,7 @@ class Loop:
             if logbook.add(rollout, episodes, diagnostics, is_first):
                 return
             is_first = False
-            save(False)
+            save(bool(guide and guide.prepare()))
 
     def _warm_up(self, adopt: Callable[[], None], save: Callable[[bool], None]) -> None:
         counters, wanted = self._counters, self._algorithm.warm_up_steps

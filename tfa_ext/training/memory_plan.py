@@ -1,6 +1,6 @@
 """The expected peak of resident memory, worked out before anything large is allocated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tfa_ext.acting.storage import rollout_bytes
 from tfa_ext.agents.algorithm import Algorithm, Chunking, MemoryItem, RolloutShape
@@ -36,7 +36,9 @@ class MemoryPlan:
         settings: Settings,
         hardware: Hardware,
         eval_info: EnvironmentInfo | None = None,
+        others: Sequence[MemoryItem] = (),
     ) -> None:
+        self._others = others
         self._algorithm, self._infos = algorithm, (info, eval_info or info)
         self._settings, self._hardware = settings, hardware
         replicas = algorithm.executor.replicas
@@ -105,6 +107,7 @@ class MemoryPlan:
             MemoryItem("rollout", rollout),
             *[MemoryItem("its copy", rollout, on_device=True)] * is_copied,
             *self._algorithm.memory(shape, chunking),
+            *self._others,
         ):
             earlier = merged[item.name].bytes if item.name in merged else 0
             merged[item.name] = item._replace(bytes=earlier + item.bytes)

@@ -36,6 +36,7 @@ from tfa_ext.training.callbacks import Callback
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.diagnoses import Diagnoser
 from tfa_ext.training.evaluation import Evaluator
+from tfa_ext.training.guide import Guide
 from tfa_ext.training.logbook import Logbook
 from tfa_ext.training.loop import Loop
 from tfa_ext.training.memory_plan import MemoryPlan
@@ -80,7 +81,9 @@ class Run:
         self._can_overlap = False
         self._writer: RunWriter | None = None
 
-        self._plan = MemoryPlan(algorithm, info, settings, self._hardware, eval_info)
+        self._guide = Guide(algorithm, info, settings) if settings.uses_saved_states else None
+        others = [self._guide.memory()] if self._guide else []
+        self._plan = MemoryPlan(algorithm, info, settings, self._hardware, eval_info, others)
         shape = RolloutShape(self._num_envs, settings.rollout_length)
         algorithm.allocate(shape, self._plan.chunking)
         self._check_disk(replaces=True)
@@ -150,6 +153,8 @@ class Run:
             RunWriter(folder, checkpoints, exporter, state, self._history, keep, replay)
         )
         self._begin(self._writer)
+        if self._guide:
+            self._guide.start(self.counters, lambda: self.root_dir)
 
     def train(self, callbacks: Sequence[Callback]) -> None:
         """Runs the loop. However it ends, the work is saved if it can be."""
@@ -161,7 +166,7 @@ class Run:
             if self._is_spent:
                 self._finish_without_training()
             else:
-                loop = Loop(self.algorithm, self._groups, self.settings, self.counters)
+                loop = Loop(self.algorithm, self._groups, self.settings, self.counters, self._guide)
                 with contextlib.closing(self._logbook):
                     loop.run(self._logbook, self._adopt, self._save_if_due)
                 self._save("finished")
@@ -277,6 +282,8 @@ class Run:
             f"{settings.num_parallel_environments} x {settings.rollout_length}, "
             f"chunks of {self._plan.chunking.size}"
         )
+        if self._guide:
+            console.say("Saved states are used in training. All scores are from the true start.")
         console.say(self._plan.describe())
 
     def _check_disk(self, replaces: bool) -> None:
@@ -302,7 +309,10 @@ class Run:
             seed = int(np.random.SeedSequence([seed, stream, done]).generate_state(1)[0])
         which = {"env_name": self.settings.env_name}
         which |= evaluation.environment_of(self.settings) if stream else {}
-        env = load_environment(**which, num_envs=count, seed=seed, first_index=first_index)
+        if self._guide and not stream:
+            env = self._guide.open(count, seed, first_index)
+        else:
+            env = load_environment(**which, num_envs=count, seed=seed, first_index=first_index)
 
         @stack.callback
         def close() -> None:

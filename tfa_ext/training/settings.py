@@ -22,6 +22,7 @@ _MINIMA = {
     "log_interval_steps": 1,
     "keep_checkpoints": 2,
     "num_devices": 1,
+    "search_steps": 0,
 }
 _OPTIONAL_COUNTS = ("eval_interval_steps", "max_eval_episode_steps", "num_threads")
 
@@ -49,6 +50,8 @@ class Settings:
     checkpoint_interval_secs: float = 120.0
     keep_checkpoints: int = 3
     init_from: Any = None
+    search_steps: int = 0
+    route: Any = None
     memory_limit_gb: float | None = None
     stall_timeout_secs: float = DEFAULT_STALL_TIMEOUT_SECS
     num_threads: int | None = None
@@ -87,6 +90,12 @@ class Settings:
             self.root_dir = _folder("root_dir", self.root_dir)
         if self.init_from is not None:
             self.init_from = _folder("init_from", self.init_from)
+        if self.route is not None:
+            self.route = _folder("route", self.route, "a file, such as runs/search/route.npz")
+
+    @property
+    def uses_saved_states(self) -> bool:
+        return bool(self.search_steps or self.route)
 
     @property
     def steps_per_rollout(self) -> int:
@@ -106,7 +115,7 @@ class Settings:
         return min(self.num_eval_episodes, self.num_parallel_environments, 16)
 
 
-def _folder(name: str, value: Any) -> Path:
+def _folder(name: str, value: Any, wanted: str = "a folder, such as runs/first") -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise errors.refuse(f"train_eval.{name}", value, "a folder, such as runs/first")
+        raise errors.refuse(f"train_eval.{name}", value, wanted)
     return Path(os.path.expanduser(value)).absolute()

@@ -80,6 +80,13 @@ class AtariEmulator(gymnasium.Wrapper):
                 self._pool[frames_left] = screen
         return self._observe(), total, terminated, truncated, dict(info) | self._life_info(lives)
 
+    def get_state(self) -> tuple[Any, ...]:
+        return self._game.ale.cloneState(include_rng=True), self._pool, self._num_frames
+
+    def set_state(self, state: tuple[Any, ...]) -> None:
+        machine, self._pool, self._num_frames = state
+        self._game.ale.restoreState(machine)
+
     def _life_info(self, before: int) -> dict[str, bool]:
         is_lost = self._game.ale.lives() < before
         return {source.ENDS_RETURN: is_lost} if self._rules.life_loss_ends_return else {}

@@ -18,7 +18,7 @@ _RULES = (
 
 
 class ConsoleSource:
-    """A `Source`. With the backend 'cuda', each step's frames come back to the host.
+    """A `Simulator`. With the backend 'cuda', each step's frames come back to the host.
 
     Attributes:
         target: Where the next step's frames go, if not into a new array.
@@ -31,10 +31,12 @@ class ConsoleSource:
         seeds: Mapping[int, int],
         num_threads: int,
         backend: str,
+        keeps_screens: bool = False,
     ) -> None:
         height, width, channels = layout.leaves[0].shape
         own = {name: getattr(rules, name) for name in _RULES}
-        settings = Settings(**own, size=(height, width), grayscale=channels == 1)
+        look = {"size": (height, width), "grayscale": channels == 1, "keeps_screens": keeps_screens}
+        settings = Settings(**own | look)
         self.layout, self._is_on_gpu = layout, backend == "cuda"
         self.row_bytes = batch.row_bytes(settings)
         self.target: np.ndarray | None = None
@@ -54,6 +56,17 @@ class ConsoleSource:
         steps = self._batch.recv()
         ends = (steps.is_terminated, steps.is_truncated)
         return self._outcomes.next(self._frames(steps), steps.reward, *ends, steps.lives)
+
+    def save(self, row: int) -> tuple[np.ndarray, int]:
+        return self._batch.save(row), self._outcomes.lives[row]
+
+    def load(self, row: int, state: tuple[np.ndarray, int], seed: int | None = None) -> None:
+        self._batch.load(row, state[0], with_random=seed is None)  # else the row's own goes on
+        self._outcomes.lives[row], self._outcomes.was_last[row] = state[1], False
+
+    def screen(self) -> np.ndarray:
+        """Of row 0, if it keeps screens."""
+        return self._batch.screen(0)
 
     def close(self) -> None:
         self._batch.close()

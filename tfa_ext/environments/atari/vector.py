@@ -37,7 +37,7 @@ class Outcomes:
 
     def first(self, frames: np.ndarray, lives: np.ndarray) -> source.Steps:
         phases.poll()
-        self._lives, self._was_last = lives, np.zeros(len(frames), bool)
+        self.lives, self.was_last = lives, np.zeros(len(frames), bool)
         return source.first_steps([frames])
 
     def next(
@@ -49,12 +49,12 @@ class Outcomes:
         lives: np.ndarray,
     ) -> source.Steps:
         phases.poll()
-        step_type = source.step_types(self._was_last, terminated | truncated)
-        self._was_last = step_type == source.LAST
+        step_type = source.step_types(self.was_last, terminated | truncated)
+        self.was_last = step_type == source.LAST
         discount = (~terminated).astype(np.float32)
         if self._counts_lives:
-            discount[(lives < self._lives) & (step_type != source.FIRST)] = 0
-            self._lives = lives
+            discount[(lives < self.lives) & (step_type != source.FIRST)] = 0
+            self.lives = lives
         return source.Steps(step_type, reward.astype(np.float32), discount, [frames])
 
 

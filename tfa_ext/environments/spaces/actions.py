@@ -77,6 +77,10 @@ class Actions:
                 batch = np.rint(batch)
         return batch.astype(self.native_dtype)
 
+    def unpack(self, batch: np.ndarray) -> Any:
+        """Undoes `check`."""
+        return batch
+
     def split(self, batch: np.ndarray) -> list[Any]:
         """Returns what each environment's `step` takes."""
         return list(self.native(batch)) if self.is_continuous or self.shape else batch.tolist()

@@ -63,6 +63,9 @@ class NestedActions:
     def native(self, batch: np.ndarray) -> Any:
         return self.pack([part.native(own) for part, own in self._cut(batch)], _same)
 
+    def unpack(self, batch: np.ndarray) -> Any:
+        return self.pack([own for _, own in self._cut(batch)])
+
     def split(self, batch: np.ndarray) -> list[Any]:
         rows = zip(*(part.split(own) for part, own in self._cut(batch)), strict=True)
         return [self.pack(row, _same) for row in rows]

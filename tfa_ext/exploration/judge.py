@@ -1,0 +1,88 @@
+"""Ranks a search's states by the default bonus's count of their features."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.specs import tensor_spec
+from tf_agents.trajectories.trajectory import Trajectory
+
+from tfa_ext.compute.replicas import Replicas
+from tfa_ext.environments import batched, source
+from tfa_ext.environments.spaces.layout import Layout
+from tfa_ext.exploration.archive import RAREST
+from tfa_ext.exploration.count import FEW_WHOLES
+from tfa_ext.exploration.features import Features, scramble
+from tfa_ext.networks.encoder import without_mask
+from tfa_ext.state import ArrayState, State, nest_state
+
+_BITS = 22
+_POWER_OVER_ALL_STAGES = 0.5
+
+
+class Judge:
+    """Counts the features of the states that a search reaches: in their stage, and in all."""
+
+    def __init__(self, layout: Layout) -> None:
+        frames = tuple(dataclasses.replace(leaf, depth=1) for leaf in layout.leaves)
+        self._layout = dataclasses.replace(layout, leaves=frames)
+        spec = tensor_spec.from_spec(batched.time_step_spec(self._layout).observation)
+        self.leaves = tf.nest.flatten(without_mask(spec))
+        self._features = Features(self.leaves, Replicas())
+        self._counts, self._num_wholes = np.zeros(2**_BITS, np.uint32), np.zeros((), np.int64)
+        self._start = np.zeros((1, self._features.start_size), np.float32)
+
+    def calibrate(self, played: list[source.Steps], actions: np.ndarray) -> None:
+        """Takes in time steps of random play, and the `[T + 1, B, ...]` actions taken in them."""
+        if self._features.coordinates:
+            self._features.calibrate(self.trajectory(played, actions.swapaxes(0, 1)))
+        self._keys(played[0])  # row 0 is at the start of every route
+
+    def count(self, steps: source.Steps, rows: np.ndarray, entries: np.ndarray) -> None:
+        """Counts the states of these `rows`, and gives their `entries` the rarest features."""
+        own = source.Steps(*(x[rows] for x in steps[:3]), [x[rows] for x in steps.frames])
+        anywhere = self._keys(own._replace(step_type=np.full(len(rows), source.MID)))
+        stages = entries["stage"].astype(np.float32).view(np.uint32)
+        keys = scramble(anywhere + scramble(stages + np.uint32(1))[:, None]) >> 32 - _BITS
+        anywhere = anywhere[:, :-1] >> 32 - _BITS
+        self._num_wholes += np.count_nonzero(self._counts[np.unique(keys[:, -1])] == 0)
+        for each in (keys, anywhere):
+            np.add.at(self._counts, each, np.uint32(1))
+        order = np.argsort(-self._rarity(keys[:, :-1], anywhere), 1, kind="stable")
+        rarest = order[:, np.arange(RAREST) % order.shape[1]]
+        chosen = [np.take_along_axis(each, rarest, 1) for each in (keys, anywhere)]
+        entries["keys"], entries["factor"] = np.hstack([*chosen, keys[:, -1:]]), 1
+
+    def novelty(self, entries: np.ndarray) -> np.ndarray:
+        """By the counts as they are now."""
+        keys = entries["keys"]
+        parts = self._rarity(keys[:, :RAREST], keys[:, RAREST:-1]).mean(1)
+        wholes = np.maximum(self._counts[keys[:, -1]], 1) * (1 + self._num_wholes / FEW_WHOLES)
+        return entries["factor"] * (parts + 1 / wholes / RAREST)
+
+    def metrics(self) -> dict[str, float]:
+        return {"coverage": np.count_nonzero(self._counts)} | self._features.metrics()
+
+    def state_variables(self) -> State:
+        arrays = {"counts": self._counts, "wholes": self._num_wholes, "start": self._start}
+        own = {name: ArrayState(x.view) for name, x in arrays.items()}
+        return own | nest_state(features=self._features)
+
+    def trajectory(self, played: list[source.Steps], actions: Any = ()) -> Trajectory:
+        step_type, reward, discount, frames, _ = zip(*played, strict=True)
+        seen = self._layout.pack([np.stack(leaf, 1) for leaf in zip(*frames, strict=True)])
+        step_type, reward, discount = (np.stack(x, 1) for x in (step_type, reward, discount))
+        return Trajectory(step_type, seen, actions, (), step_type, reward, discount)
+
+    def _keys(self, steps: source.Steps) -> np.ndarray:
+        count = len(steps.reward)
+        starts = np.repeat(self._start, count, 0)
+        stages = np.zeros((1, count), np.uint32)
+        keys = self._features.keys(self.trajectory([steps]), stages, starts, learn=True)
+        self._start[:] = starts[0]
+        return keys[0]
+
+    def _rarity(self, in_stage: np.ndarray, anywhere: np.ndarray) -> np.ndarray:
+        counts = [np.maximum(self._counts[x], 1).astype(np.float32) for x in (in_stage, anywhere)]
+        return 1 / (counts[0] * counts[1] ** _POWER_OVER_ALL_STAGES)

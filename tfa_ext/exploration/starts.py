@@ -1,0 +1,153 @@
+"""Starts episodes along a route, most often where the policy is about to succeed."""
+
+from typing import Any
+
+import numpy as np
+
+from tfa_ext.environments import source
+from tfa_ext.environments.simulator import Simulator
+from tfa_ext.exploration.count import fence_of
+
+SPACING = 4  # steps between two starts, at the least
+_LEAST_STRETCH = 12  # steps from a start to its goal
+import os
+T = dict(slack=1.3, extra=30, ema=0.15, on=0.5, floor=0.03, late=1, front=1.0, whole=8)
+T.update(eval(f"dict({os.getenv('STARTS', '')})"))
+_MASTERED = 0.8
+
+
+class Curriculum:
+    """A route's starts. The goal of each is the next unusually high reward, or the route's end.
+
+    Attributes:
+        times: The step of the route at which each start is.
+        success: A running mean, for each, of whether an episode earned what the route did by its
+            goal.
+    """
+
+    def __init__(self, times: np.ndarray, saved: list[Any], rewards: np.ndarray, usual: float):
+        """`saved` has a state and its frames for each of the `times`."""
+        self.times, self._saved, self.success = times, saved, np.zeros(len(times))
+        self.usual, self.fence = usual
+        high = np.flatnonzero(rewards > self.fence) + 1
+        ends = np.append(high, len(rewards))
+        self._goals = ends[np.minimum(np.searchsorted(high, times + _LEAST_STRETCH), len(high))]
+        self._earned = np.cumsum([0, *self.worth(rewards)])
+        self._is_last = np.append(np.diff(self._goals) != 0, True)
+        self._stretch = np.cumsum([0, *self._is_last[:-1]])
+        self._chances = np.ones(len(times))
+        self.reweigh()
+
+    @property
+    def is_mastered(self) -> bool:
+        return bool(self.success.mean() > _MASTERED)
+
+    def worth(self, rewards: np.ndarray) -> np.ndarray:
+        return (rewards - self.usual) * (rewards > self.fence)
+
+    def reweigh(self) -> None:
+        """Favours starts that fail just before ones that succeed, and the earlier stretches."""
+        success, is_last = self.success, self._is_last
+        ahead = np.where(is_last, 1, np.roll(success, -1))
+        ahead = np.maximum(ahead, np.where(is_last, 1, np.roll(ahead, -1)))
+        failing = 1 - np.bincount(self._stretch, success) / np.bincount(self._stretch)
+        before = (np.cumsum(failing) - failing)[self._stretch]
+        weights = (1.02 - success) * (np.maximum(ahead, success) + T["floor"]) / (1 + before) ** T["front"]
+        self._chances = np.cumsum(weights) / weights.sum()
+
+    def draw(self, rng: np.random.Generator) -> tuple[int, Any]:
+        start = min(int(np.searchsorted(self._chances, rng.random())), len(self.times) - 1)
+        return start, self._saved[start]
+
+    def task(self, start: int) -> tuple[float, float]:
+        """What an episode must earn from there, and the steps that it has."""
+        time, goal = self.times[start], self._goals[start]
+        return self._earned[goal] - self._earned[time], T["extra"] + T["slack"] * (goal - time)
+
+    def following(self, start: int) -> int:
+        """The first start after this one's goal, or -1."""
+        found = int(np.searchsorted(self.times, self._goals[start]))
+        return found if found < len(self.times) else -1
+
+    def record(self, start: int, has_succeeded: bool) -> None:
+        self.success[start] += T["ema"] * (has_succeeded - self.success[start])
+
+
+class RouteStarts:
+    """A `Source`. Once it follows a route, only its first `num_whole` rows play whole episodes.
+
+    The others start on the route, and end at a discount of 0 or when their time is up.
+    """
+
+    def __init__(self, simulator: Simulator, count: int, num_whole: int, seed: int) -> None:
+        self._simulator, self.layout = simulator, simulator.layout
+        self.num_whole, self._rng = num_whole, np.random.default_rng(seed)
+        self._curriculum: Curriculum | None = None
+        self._rows = np.arange(count) >= num_whole
+        self._start = np.full(count, -1)  # that of the present stretch
+        self._is_recorded, self._was_last = np.zeros((2, count), bool)
+        self._owed, self._time_left = np.zeros((2, count))
+        self.target: np.ndarray | None = None
+
+    @property
+    def is_following(self) -> bool:
+        return self._curriculum is not None
+
+    def follow(self, curriculum: Curriculum) -> None:
+        """Episodes on an earlier route end with their next step."""
+        self._curriculum, self._start[:], self._time_left[:] = curriculum, -1, 0
+        self._is_recorded[:] = False
+
+    def reset(self) -> source.Steps:
+        return self._restarted(self._simulator.reset(), self._rows)
+
+    def send(self, actions: np.ndarray) -> None:
+        if hasattr(self._simulator, "target"):
+            self._simulator.target = self.target
+        self._simulator.send(actions)
+
+    def recv(self) -> source.Steps:
+        steps, curriculum = self._simulator.recv(), self._curriculum
+        if curriculum is None:
+            return steps
+        is_playing = self._rows & ~self._was_last
+        self._owed -= curriculum.worth(steps.reward)
+        self._time_left -= 1
+        is_over = (steps.step_type == source.LAST) | (steps.discount == 0)
+        for row in np.flatnonzero(is_playing & (is_over | (self._time_left <= 0) | (self._owed <= 0))):
+            if self._is_done(curriculum, row, is_over[row], steps):
+                steps.step_type[row] = source.LAST
+        return self._restarted(steps, self._rows & self._was_last)
+
+    def close(self) -> None:
+        self._simulator.close()
+
+    def _is_done(self, curriculum: Curriculum, row: int, is_over: bool, steps) -> bool:
+        """After a success half of the episodes go on, so that the stretches join."""
+        start = self._start[row]
+        has_succeeded = start >= 0 and self._owed[row] <= 0
+        if self._is_recorded[row]:
+            curriculum.record(start, has_succeeded)
+        if not has_succeeded and not T["late"]:
+            steps.discount[row] = 0
+        following = curriculum.following(start) if has_succeeded else -1
+        if is_over or following < 0 or self._rng.random() > T["on"]:
+            return True
+        self._begin(curriculum, row, following, is_recorded=False)
+        return False
+
+    def _begin(self, curriculum: Curriculum, row: int, start: int, is_recorded: bool) -> None:
+        self._start[row], self._is_recorded[row] = start, is_recorded
+        self._owed[row], self._time_left[row] = curriculum.task(start)
+
+    def _restarted(self, steps: source.Steps, rows: np.ndarray) -> source.Steps:
+        for row in np.flatnonzero(rows) if self._curriculum else ():
+            assert self._curriculum is not None
+            start, (state, frames) = self._curriculum.draw(self._rng)
+            self._simulator.load(row, state, int(self._rng.integers(2**31)))
+            self._begin(self._curriculum, row, start, is_recorded=True)
+            steps.step_type[row], steps.reward[row], steps.discount[row] = source.FIRST, 0, 1
+            for leaf, frame in zip(steps.frames, frames, strict=True):
+                leaf[row] = frame
+        self._was_last = steps.step_type == source.LAST
+        return steps

@@ -1,0 +1,44 @@
+"""Behaviour cloning of a route, where the policy does not yet succeed on it."""
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.trajectories.trajectory import Trajectory
+
+from tfa_ext.compute import minibatches
+from tfa_ext.compute.executor import Metrics, means, weighted_sums
+from tfa_ext.learning.on_policy_model import ActorCritic
+from tfa_ext.optimizers.first_order import FirstOrder, adam
+from tfa_ext.optimizers.interface import Batch, Objective
+
+import os
+T = dict(steps=4, batch=128, lr=1e-4)
+T.update(eval(f"dict({os.getenv('CLONE', '')})"))
+
+
+class Cloner:
+    """Has an Adam of its own, so that it serves PPO and ACKTR alike."""
+
+    def __init__(self, model: ActorCritic, seed: int) -> None:
+        self._model, self._rng = model, np.random.default_rng(seed)
+        self._optimizer = FirstOrder(adam(T["lr"]), model.variables_by_output()[0], "train_eval.route")
+        self._objective = Objective(self._loss_sums)
+
+    def learn(self, route: Trajectory, failure: np.ndarray, annealing: float) -> Metrics:
+        """`route` is `[1, T + 1]`. Its steps are drawn in proportion to their `failure` `[T]`."""
+        executor, chances = self._model.executor, failure / failure.sum()
+        self._optimizer.learning_rate_scale.assign(annealing * float(failure @ chances))
+        metrics = {}
+        for rows in self._rng.choice(len(chances), (T["steps"], T["batch"]), p=chances):
+            metrics = executor.fused(self._step, tf.constant(rows, tf.int32), route)
+        self._optimizer.raise_if_failing()
+        return metrics
+
+    def _step(self, rows: tf.Tensor, route: Trajectory) -> Metrics:
+        executor = self._model.executor
+        step = self._optimizer.step(executor, self._objective, Batch(rows, (route,)))
+        return {"cloning_loss": executor.call(means, step.sums)["loss"]}
+
+    def _loss_sums(self, rows: tf.Tensor, route: Trajectory) -> Metrics:
+        parameters, _ = self._model.forward(rows, route, training=True)
+        log_prob = self._model.actions.log_prob(parameters, minibatches.pick(route.action, rows))
+        return weighted_sums({"loss": -log_prob}, tf.cast(rows >= 0, tf.float32))

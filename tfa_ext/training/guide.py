@@ -1,0 +1,160 @@
+"""What a run with saved states adds to the loop: the search, starts on its route, and cloning."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfa_ext import console, errors
+from tfa_ext.acting.storage import RolloutStorage, rollout_bytes
+from tfa_ext.agents.algorithm import Algorithm, MemoryItem
+from tfa_ext.compute.executor import fetched
+from tfa_ext.environments import source
+from tfa_ext.environments.batched import BatchedEnvironment
+from tfa_ext.environments.loading import EnvironmentInfo
+from tfa_ext.environments.simulator import Simulators
+from tfa_ext.exploration import route as route_lib
+from tfa_ext.exploration.route import Route
+from tfa_ext.exploration.search import search_bytes
+from tfa_ext.exploration.starts import SPACING, Curriculum, RouteStarts, T
+from tfa_ext.learning.cloning import Cloner
+from tfa_ext.learning.on_policy_model import ActorCritic
+from tfa_ext.reporting.run_files import ROUTE_SUCCESS
+from tfa_ext.run_folder.checkpoints import Counters
+from tfa_ext.state import size_in_bytes
+from tfa_ext.supervision import phases
+from tfa_ext.training.searching import run_search
+from tfa_ext.training.settings import Settings
+
+_STARTS_BYTES = 128 * 2**20
+_COMPILER_BYTES = 96 * 2**20
+_LOGGED_PARTS = 20  # of the route
+
+
+class Guide:
+    """Construction checks the environment and any route, and writes nothing."""
+
+    def __init__(self, algorithm: Algorithm, info: EnvironmentInfo, settings: Settings) -> None:
+        model, self._settings = algorithm.agent.model, settings
+        names = ("train_eval.search_steps", route_lib.SETTING)
+        if not isinstance(model, ActorCritic) or model.is_recurrent:
+            message = "Only PPO and ACKTR learn a route, and not with a recurrent policy."
+            raise errors.ConfigError(message, *names)
+        if algorithm.executor.replicas.is_distributed:
+            raise errors.ConfigError("A route is learnt on one device of one machine.", *names)
+        self._algorithm, self._model = algorithm, model
+        self._simulators = Simulators(info)
+        self._given = settings.route and Route.read(settings.route, self._simulators)
+        self._horizon = route_lib.horizon(self._simulators)
+        most_starts = max(1, _STARTS_BYTES // self._simulators.state_bytes)
+        self._spacing = max(SPACING, -(-self._horizon // most_starts))
+        self._cloner = Cloner(model, settings.random_seed)
+        self._sources: list[RouteStarts] = []
+        self._curriculum: Curriculum | None = None
+        if self._given:
+            self._learn(self._given)
+
+    def memory(self) -> MemoryItem:
+        """A new route is read in while the last is still held."""
+        settings, simulators = self._settings, self._simulators
+        size = 3 * rollout_bytes(self._algorithm.agent.collect_data_spec, 1, self._horizon)
+        size += 2 * simulators.state_bytes * self._horizon // self._spacing + _COMPILER_BYTES
+        size += 2 * size_in_bytes(self._model.network.trainable_weights)
+        if settings.search_steps:
+            size += search_bytes(simulators, settings.num_environment_steps)
+        return MemoryItem("saved states", size)
+
+    def open(self, count: int, seed: int, first_index: int) -> BatchedEnvironment:
+        """One group of the run's environments."""
+        seeds = list(source.derive_seeds(seed, first_index, count).values())
+        num_whole = -(-count // T["whole"])
+        if num_whole == count:
+            wanted = "at least 4, since some play whole episodes and the others start on the route"
+            raise errors.refuse("train_eval.num_parallel_environments", count, wanted)
+        self._sources.append(RouteStarts(self._simulators.open(seeds), count, num_whole, seeds[0]))
+        env = BatchedEnvironment(self._sources[-1], count, self._simulators.protocol)
+        env.num_whole = num_whole
+        return env
+
+    def start(self, counters: Counters, root: Callable[[], Path]) -> None:
+        """`root` gives the run's folder, wherever that is by then."""
+        self._counters, self._root = counters, root
+
+    def prepare(self) -> bool:
+        """Call it before each rollout. Returns whether it has searched.
+
+        The search goes on whenever the policy has mastered its route, if the budget leaves as many
+        steps again to learn from it.
+        """
+        settings, curriculum, counters = self._settings, self._curriculum, self._counters
+        steps, left = settings.search_steps, settings.num_environment_steps - counters.env_steps
+        is_first = not self._sources[0].is_following
+        if curriculum and is_first:
+            self._adopt(counters)
+        is_due = (curriculum.is_mastered and self._can_go_on) if curriculum else True
+        is_due = is_due and left > 2 * steps and counters.env_steps >= self._not_before
+        more = steps if steps and (is_due or not (counters.search_steps or curriculum)) else 0
+        if not (more or (is_first and counters.search_steps)):
+            return False
+        budget = counters.search_steps + more
+        route, records = run_search(self._simulators, settings, self._root, budget, self._given)
+        counters.env_steps += records[-1]["env_steps"] - counters.search_steps
+        counters.search_steps = records[-1]["env_steps"]
+        self._not_before = counters.env_steps + counters.search_steps
+        if not len(route.actions):
+            raise errors.TrainingError(
+                f"The search found no reward in {counters.search_steps:,} steps, so there is no "
+                "route to learn. With a higher --search_steps, the same command searches on."
+            )
+        self._learn(route)
+        self._adopt(counters)
+        return True
+
+    _not_before = 0
+
+    def teach(self, annealing: float) -> dict[str, float]:
+        """Call it after each update. Returns the metrics of the route."""
+        assert self._curriculum is not None
+        success, counters = self._curriculum.success, self._counters
+        self._curriculum.reweigh()
+        counters.recent_successes = success.round(3).tolist()
+        failure = 1.001 - success.repeat(self._spacing)[: len(self._route.actions)]
+        metrics = self._cloner.learn(self._steps, failure, annealing)
+        parts = np.array_split(success.repeat(_LOGGED_PARTS), _LOGGED_PARTS)
+        return (fetched(metrics) if metrics else {}) | {
+            "search_steps": counters.search_steps,
+            "route_return": self._return,
+            "route_length": len(self._route.actions),
+            ROUTE_SUCCESS: float(success.mean()),
+            **{f"{ROUTE_SUCCESS}/{i:02}": round(float(x.mean()), 3) for i, x in enumerate(parts)},
+        }
+
+    def _learn(self, route: Route) -> None:
+        """Plays it, for its states and its observations."""
+        length, layout = len(route.actions), self._simulators.info.layout
+        spec = self._algorithm.agent.collect_data_spec._replace(policy_info=())
+        storage, saved, rewards = RolloutStorage(spec, 1, length), [], []
+        actions = layout.action.unpack(np.concatenate([route.actions, route.actions[-1:]]))
+        with phases.phase("search"):
+            for t, (simulator, steps) in enumerate(route.replay(self._simulators)):
+                seen = tf.nest.flatten(layout.pack(steps.frames))
+                decision = [x[t] for x in tf.nest.flatten(actions)]
+                storage.write_decision(t, slice(1), steps.step_type, seen, decision)
+                rewards.append(steps.reward[0])
+                if t % self._spacing == 0 and t < length:
+                    saved.append((simulator.save(0), [x[0] for x in steps.frames]))
+        self._can_go_on = steps.step_type[0] != source.LAST
+        times = self._spacing * np.arange(len(saved))
+        curriculum = Curriculum(times, saved, np.array(rewards[1:]), (0.0, 0.0))
+        self._route, self._curriculum, self._return = route, curriculum, float(sum(rewards))
+        self._steps = self._model.executor.put(storage.trajectory())
+        console.say(f"The route earns {self._return:,g} in {length:,} steps.")
+
+    def _adopt(self, counters: Counters) -> None:
+        assert self._curriculum is not None
+        known = counters.recent_successes[: len(self._curriculum.success)]
+        self._curriculum.success[: len(known)] = known
+        for each in self._sources:
+            each.follow(self._curriculum)

@@ -152,6 +152,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
+def table_of(rows: Sequence[dict[str, Any]]) -> str:
+    """The keys are the header, and a cell that a row lacks is empty."""
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    return table(header, [[row.get(name, "") for name in header] for row in rows])
+
+
 def publish(page: str, name: str, text: str) -> None:
     """Prints `text`, and puts it between the comments `<!-- name -->` and `<!-- /name -->`."""
     print(text)

@@ -65,11 +65,11 @@ def check_claim(claim: str, options: argparse.Namespace) -> None:
     jobs = [job for task in CLAIMS[claim] for job in jobs_of(task) if options.only in job.name]
     runner.train(jobs, results, options.runs / claim, options)
     done = tables.finished(CLAIMS[claim], results)
-    text = tables.table(done) + (tables.against_acktr(done) if claim == "acktr" else "")
+    text = tables.table(done) + (tables.interquartile_means(done) if claim == "acktr" else "")
     if done:
         picture = Path("pictures", f"{claim}.png")
         plots.draw(done, harness.ROOT / "docs" / picture)
-        text = f"![Learning curves of the table below]({picture.as_posix()})\n\n{text}"
+        text = f"![Learning curves]({picture.as_posix()})\n\n{text}"
     harness.publish("results.md", claim, text)
 
 

@@ -76,13 +76,12 @@ def main() -> None:
             {"rnd": "RND-PPO, Montezuma", "acktr": "ACKTR, Pong"}[name],
             f"{r['steps']:,}",
             r["evaluations"],
-            f"{harness.gib(r['rss_bytes'][0])} GiB",
             f"{r['rss_bytes'][1] / r['rss_bytes'][0] - 1:+.2%}",
             *("{} → {}".format(*r[key]) for key in ("threads", "open_files", "graph_traces")),
         ]
         for name, r in results.items()
     ]
-    header = ["Run", "Steps", "Evaluations", "Memory", "Growth", "Threads", "Open files", "Graphs"]
+    header = ["Run", "Steps", "Evaluations", "Memory growth", "Threads", "Open files", "Graphs"]
     harness.publish("results.md", "soak", harness.table(header, rows))
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -31,12 +30,10 @@ def table(done: tables.Finished, peers: Path, results: harness.Results, repeats:
             secs = results[name]["secs"]
             if len(secs) == turn:
                 results[name] |= {"secs": [*secs, round(_time(job, peers), 1)]}
-    rows = []
+    rows = {task.name: {"Seconds": task.name} for task, _ in done}
     for name, job in jobs.items():
-        secs = results[name]["secs"]
-        figures = f"{job.task.steps:,}", statistics.median(secs), ", ".join(map(str, secs))
-        rows.append([job.task.name, job.arm_name, *figures])
-    return harness.table(["Task", "Agent", "Steps", "Median seconds", "By run"], rows)
+        rows[job.task.name][job.arm_name] = ", ".join(map(str, results[name]["secs"]))
+    return harness.table_of(list(rows.values()))
 
 
 def _time(job: Job, peers: Path) -> float:

@@ -1,4 +1,4 @@
-"""Three tasks that pay only at their goal, written after the bonus's settings were fixed."""
+"""Three tasks that reward only their goal, written after the bonus's settings were fixed."""
 
 import math
 

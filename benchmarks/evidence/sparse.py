@@ -1,4 +1,4 @@
-"""Two tasks that pay only at their goal, on which the default bonus was tuned."""
+"""Two tasks that reward only their goal, on which the default bonus was tuned."""
 
 import math
 

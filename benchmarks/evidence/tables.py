@@ -1,7 +1,6 @@
 """Learning curves as tables."""
 
 import collections
-import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
@@ -9,14 +8,13 @@ from collections.abc import Sequence
 import harness
 import numpy as np
 
-from evidence.kfac import A2C, ACKTR, RANDOM_RETURNS
+from evidence.kfac import RANDOM_RETURNS
 from evidence.runner import Curve, steps_to_threshold
 from evidence.tasks import Task, jobs_of
 from tfa_ext.reporting import intervals
 
 Finished = list[tuple[Task, dict[str, list[Curve]]]]
 FEWEST_FOR_A_MEAN = 3  # seeds; of one or two, each is shown
-_KL_COLUMNS = ("Median KL", "99th percentile")
 
 
 def finished(tasks: Sequence[Task], results: harness.Results) -> Finished:
@@ -40,58 +38,70 @@ def median_steps(task: Task, curves: list[Curve]) -> float:
 
 
 def table(done: Finished) -> str:
-    rows = []
-    for task, arms in done:
-        for arm, curves in arms.items():
-            each = [_count(steps_to_threshold(c, task.threshold)) for c in curves]
-            row = {"Task": task.name, "Agent": arm}
-            if task.stops_at_threshold:
-                row["Limit"] = _count(task.stops_after or task.steps)
-            else:
-                row["Steps"] = _count(curves[0]["steps"][-1])
-                row["Final return"] = _mean([curve["return"][-1] for curve in curves])
-                row["Over the last quarter"] = _mean(list(map(_last_quarter, curves)))
-            if task.shows_scenes:
-                row["Scenes in training"] = "; ".join(str(curve["scenes"]) for curve in curves)
-            row["Threshold"] = f"{task.threshold:g}"
-            row["Median steps to it"] = _count(median_steps(task, curves))
-            row["By seed"] = ", ".join(each)
-            if kinds := [kind for curve in curves for kind in curve.get("diagnoses", ())]:
-                row["Diagnoses"] = ", ".join(f"{kinds.count(x)} `{x}`" for x in sorted(set(kinds)))
-            if task.shows_kl and "kl" in curves[0]:
-                shares = zip(*(curve["kl"] for curve in curves), strict=True)
-                for name, worst, own in zip(_KL_COLUMNS, (min, max), shares, strict=True):
-                    row[name] = f"{worst(own):.2f}"
-            rows.append(row)
-    if not rows:
+    """A row for each task and a column for each agent, unless a lone task has several agents."""
+    if not done:
         return "This comparison has not been run.\n"
-    header = list(dict.fromkeys(name for row in rows for name in row))
-    return harness.table(header, [[row.get(name, "") for name in header] for row in rows])
+    (task, arms), *others = done
+    if not others and len(arms) > 1 and not task.stops_at_threshold:
+        rows = [{"Agent": arm, **_outcome(task, curves)} for arm, curves in arms.items()]
+        facts = _facts(task, arms)
+        text = f"The runs have {facts['Steps']} steps, and the threshold is {facts['Threshold']}."
+        return f"{text}\n\n{harness.table_of(rows)}"
+    rows = [
+        _facts(task, arms)
+        | {arm: "; ".join(_outcome(task, curves).values()) for arm, curves in arms.items()}
+        for task, arms in done
+    ]
+    return harness.table_of(rows) + _kl(done)
 
 
-def against_acktr(done: Finished) -> str:
-    """When ACKTR gets to where A2C ends, and each agent's interquartile mean over all the tasks."""
-    rows, scaled = [], collections.defaultdict(list)
+def interquartile_means(done: Finished) -> str:
+    """Each agent's, over the tasks of ACKTR's comparison."""
+    scaled = collections.defaultdict(list)
     for task, arms in (each for each in done if len(each[1]) == 3):
         finals = {arm: np.array([c["return"][-1] for c in own]) for arm, own in arms.items()}
-        level = dataclasses.replace(task, threshold=float(np.median(finals[A2C])))
-        ours, theirs = (median_steps(level, arms[arm]) for arm in (ACKTR, A2C))
-        rows.append([task.name, _mean([level.threshold]), _count(theirs), _count(ours)])
-        rows[-1].append(f"{ours / theirs:.2f}")
         for arm, own in finals.items():
             low = RANDOM_RETURNS[task.name]
             scaled[arm].append((own - low) / (max(x.mean() for x in finals.values()) - low))
-    header = ["Task", "A2C's median final return", "A2C's steps to it", "ACKTR's", "Ratio"]
     means = [
         f"{intervals.interquartile_mean(own).value:.2f} for {arm}" for arm, own in scaled.items()
     ]
-    return f"\n{harness.table(header, rows)}\nThe interquartile mean is {', '.join(means)}.\n"
+    return f"\nThe interquartile mean is {', '.join(means)}.\n"
 
 
-def _last_quarter(curve: Curve) -> float:
-    """Steadier than the final return, which is one evaluation."""
-    points = zip(curve["steps"], curve["return"], strict=True)
-    return statistics.fmean(score for steps, score in points if steps > 0.75 * curve["steps"][-1])
+def _facts(task: Task, arms: dict[str, list[Curve]]) -> dict[str, str]:
+    """A warm-up or another length of rollout makes the arms' steps differ a little."""
+    if task.stops_at_threshold:
+        steps = {"Limit": _count(task.stops_after or task.steps)}
+    else:
+        steps = {"Steps": _count(max(curves[0]["steps"][-1] for curves in arms.values()))}
+    return {"Task": task.name, **steps, "Threshold": f"{task.threshold:g}"}
+
+
+def _outcome(task: Task, curves: list[Curve]) -> dict[str, str]:
+    found = {}
+    if not task.stops_at_threshold:
+        found["Final return"] = _mean([curve["return"][-1] for curve in curves])
+    steps = [_count(steps_to_threshold(curve, task.threshold)) for curve in curves]
+    found["Steps to the threshold"] = ", ".join(steps)
+    if task.shows_scenes:
+        rooms = ", ".join(str(curve["scenes"]) for curve in curves)
+        found["Seen in training"] = f"{rooms} rooms"
+    if kinds := [kind for curve in curves for kind in curve.get("diagnoses", ())]:
+        found["Diagnoses"] = ", ".join(f"{kinds.count(x)} `{x}`" for x in sorted(set(kinds)))
+    return found
+
+
+def _kl(done: Finished) -> str:
+    """Each curve has the median and the 99th percentile, over the updates until the threshold."""
+    curves = [c for task, arms in done if task.shows_kl for own in arms.values() for c in own]
+    if not (shares := [curve["kl"] for curve in curves if "kl" in curve]):
+        return ""
+    medians, tails = zip(*shares, strict=True)
+    return (
+        f"\nUp to the threshold, each seed's median KL is at least {min(medians):.2f} times its "
+        f"target, and its 99th percentile at most {max(tails):.2f} times.\n"
+    )
 
 
 def _count(steps: float) -> str:

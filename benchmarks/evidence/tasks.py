@@ -36,7 +36,7 @@ class Task:
     threads: int = 1  # fixed, because the count changes rounding, and so a seed's result
     stops_at_threshold: bool = False
     stops_after: int | None = None  # steps; unlike `steps`, it leaves the rate's schedule alone
-    shows_scenes: bool = False  # the screens seen in training, which stand for a game's rooms
+    shows_scenes: bool = False  # how many rooms the bonus told apart in training
     shows_kl: bool = False  # against its target, for an arm that has one and logs every update
     metric: str | None = None  # of the training episodes, in the place of their return
     time_limit: int | None = None  # of a MiniGrid maze, whose curves then show the success rate

@@ -124,6 +124,12 @@ WRAPPING = {
     ),
 }
 CONFIGS |= WRAPPING
+SHOWN = (  # in the docs, beside the two whose plans are the closest and the furthest
+    "The Montezuma preset, 32 × 64",
+    "RND-PPO, the paper's 128 × 128",
+    "DQN, Atari",
+    "EfficientZero, Atari",
+)
 
 
 def main() -> None:
@@ -135,14 +141,19 @@ def main() -> None:
             growth = {"growth": resident[-1] / resident[0] - 1} if name in WRAPPING else {}
             results[name] = {"peak": run.peak_bytes, "plan": run.summary["memory_plan"], **growth}
             print(name, gib(run.peak_bytes), gib(run.summary["planned_peak_bytes"]), flush=True)
-    rows = []
-    for name in filter(results.__contains__, CONFIGS):
-        peak, plan = results[name]["peak"], sum(results[name]["plan"].values())
-        rows.append([name, gib(plan), gib(peak), f"{plan / peak - 1:+.0%}"])
-    header = ["Configuration", "Plan (GiB)", "Peak (GiB)", "Plan above peak"]
-    harness.publish("memory.md", "plan", harness.table(header, rows))
-    growths = [[name, f"{results[name]['growth']:+.1%}"] for name in WRAPPING if name in results]
-    harness.publish("memory.md", "wrapping", harness.table(["Configuration", "Growth"], growths))
+    plans = {name: sum(results[name]["plan"].values()) for name in CONFIGS if name in results}
+    excess = {name: plan / results[name]["peak"] - 1 for name, plan in plans.items()}
+    ends = min(excess, key=excess.__getitem__), max(excess, key=excess.__getitem__)
+    rows = [[x, gib(plans[x]), gib(results[x]["peak"])] for x in plans if x in (*SHOWN, *ends)]
+    growths = " and ".join(f"{results[x]['growth']:+.1%}" for x in WRAPPING if x in results)
+    text = (
+        f"Over {len(plans)} configurations, the plan differs from the peak by "
+        f"{excess[ends[0]]:+.0%} to {excess[ends[1]]:+.0%}.\n\n"
+        f"{harness.table(['Configuration', 'Plan (GiB)', 'Peak (GiB)'], rows)}\n"
+        "While a small replay buffer is overwritten ten times, the memory of DQN and EfficientZero "
+        f"changes by {growths}.\n"
+    )
+    harness.publish("memory.md", "plan", text)
 
 
 if __name__ == "__main__":

@@ -156,9 +156,9 @@ def report(works: dict[str, Work], results: harness.Results) -> str:
     def median(name: str, key: str = "speed") -> float:
         return statistics.median(run[key] for run in results[name])
 
-    def row(name: str, *labels: str) -> dict[str, str]:
+    def row(name: str, label: str) -> dict[str, str]:
         return {
-            **dict(zip(("Work", "Code"), labels, strict=True)),
+            "Work": label,
             "Steps/s": ", ".join(f"{run['speed']:,.0f}" for run in results[name]),
             "First update (s)": f"{median(name, 'first'):.0f}",
             "Peak (GiB)": gib(max(run["peak"] for run in results[name])),
@@ -166,15 +166,12 @@ def report(works: dict[str, Work], results: harness.Results) -> str:
 
     rows = []
     for name, work in works.items():
-        rows.append(row(name, name, "Ours"))
-        for part, label in (("emulator", "ALE"), ("passes", "the passes")) if work.floor else ():
-            alone = median(f"{name}: floor", part)
-            rows[-1][f"Against {label} alone"] = f"{median(name) / alone:.2f} of {alone:,.0f}"
-        for peer in work.peers:
-            ratio = median(name) / median(f"{name}: {peer}")
-            rows.append(row(f"{name}: {peer}", "", peer) | {"Ours against it": f"{ratio:.2f}×"})
-    header = list(dict.fromkeys(key for each in rows for key in each))
-    return harness.table(header, [[each.get(key, "") for key in header] for each in rows])
+        rows.append(row(name, name))
+        if work.floor:
+            alone = [median(f"{name}: floor", part) for part in ("emulator", "passes")]
+            rows[-1]["ALE alone; the passes alone"] = "; ".join(f"{x:,.0f}" for x in alone)
+        rows += [row(f"{name}: {peer}", f"*{peer}*") for peer in work.peers]
+    return harness.table_of(rows)
 
 
 def main() -> None:

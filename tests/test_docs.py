@@ -63,6 +63,20 @@ def test_the_migration_page_lists_every_name_that_has_a_successor():
     assert [name for name in SUCCESSORS if f"`{name}`" not in PAGES["migrating.md"]] == []
 
 
+def section_of(name):
+    found = re.search(rf"## {name}\n(.*?)(\n## |\Z)", PAGES["configuration.md"], re.S)
+    return found and found[1]
+
+
+def listed_defaults(name):
+    """Those of its table, and those that it says it shares with another section."""
+    rows = re.findall(r"^\| (`.+?`) \| `(.+?)` \|", section_of(name), re.M)
+    listed = {key: default for keys, default in rows for key in re.findall(r"\w+", keys)}
+    for other, keys in re.findall(r"^As for `(\w+)`:([^.]*)", section_of(name), re.M):
+        listed |= {key: listed_defaults(other)[key] for key in re.findall(r"\w+", keys)}
+    return listed
+
+
 @pytest.mark.parametrize("name", sorted(CONFIGURABLES))
 def test_every_gin_setting_is_documented(name):
     configurable = CONFIGURABLES[name]
@@ -70,14 +84,11 @@ def test_every_gin_setting_is_documented(name):
     defaults = {
         key: p.default for key, p in parameters.items() if key not in (configurable.denylist or ())
     }
-    section = re.search(rf"## {name}\n(.*?)(\n## |\Z)", PAGES["configuration.md"], re.S)
-    if section is None:
+    if section_of(name) is None:
         page = {"Kfac": "kfac.md", "NetworkPair": "api.md"}.get(name, "environments.md")
         assert [key for key in defaults if not re.search(rf"\b{key}\b", PAGES[page])] == []
         return
-    rows = re.findall(r"^\| (`.+?`) \| `(.+?)` \|", section[1], re.M)
-    listed = {key: default for keys, default in rows for key in re.findall(r"\w+", keys)}
-    assert listed == {key: repr(value) for key, value in defaults.items()}
+    assert listed_defaults(name) == {key: repr(value) for key, value in defaults.items()}
 
 
 def test_the_python_snippets_run_each_in_a_new_process(tmp_path):

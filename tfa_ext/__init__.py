@@ -13,7 +13,7 @@ from tfa_ext.errors import ConfigError, TrainingError
 if TYPE_CHECKING:
     from tfa_ext._api import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = [  # noqa: F405
     "AcktrAgent",
     "ActorCriticNetwork",

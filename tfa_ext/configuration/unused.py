@@ -147,6 +147,6 @@ def _refusal(binding: Binding, choosers: list[Binding]) -> str:
     owner = gin_internals.REGISTRY[selector]
     if advice := successors.advice(owner.name, argument):
         return " ".join([*sentences, advice])
-    sentences.append("Remove it, or choose the part that it belongs to.")
+    sentences.append("Remove it, or choose the component that it belongs to.")
     is_library = owner.wrapped.__module__.partition(".")[0] in received.LIBRARIES
     return " ".join(sentences if is_library else [*sentences, _LAZY])

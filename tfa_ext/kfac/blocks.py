@@ -339,7 +339,7 @@ class DiagonalBlock(_VariableBlock):
 
 @dataclass(eq=False)
 class GradientBlock(_VariableBlock):
-    """For Adam's scaling: any other variable. A matrix D has the factors DDᵀ and DᵀD.
+    """For SOAP-style steps: any other variable. A matrix D has the factors DDᵀ and DᵀD.
 
     With more than two axes, it counts as the matrix that is nearest to a square.
     """

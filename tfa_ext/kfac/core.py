@@ -168,7 +168,7 @@ class Core(tf.Module):
         Args:
           log_likelihood_fn: Runs the model on the chunk and returns the log-likelihood [N] of
             labels sampled from it. Under "adam", it returns each sample's loss.
-          weights: [N]. A sample enters if its weight is not zero.
+          weights: [N]. A sample of weight zero is left out, but still costs its pass.
           sample_seeds: int32 [N], which choose each sample's patches. By default they come from
             the update count and the sample's place in the chunk.
         """

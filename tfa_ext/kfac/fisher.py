@@ -30,7 +30,7 @@ class Recording:
     def gradients_and_factors(
         self, loss: tf.Tensor, wanted: tf.Tensor, rows: tf.Tensor
     ) -> tuple[list[tf.Tensor], dict[str, tf.Tensor]]:
-        """For Adam's scaling: both from one backward pass, with G from the loss's derivatives.
+        """For SOAP-style steps: both from one backward pass, with G from the loss's derivatives.
 
         Args:
           loss: A scalar.

@@ -1,4 +1,4 @@
-"""Weights as matrices, and the eigenbases of their rows and columns, for Adam's scaling."""
+"""Weights as matrices, and the eigenbases of their rows and columns, for SOAP-style steps."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

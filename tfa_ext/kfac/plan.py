@@ -53,7 +53,7 @@ class Plan:
     is_natural: bool = True
 
     def for_adam(self) -> "Plan":
-        """The plan under Adam's scaling, which gives every matrix Kronecker factors."""
+        """The plan for SOAP-style steps, which gives every matrix Kronecker factors."""
         blocks = [_for_adam(block, self.max_width) for block in self.blocks]
         return dataclasses.replace(self, blocks=blocks, is_natural=False)
 

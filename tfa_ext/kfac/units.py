@@ -1,4 +1,4 @@
-"""Makes Adam's scaling independent of the units of a large input.
+"""Makes SOAP-style steps independent of the units of a large input.
 
 Adam moves every weight by about the learning rate, so an input of size 10,000 would move the
 layer's output by 10,000 times that, for ever. Such an input is therefore multiplied by a unit u < 1

@@ -44,7 +44,7 @@ class ActionDistribution(abc.ABC):
 
     @abc.abstractmethod
     def narrowness(self, parameters: tf.Tensor) -> tf.Tensor:
-        """Grows without bound as an action gets unlikely, where the entropy hardly notices."""
+        """KL(uniform ‖ policy). Unlike the entropy, it diverges as an action gets unlikely."""
 
     @abc.abstractmethod
     def kl(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
@@ -181,7 +181,7 @@ class Gaussian(ActionDistribution):
         return tf.reduce_sum(parameters[:, self.size :] + 0.5 * math.log(2 * math.pi * math.e), -1)
 
     def narrowness(self, parameters: tf.Tensor) -> tf.Tensor:
-        """Of the deviations alone, and only below half of the action's range."""
+        """Of the standard deviations alone, and only below half of the action's range."""
         widest = self.from_unit_scale(tf.zeros_like(parameters))
         return tf.reduce_sum(tf.nn.relu(widest - parameters)[:, self.size :], -1)
 

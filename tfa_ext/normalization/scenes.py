@@ -1,4 +1,4 @@
-"""The backgrounds of a game's screens, found by streaming k-means."""
+"""The backgrounds of a game's rooms, found by streaming k-means."""
 
 from typing import NamedTuple
 

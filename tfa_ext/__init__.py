@@ -38,6 +38,7 @@ __all__ = [  # noqa: F405
     "TrainingError",
     "load",
     "load_environment",
+    "search",
     "train_eval",
 ]
 

@@ -19,6 +19,7 @@ from tfa_ext.networks.pair import NetworkPair
 from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.training.load import load
+from tfa_ext.training.search_run import search
 from tfa_ext.training.train_eval import RunResult, train_eval
 
 __all__ = [
@@ -43,5 +44,6 @@ __all__ = [
     "StandardizedPixels",
     "load",
     "load_environment",
+    "search",
     "train_eval",
 ]

@@ -98,7 +98,10 @@ TABLE = {
         "tfa_ext.agents.acktr:AcktrAgent",
         "tfa_ext.agents.on_policy:OnPolicy",
         "acktr",
-        {"use_rnns": Flag("switch", "Give the policy a GRU.", "AcktrAgent.use_rnns"), **_OF_A_ROUTE},
+        {
+            "use_rnns": Flag("switch", "Give the policy a GRU.", "AcktrAgent.use_rnns"),
+            **_OF_A_ROUTE,
+        },
         title=_acktr_title,
         parts={
             "AcktrAgent.bonus": (*_BONUS, "AcktrAgent.bonus_schedule"),

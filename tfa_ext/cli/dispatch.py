@@ -11,6 +11,7 @@ from tfa_ext.errors import ConfigError, Error
 
 _COMMANDS = {
     **{name: entry.help for name, entry in algorithms.TABLE.items()},
+    "search": "find a route to the rewards, by going back to saved states",
     "evaluate": "replay a run's policy, and record a video",
     "sweep": "train over several settings, environments and seeds",
     "report": "compare runs, as HTML, CSV or PDF",
@@ -41,6 +42,6 @@ def _dispatch(command: str = "", *arguments: str) -> int:
         return 0
     if command not in _COMMANDS:
         raise ConfigError(f"{command!r} is not a command.\n{_USAGE}")
-    if command in algorithms.TABLE:
+    if command in (*algorithms.TABLE, "search"):
         return importlib.import_module("tfa_ext.cli.train").main(command, arguments)
     return importlib.import_module(f"tfa_ext.cli.{command}").main(list(arguments))

@@ -22,7 +22,7 @@ class _Count(flags.ArgumentParser):
         return int(number) if number.is_integer() else number
 
 
-_SETTINGS = {
+SETTINGS = {
     "root_dir": Flag("text", "The run folder. Repeat a command to resume its run."),
     "env_name": Flag("text", "A Gymnasium id, or module:Id. Default: LunarLander-v2. Also --env."),
     "num_environment_steps": Flag(
@@ -56,13 +56,15 @@ class TrainingFlags:
 
     Args:
         command: What comes before the flags, for the usage.
-        own: The flags that the command has beyond those of every training command.
+        settings: The command's flags that set a `train_eval` setting.
         arguments: What the user typed.
     """
 
-    def __init__(self, command: str, own: Mapping[str, Flag], arguments: Sequence[str]) -> None:
+    def __init__(
+        self, command: str, settings: Mapping[str, Flag], arguments: Sequence[str]
+    ) -> None:
         self._command = command
-        self._settings = _SETTINGS | dict(own)
+        self._settings = settings
         values = flags.FlagValues()
         for name, (kind, text, _) in self._settings.items():
             if kind == "switch":

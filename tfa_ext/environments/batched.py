@@ -11,7 +11,7 @@ from tf_agents.specs import array_spec
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import endings, ids, in_process, quiet
+from tfa_ext.environments import endings, in_process, rendering
 from tfa_ext.environments import source as source_lib
 from tfa_ext.environments.spaces import fields, stacking
 from tfa_ext.environments.spaces import layout as layout_lib
@@ -130,24 +130,7 @@ class Viewer(BatchedEnvironment):
         """Returns the current picture as uint8 `[H, W, 3]`, before any preprocessing."""
         errors.check_choice("mode", mode, ["rgb_array"])
         self._open_source()
-        with quiet.offscreen():
-            frame = self._env.render() if self._env.render_mode == "rgb_array" else None
-        if frame is None:
-            raise errors.ConfigError(
-                "This environment draws no frames, so it cannot be filmed. It needs a render() "
-                "method and the render mode 'rgb_array'.",
-                ids.SETTING,
-            )
-        frame = np.asarray(frame)
-        if frame.dtype.kind == "f" and ((frame >= 0) & (frame <= 1)).all():
-            frame = np.round(frame * 255)
-        if frame.ndim != 3 or frame.shape[2] != 3 or (frame != frame.astype(np.uint8)).any():
-            raise errors.ConfigError(
-                f"render() returned {frame.dtype} of shape {frame.shape}, which cannot be filmed. "
-                "Return [height, width, 3] whole numbers from 0 to 255, or floats from 0 to 1.",
-                ids.SETTING,
-            )
-        return frame.astype(np.uint8)
+        return rendering.frame_of(self._env)
 
     def maze_cell(self) -> tuple[int, int] | None:
         """Returns the column and row of a MiniGrid agent, or None for any other environment."""

@@ -308,9 +308,7 @@ def _count_workers(num_workers: int | str, definition: definition_lib.Definition
     if isinstance(num_workers, str) and num_workers != "auto":
         raise errors.refuse(_WORKERS, num_workers, "a whole number, or 'auto'")
     count = (
-        count_threads(None)
-        if num_workers == "auto"
-        else errors.check_int(_WORKERS, num_workers, 0)
+        count_threads(None) if num_workers == "auto" else errors.check_int(_WORKERS, num_workers, 0)
     )
     return 0 if definition.runs_in_threads else count
 
@@ -321,7 +319,9 @@ def count_threads(num_threads: int | None) -> int:
     return errors.check_int("load_environment.num_threads", num_threads)
 
 
-def describe_protocol(definition: definition_lib.Definition, layout: layout_lib.Layout, place: str) -> str:
+def describe_protocol(
+    definition: definition_lib.Definition, layout: layout_lib.Layout, place: str
+) -> str:
     parts = [place, layout.summary()]
     if definition.action_repeat > 1:
         parts.insert(0, f"each action held for {definition.action_repeat} of its steps")

@@ -31,6 +31,9 @@ class Simulator(source.Source, Protocol):
     def load(self, row: int, state: Any, seed: int | None = None) -> None:
         """Restores any row's state. With a `seed`, what happens by chance is drawn afresh."""
 
+    def screen(self) -> np.ndarray:
+        """Row 0's, if it was opened to be filmed."""
+
 
 class Simulators:
     """Opens simulators of one environment, having checked that a restored state repeats.
@@ -128,7 +131,7 @@ class Simulators:
                     return f"step {number} after restoring differs from what followed the saving."
             state, frames = following
             simulator.load(0, state)
-        self.state_bytes = len(state) if isinstance(state, bytes) else 2**12
+        self.state_bytes = getattr(state, "nbytes", 2**12)
         return None
 
 
@@ -175,6 +178,17 @@ class Sampler:
 def step(simulator: source.Source, actions: np.ndarray) -> source.Steps:
     simulator.send(actions)
     return simulator.recv()
+
+
+def play_at_random(
+    simulator: source.Source, sampler: Sampler, first: source.Steps, count: int
+) -> tuple[list[source.Steps], np.ndarray]:
+    """Returns `count` + 1 time steps, and an action for each."""
+    played, actions = [first], [sampler.draw(first.frames)]
+    for _ in range(count):
+        played.append(step(simulator, actions[-1]))
+        actions.append(sampler.draw(played[-1].frames))
+    return played, np.array(actions)
 
 
 def _arrays(steps: source.Steps) -> list[np.ndarray]:

@@ -18,7 +18,6 @@ from tfa_ext.networks.encoder import without_mask
 from tfa_ext.state import ArrayState, State, nest_state
 
 _BITS = 22
-_POWER_OVER_ALL_STAGES = 0.5
 
 
 class Judge:
@@ -49,20 +48,20 @@ class Judge:
         self._num_wholes += np.count_nonzero(self._counts[np.unique(keys[:, -1])] == 0)
         for each in (keys, anywhere):
             np.add.at(self._counts, each, np.uint32(1))
-        order = np.argsort(-self._rarity(keys[:, :-1], anywhere), 1, kind="stable")
+        order = np.argsort(-self._rarity(keys[:, :-1], anywhere, 0.5), 1, kind="stable")
         rarest = order[:, np.arange(RAREST) % order.shape[1]]
         chosen = [np.take_along_axis(each, rarest, 1) for each in (keys, anywhere)]
         entries["keys"], entries["factor"] = np.hstack([*chosen, keys[:, -1:]]), 1
 
-    def novelty(self, entries: np.ndarray) -> np.ndarray:
+    def novelty(self, entries: np.ndarray, power: float) -> np.ndarray:
         """By the counts as they are now."""
         keys = entries["keys"]
-        parts = self._rarity(keys[:, :RAREST], keys[:, RAREST:-1]).mean(1)
+        parts = self._rarity(keys[:, :RAREST], keys[:, RAREST:-1], power).mean(1)
         wholes = np.maximum(self._counts[keys[:, -1]], 1) * (1 + self._num_wholes / FEW_WHOLES)
         return entries["factor"] * (parts + 1 / wholes / RAREST)
 
     def metrics(self) -> dict[str, float]:
-        return {"coverage": np.count_nonzero(self._counts)} | self._features.metrics()
+        return {"coverage": int(np.count_nonzero(self._counts))} | self._features.metrics()
 
     def state_variables(self) -> State:
         arrays = {"counts": self._counts, "wholes": self._num_wholes, "start": self._start}
@@ -83,6 +82,6 @@ class Judge:
         self._start[:] = starts[0]
         return keys[0]
 
-    def _rarity(self, in_stage: np.ndarray, anywhere: np.ndarray) -> np.ndarray:
+    def _rarity(self, in_stage: np.ndarray, anywhere: np.ndarray, power: float) -> np.ndarray:
         counts = [np.maximum(self._counts[x], 1).astype(np.float32) for x in (in_stage, anywhere)]
-        return 1 / (counts[0] * counts[1] ** _POWER_OVER_ALL_STAGES)
+        return 1 / (counts[0] * counts[1] ** power)

@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
 
 from tfa_ext import errors
 from tfa_ext.environments import source
-from tfa_ext.environments.simulator import Sampler, Simulators, step
+from tfa_ext.environments.simulator import Sampler, Simulators, play_at_random, step
+from tfa_ext.exploration.count import fence_of
 
 SETTING = "train_eval.route"
-_LONGEST = 2**14  # steps
+_LONGEST, _SAMPLED_STEPS = 2**14, 256
 
 
 def horizon(simulators: Simulators) -> int:
@@ -22,6 +23,25 @@ def horizon(simulators: Simulators) -> int:
     definition = simulators.definition
     limit = definition.max_episode_steps or getattr(definition.origin, "max_episode_steps", None)
     return min(_LONGEST, -(-(limit or _LONGEST) // definition.action_repeat))
+
+
+class Rewards(NamedTuple):
+    """What random play shows of a task's rewards."""
+
+    usual: float  # their median if that is a cost, and else 0
+    fence: float  # a reward above it is unusually high
+
+    @classmethod
+    def of(cls, simulators: Simulators) -> "Rewards":
+        with contextlib.closing(simulators.open([1, 2])) as simulator:
+            sampler = Sampler(simulator.layout, np.random.default_rng(0))
+            played, _ = play_at_random(simulator, sampler, simulator.reset(), _SAMPLED_STEPS)
+        rewards = np.concatenate([x.reward[x.step_type != source.FIRST] for x in played])
+        return cls(min(0.0, float(np.median(rewards))), fence_of(rewards))
+
+    def excess(self, rewards: np.ndarray) -> np.ndarray:
+        """Of each unusually high reward over the usual one, and 0 for the others."""
+        return (rewards - self.usual) * (rewards > self.fence)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

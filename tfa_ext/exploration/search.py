@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from tfa_ext.environments import source
-from tfa_ext.environments.simulator import Sampler, Simulators, step
+from tfa_ext.environments.simulator import Sampler, Simulators, play_at_random, step
 from tfa_ext.exploration import archive as archive_lib
 from tfa_ext.exploration.archive import BURST, Archive
-from tfa_ext.exploration.count import fence_of
 from tfa_ext.exploration.judge import Judge
-from tfa_ext.exploration.route import Route, horizon
+from tfa_ext.exploration.route import Rewards, Route, horizon
 
 ROWS = 32
 _WARM_UP = 128  # steps of each row
 import os
-T = dict(rows=2, hold=0.85, tries=1.0, death=2.0, rank=1.5, slow=0.005, noise=0.25)
+
+T = dict(rows=2, hold=0.85, tries=1.0, death=2.0, rank=3.0, g0=0.0, g1=1.0, slow=0.002, noise=0.25)
 T.update(eval(f"dict({os.getenv('TUNE', '')})"))
 
 
@@ -45,14 +45,16 @@ class Search:
     ) -> None:
         self._simulators, self._seed, self._horizon = simulators, seed, horizon(simulators)
         self._rng = np.random.default_rng(seed)
-        self._simulator = simulators.open([seed, *self._rng.integers(2**31, size=ROWS - 1).tolist()])
+        self._simulator = simulators.open(
+            [seed, *self._rng.integers(2**31, size=ROWS - 1).tolist()]
+        )
         layout = self._simulator.layout
         self._sampler, self.judge = Sampler(layout, self._rng), judge(layout)
         capacity = archive_lib.capacity_for(simulators.state_bytes)
         bursts = _most_bursts(simulators, budget)
         self._archive = Archive(capacity, bursts, _blank_action(self._sampler))
         self.steps, self.best_gain, self._best = 0, 0.0, (-1, 0)  # a burst, and the route's length
-        self._usual = self._fence = 0.0
+        self._rewards, self._best_return = Rewards.of(simulators), 0.0
         self._first = self._simulator.reset()
         start = Archive.blank(1)
         start["burst"] = -1
@@ -65,14 +67,8 @@ class Search:
         return Route(self._seed, self._archive.path(burst)[:length].astype(self._sampler.dtype))
 
     def warm_up(self) -> None:
-        """Plays at random from the true start, to learn the usual rewards and the scales."""
-        played, actions = [self._first], [self._sampler.draw(self._first.frames)]
-        for _ in range(_WARM_UP):
-            played.append(step(self._simulator, actions[-1]))
-            actions.append(self._sampler.draw(played[-1].frames))
-        rewards = np.concatenate([x.reward[x.step_type != source.FIRST] for x in played])
-        self._usual, self._fence = min(0.0, float(np.median(rewards))), fence_of(rewards)
-        self.judge.calibrate(played, np.array(actions))
+        """Plays at random from the true start, which gives numbers their scales."""
+        self.judge.calibrate(*play_at_random(self._simulator, self._sampler, self._first, _WARM_UP))
         self.judge.count(self._first, np.zeros(1, int), self._archive.entries)
         self.steps += ROWS * _WARM_UP
 
@@ -87,19 +83,19 @@ class Search:
 
     def advance(self) -> None:
         """One round."""
-        priority = self._priority(self._archive.entries)
+        priority = self._priority(self._archive.entries, self._rng.random())
         priority += T["noise"] * self._rng.gumbel(size=len(priority))
         count = min(len(priority), ROWS // T["rows"])
         self._expand(np.resize(np.argpartition(-priority, count - 1)[:count], ROWS))
 
     def metrics(self) -> dict[str, float]:
-        own = {"route_length": self._best[1], "saved_states": len(self._archive.states)}
-        return own | self.judge.metrics()
+        own = {"best_return": self._best_return, "route_length": self._best[1]}
+        return own | {"saved_states": len(self._archive.states)} | self.judge.metrics()
 
     def arrays(self) -> dict[str, Any]:
         """Everything needed to go on. It holds no saved state, only the actions that led to it."""
         archive = self._archive
-        numbers = [self.steps, self.best_gain, self._best, self._usual, self._fence]
+        numbers = [self.steps, self.best_gain, self._best, self._best_return]
         judged = {f"judge/{name}": x.numpy() for name, x in self.judge.state_variables().items()}
         return judged | {
             "numbers": json.dumps([*numbers, self._rng.bit_generator.state]),
@@ -111,7 +107,7 @@ class Search:
     def restore(self, arrays: Mapping[str, Any]) -> None:
         """Plays the archive's actions again, one generation of bursts after another."""
         archive, numbers = self._archive, json.loads(str(arrays["numbers"]))
-        self.steps, self.best_gain, self._best, self._usual, self._fence, rng = numbers
+        self.steps, self.best_gain, self._best, self._best_return, rng = numbers
         self._rng.bit_generator.state = rng
         for name, variable in self.judge.state_variables().items():
             variable.assign(arrays[f"judge/{name}"])
@@ -135,15 +131,15 @@ class Search:
     def close(self) -> None:
         self._simulator.close()
 
-    def _priority(self, entries: np.ndarray) -> np.ndarray:
+    def _priority(self, entries: np.ndarray, greed: float = 0.5) -> np.ndarray:
         """As a logarithm. A state is late by the steps that it took beyond its stage's quickest."""
         stages, ranks = np.unique(-entries["stage"], return_inverse=True)
         quickest = np.full(len(stages), self._horizon, np.int32)
         np.minimum.at(quickest, ranks, entries["depth"])
         return (
-            np.log(self.judge.novelty(entries))
+            np.log(self.judge.novelty(entries, T["g0"] + T["g1"] * (1 - greed)))
             - T["tries"] * np.log1p(entries["tries"])
-            - T["rank"] * np.log1p(ranks)
+            - T["rank"] * greed * np.log1p(ranks)
             - T["slow"] * (entries["depth"] - quickest[ranks])
         )
 
@@ -166,13 +162,20 @@ class Search:
         depths = children["depth"][:, None] + np.arange(1, BURST + 1)
         stops = is_last | (depths >= self._horizon) | (is_lost & (len(given) == 0))
         is_taken = np.cumsum(stops, 1) == stops  # up to the first stop, and that too
-        gains = children["gain"][:, None] + np.cumsum((rewards - self._usual) * is_taken, 1)
-        children["stage"] += np.sum((rewards - self._usual) * (rewards > self._fence), 1)
+        gains = children["gain"][:, None] + np.cumsum((rewards - self._rewards.usual) * is_taken, 1)
+        children["stage"] += self._rewards.excess(rewards).sum(1)
         children["gain"], children["depth"], children["tries"] = gains[:, -1], depths[:, -1], 0
         self.steps += ROWS * BURST
         # A termination spares the rest of the episode's usual costs.
-        gains -= self._usual * (self._horizon - depths) * (is_last & is_lost)
-        self._note_best(np.where(is_taken, gains, -np.inf), depths, children["burst"], actions)
+        spared = (self._horizon - depths) * (is_last & is_lost)
+        gains = np.where(is_taken, gains - self._rewards.usual * spared, -np.inf)
+        row, t = np.unravel_index(np.lexsort((depths.ravel(), -gains.ravel()))[0], gains.shape)
+        if (gains[row, t], -depths[row, t]) > (self.best_gain, -self._best[1]):  # or is shorter
+            self._best = archive.log(children["burst"][row], actions[row]), int(depths[row, t])
+            self.best_gain = float(gains[row, t])
+            self._best_return = self.best_gain + self._rewards.usual * int(
+                (depths + spared)[row, t]
+            )
         rows = np.flatnonzero(~stops.any(1))[: 1 if len(given) else ROWS]
         np.add.at(archive.entries["tries"], slots, 1 + T["death"] * stops.any(1))
         if not len(rows):
@@ -184,15 +187,6 @@ class Search:
             children["burst"][child] = archive.log(children["burst"][child], actions[rows[child]])
             archive.put(slot, children[child], self._saved(rows[child], steps))
         return {rows[child]: slot for child, slot in kept.items()}
-
-    def _note_best(
-        self, gains: np.ndarray, depths: np.ndarray, parents: np.ndarray, actions: np.ndarray
-    ) -> None:
-        """Of two routes that gain as much, the shorter is the better."""
-        row, t = np.unravel_index(np.lexsort((depths.ravel(), -gains.ravel()))[0], gains.shape)
-        if (gains[row, t], -depths[row, t]) > (self.best_gain, -self._best[1]):
-            burst = self._archive.log(parents[row], actions[row])
-            self.best_gain, self._best = float(gains[row, t]), (burst, int(depths[row, t]))
 
     def _make_room(self, children: np.ndarray, is_forced: bool) -> dict[int, int]:
         """The slot of each child that is kept. In a full archive, the lowest priorities go."""

@@ -6,11 +6,12 @@ import numpy as np
 
 from tfa_ext.environments import source
 from tfa_ext.environments.simulator import Simulator
-from tfa_ext.exploration.count import fence_of
+from tfa_ext.exploration.route import Rewards
 
 SPACING = 4  # steps between two starts, at the least
 _LEAST_STRETCH = 12  # steps from a start to its goal
 import os
+
 T = dict(slack=1.3, extra=30, ema=0.15, on=0.5, floor=0.03, late=1, front=1.0, whole=8)
 T.update(eval(f"dict({os.getenv('STARTS', '')})"))
 _MASTERED = 0.8
@@ -25,14 +26,21 @@ class Curriculum:
             goal.
     """
 
-    def __init__(self, times: np.ndarray, saved: list[Any], rewards: np.ndarray, usual: float):
+    def __init__(
+        self,
+        times: np.ndarray,
+        saved: list[Any],
+        earned: np.ndarray,
+        rewards: Rewards,
+        terminates: bool,
+    ) -> None:
         """`saved` has a state and its frames for each of the `times`."""
         self.times, self._saved, self.success = times, saved, np.zeros(len(times))
-        self.usual, self.fence = usual
-        high = np.flatnonzero(rewards > self.fence) + 1
-        ends = np.append(high, len(rewards))
+        self.rewards, self.terminates = rewards, terminates
+        high = np.flatnonzero(earned > rewards.fence) + 1
+        ends = np.append(high, len(earned))
         self._goals = ends[np.minimum(np.searchsorted(high, times + _LEAST_STRETCH), len(high))]
-        self._earned = np.cumsum([0, *self.worth(rewards)])
+        self._earned = np.cumsum([0, *rewards.excess(earned)])
         self._is_last = np.append(np.diff(self._goals) != 0, True)
         self._stretch = np.cumsum([0, *self._is_last[:-1]])
         self._chances = np.ones(len(times))
@@ -42,9 +50,6 @@ class Curriculum:
     def is_mastered(self) -> bool:
         return bool(self.success.mean() > _MASTERED)
 
-    def worth(self, rewards: np.ndarray) -> np.ndarray:
-        return (rewards - self.usual) * (rewards > self.fence)
-
     def reweigh(self) -> None:
         """Favours starts that fail just before ones that succeed, and the earlier stretches."""
         success, is_last = self.success, self._is_last
@@ -52,7 +57,11 @@ class Curriculum:
         ahead = np.maximum(ahead, np.where(is_last, 1, np.roll(ahead, -1)))
         failing = 1 - np.bincount(self._stretch, success) / np.bincount(self._stretch)
         before = (np.cumsum(failing) - failing)[self._stretch]
-        weights = (1.02 - success) * (np.maximum(ahead, success) + T["floor"]) / (1 + before) ** T["front"]
+        weights = (
+            (1.02 - success)
+            * (np.maximum(ahead, success) + T["floor"])
+            / (1 + before) ** T["front"]
+        )
         self._chances = np.cumsum(weights) / weights.sum()
 
     def draw(self, rng: np.random.Generator) -> tuple[int, Any]:
@@ -60,9 +69,14 @@ class Curriculum:
         return start, self._saved[start]
 
     def task(self, start: int) -> tuple[float, float]:
-        """What an episode must earn from there, and the steps that it has."""
+        """What an episode must earn from there, and the steps that it has.
+
+        If the route earns nothing unusual, that is infinite, and the episode must end as it does.
+        """
         time, goal = self.times[start], self._goals[start]
-        return self._earned[goal] - self._earned[time], T["extra"] + T["slack"] * (goal - time)
+        return self._earned[goal] - self._earned[time] or np.inf, T["extra"] + T["slack"] * (
+            goal - time
+        )
 
     def following(self, start: int) -> int:
         """The first start after this one's goal, or -1."""
@@ -111,10 +125,12 @@ class RouteStarts:
         if curriculum is None:
             return steps
         is_playing = self._rows & ~self._was_last
-        self._owed -= curriculum.worth(steps.reward)
+        self._owed -= curriculum.rewards.excess(steps.reward)
         self._time_left -= 1
         is_over = (steps.step_type == source.LAST) | (steps.discount == 0)
-        for row in np.flatnonzero(is_playing & (is_over | (self._time_left <= 0) | (self._owed <= 0))):
+        for row in np.flatnonzero(
+            is_playing & (is_over | (self._time_left <= 0) | (self._owed <= 0))
+        ):
             if self._is_done(curriculum, row, is_over[row], steps):
                 steps.step_type[row] = source.LAST
         return self._restarted(steps, self._rows & self._was_last)
@@ -122,10 +138,13 @@ class RouteStarts:
     def close(self) -> None:
         self._simulator.close()
 
-    def _is_done(self, curriculum: Curriculum, row: int, is_over: bool, steps) -> bool:
+    def _is_done(
+        self, curriculum: Curriculum, row: int, is_over: bool, steps: source.Steps
+    ) -> bool:
         """After a success half of the episodes go on, so that the stretches join."""
         start = self._start[row]
-        has_succeeded = start >= 0 and self._owed[row] <= 0
+        is_alike = np.isinf(self._owed[row]) and (steps.discount[row] == 0) == curriculum.terminates
+        has_succeeded = start >= 0 and (self._owed[row] <= 0 or is_alike)
         if self._is_recorded[row]:
             curriculum.record(start, has_succeeded)
         if not has_succeeded and not T["late"]:

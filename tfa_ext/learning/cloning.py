@@ -11,6 +11,7 @@ from tfa_ext.optimizers.first_order import FirstOrder, adam
 from tfa_ext.optimizers.interface import Batch, Objective
 
 import os
+
 T = dict(steps=4, batch=128, lr=1e-4)
 T.update(eval(f"dict({os.getenv('CLONE', '')})"))
 
@@ -20,7 +21,9 @@ class Cloner:
 
     def __init__(self, model: ActorCritic, seed: int) -> None:
         self._model, self._rng = model, np.random.default_rng(seed)
-        self._optimizer = FirstOrder(adam(T["lr"]), model.variables_by_output()[0], "train_eval.route")
+        self._optimizer = FirstOrder(
+            adam(T["lr"]), model.variables_by_output()[0], "train_eval.route"
+        )
         self._objective = Objective(self._loss_sums)
 
     def learn(self, route: Trajectory, failure: np.ndarray, annealing: float) -> Metrics:

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tfa_ext import console
-from tfa_ext.reporting.run_files import INFO, SUCCESS
+from tfa_ext.reporting.run_files import INFO, ROUTE_SUCCESS, SUCCESS
 
 _LIVE_SECS, _PLAIN_SECS = 0.2, 5.0
 _STEPS = "{n:,}/{total:,}, {rate_noinv:,.0f} steps/s{postfix}"
@@ -64,6 +64,10 @@ def _news(record: Mapping[str, Any]) -> str:
     parts = [f"success {record[INFO + key]:.0%}" for key in SUCCESS if INFO + key in record]
     if record.get("episode_return") is not None:
         parts.insert(0, f"return {record['episode_return']:,.5g}")
+    if "best_return" in record:
+        parts.append(f"best return {record['best_return']:,.5g}")
+    if ROUTE_SUCCESS in record:
+        parts.append(f"success on the route {record[ROUTE_SUCCESS]:.0%}")
     if "rss_bytes" in record:
         parts.append(console.format_bytes(record["rss_bytes"]))
     return ", ".join(parts)

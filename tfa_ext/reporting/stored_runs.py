@@ -96,6 +96,8 @@ def _runs_below(root: Path) -> Iterator[tuple[tuple[int, int], Path]]:
 
 def _is_run(folder: Path, names: list[str]) -> bool:
     """One that is only starting has no summary yet, and nothing to report."""
+    if run_files.SEARCH in names and run_files.CONFIG not in names:  # a search has no policy
+        return False
     has_logged = run_files.METRICS in names and (folder / run_files.METRICS).stat().st_size > 0
     return sum([run_files.CONFIG in names, run_files.SUMMARY in names, has_logged]) >= 2
 

@@ -31,7 +31,7 @@ class Logs(contextlib.ExitStack):
                     if record["env_steps"] == env_steps:
                         record |= amendment or {}
                     if record["env_steps"] <= env_steps:
-                        kept.write(_line(record))
+                        kept.write(line_of(record))
                         self.opened_at = record["env_steps"]
             self._metrics = self.enter_context(path.open("a+b", buffering=0))
             self._events = self.enter_context(events.EventWriter(root, env_steps))
@@ -40,7 +40,7 @@ class Logs(contextlib.ExitStack):
 
     def write(self, root: Path, record: Mapping[str, Any]) -> None:
         with atomic.writing(root / run_files.METRICS):
-            line = _line(record)
+            line = line_of(record)
             while line:
                 line = line[self._metrics.write(line) :]
             self._events.write(record)
@@ -52,7 +52,7 @@ class Logs(contextlib.ExitStack):
             shutil.copyfileobj(self._metrics, copy)
 
 
-def _line(record: Mapping[str, Any]) -> bytes:
+def line_of(record: Mapping[str, Any]) -> bytes:
     """Strict JSON has no NaN or infinity, so those become null."""
     strict = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value

@@ -42,6 +42,17 @@ class Sources(NamedTuple):
     override_origin: str = "the argument {}"
     owns_process: bool = False
 
+    @classmethod
+    def of(
+        cls, root_dir: Any, gin_file: Any, gin_param: Any, settings: dict[str, Any]
+    ) -> "Sources":
+        """From the arguments of a call in Python."""
+        return cls(
+            [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file,
+            [gin_param] if isinstance(gin_param, str) else gin_param,
+            settings if root_dir is None else {"root_dir": root_dir, **settings},
+        )
+
 
 def read_sources(bindings: Bindings, sources: Sources, stored: Path | None = None) -> Settings:
     """Binds what the user gave, and beneath it any `stored` configuration, but no defaults yet."""

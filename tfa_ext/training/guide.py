@@ -16,7 +16,7 @@ from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.environments.simulator import Simulators
 from tfa_ext.exploration import route as route_lib
-from tfa_ext.exploration.route import Route
+from tfa_ext.exploration.route import Rewards, Route
 from tfa_ext.exploration.search import search_bytes
 from tfa_ext.exploration.starts import SPACING, Curriculum, RouteStarts, T
 from tfa_ext.learning.cloning import Cloner
@@ -47,7 +47,10 @@ class Guide:
         self._algorithm, self._model = algorithm, model
         self._simulators = Simulators(info)
         self._given = settings.route and Route.read(settings.route, self._simulators)
-        self._horizon = route_lib.horizon(self._simulators)
+        self._horizon, self._rewards = (
+            route_lib.horizon(self._simulators),
+            Rewards.of(self._simulators),
+        )
         most_starts = max(1, _STARTS_BYTES // self._simulators.state_bytes)
         self._spacing = max(SPACING, -(-self._horizon // most_starts))
         self._cloner = Cloner(model, settings.random_seed)
@@ -147,7 +150,9 @@ class Guide:
                     saved.append((simulator.save(0), [x[0] for x in steps.frames]))
         self._can_go_on = steps.step_type[0] != source.LAST
         times = self._spacing * np.arange(len(saved))
-        curriculum = Curriculum(times, saved, np.array(rewards[1:]), (0.0, 0.0))
+        curriculum = Curriculum(
+            times, saved, np.array(rewards[1:]), self._rewards, steps.discount[0] == 0
+        )
         self._route, self._curriculum, self._return = route, curriculum, float(sum(rewards))
         self._steps = self._model.executor.put(storage.trajectory())
         console.say(f"The route earns {self._return:,g} in {length:,} steps.")

@@ -38,7 +38,7 @@ def run_search(
     Returns that route, and the search's records so far. The last is of its end.
     """
     seed = settings.random_seed if given is None else given.seed
-    identity = {"format": _FORMAT, "seed": seed, "method": simulators.method}
+    identity = {"format": _FORMAT, "seed": seed}
     identity |= {"task": simulators.info.task, "frames": simulators.info.layout.summary()}
     stored = _read(root() / run_files.SEARCH, identity)
     records = json.loads(str(stored["records"])) if stored else []

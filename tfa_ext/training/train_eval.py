@@ -79,12 +79,7 @@ def train_eval(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise errors.refuse("callbacks", callbacks, "a list of functions of (record, agent)")
-    sources = build.Sources(
-        [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file,
-        [gin_param] if isinstance(gin_param, str) else gin_param,
-        settings if root_dir is None else {"root_dir": root_dir, **settings},
-    )
-    run = None
+    sources, run = build.Sources.of(root_dir, gin_file, gin_param, settings), None
     try:
         with open_run(sources) as run:
             run.train(callbacks)

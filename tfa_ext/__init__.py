@@ -32,12 +32,14 @@ __all__ = [  # noqa: F405
     "ReplayBuffer",
     "RndBonus",
     "RndPpoAgent",
+    "RndPpoClipAgent",
     "RunResult",
     "SelfImitation",
     "StandardizedPixels",
     "TrainingError",
     "load",
     "load_environment",
+    "make_agent",
     "train_eval",
 ]
 

@@ -5,6 +5,7 @@ from tfa_ext.agents.acktr import AcktrAgent
 from tfa_ext.agents.dqn import DqnAgent
 from tfa_ext.agents.efficientzero import EfficientZeroAgent
 from tfa_ext.agents.rnd_ppo import RndPpoAgent
+from tfa_ext.agents.rnd_ppo_clip import RndPpoClipAgent
 from tfa_ext.environments.atari.protocol import AtariProtocol
 from tfa_ext.environments.loading import load_environment
 from tfa_ext.environments.spaces.preprocessing import Preprocessing
@@ -18,6 +19,7 @@ from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.pair import NetworkPair
 from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.replay.buffer import ReplayBuffer
+from tfa_ext.training.from_specs import make_agent
 from tfa_ext.training.load import load
 from tfa_ext.training.train_eval import RunResult, train_eval
 
@@ -38,10 +40,12 @@ __all__ = [
     "ReplayBuffer",
     "RndBonus",
     "RndPpoAgent",
+    "RndPpoClipAgent",
     "RunResult",
     "SelfImitation",
     "StandardizedPixels",
     "load",
     "load_environment",
+    "make_agent",
     "train_eval",
 ]

@@ -27,6 +27,7 @@ _OUR_GIN_NAMES = frozenset(
         "ReplayBuffer",
         "RndBonus",
         "RndPpoAgent",
+        "RndPpoClipAgent",
         "SelfImitation",
         "StandardizedPixels",
         "WorldModel",

@@ -33,6 +33,11 @@ class Entry(NamedTuple):
     def agent_name(self) -> str:
         return self.agent.rpartition(":")[2]
 
+    def default_preset(self, kind: str) -> str | None:
+        """None for actions that the agent refuses, by its name."""
+        is_refused = kind == "continuous" and self.is_discrete_only
+        return None if is_refused else f"{self.presets}/{kind}.gin"
+
 
 def _ppo_title(settings: Mapping[str, str]) -> str:
     if settings.get("RndPpoAgent.use_rnd") == "False":

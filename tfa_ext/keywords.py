@@ -20,7 +20,10 @@ Share = Annotated[float, functools.partial(errors.check_float, high=1)]
 Switch = Annotated[bool, errors.check_bool]
 
 _Class = TypeVar("_Class", bound=type)
-_NOT_IN_GIN = ("time_step_spec", "action_spec", "train_step_counter")
+_NOT_IN_GIN = (
+    *("time_step_spec", "action_spec", "train_step_counter"),
+    "observation_and_action_constraint_splitter",
+)
 
 
 class Keywords:
@@ -41,7 +44,8 @@ def configurable(keywords: type[Keywords]) -> Callable[[_Class], _Class]:
     """Registers a class with gin, with the fields of `keywords` in place of its `**keywords`."""
 
     def register(cls: Any) -> Any:
-        *own, _ = inspect.signature(cls.__init__).parameters.values()
+        declared = inspect.signature(cls.__init__).parameters.values()
+        own = [x for x in declared if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
         parameters = [*own, *inspect.signature(keywords).parameters.values()]
         cls.__init__.__signature__ = inspect.Signature(parameters)
         denylist = [each.name for each in parameters if each.name in _NOT_IN_GIN]

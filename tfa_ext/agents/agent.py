@@ -61,10 +61,10 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
         super().__init__(
             model.time_step_spec,
             policies["greedy"].action_spec,
-            policies["greedy"],
-            policies["collect"],
+            collect_policy=policies["collect"],
             train_sequence_length=sequence_length,
             train_step_counter=model.counter,
+            **self._interface(model),
         )
         self.model, self.executor, self.optimizer, self.bonus = model, executor, optimizer, bonus
         self.network, self.normalizer = model.network, model.normalizer
@@ -133,6 +133,10 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
         """Keep it outside XLA, since a GPU leaves a user's int32 counter on the host."""
         self.train_step_counter.assign_add(1)
 
+    def _interface(self, model: Model) -> dict[str, Any]:
+        """The arguments of `TFAgent` that a subclass may choose."""
+        return {"policy": model.policies["greedy"]}
+
     def _place(self, cost: Footprint, passes: int) -> None:
         """From what a sample costs the network and any bonus."""
         model, explorer = self.model, self.explorer
@@ -164,14 +168,16 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
 
     def _checked(self, experience: Trajectory) -> Trajectory:
         """As tensors that fit the spec. Our replay buffer gives arrays."""
-        return self._to_trajectory(tf.nest.map_structure(tf.convert_to_tensor, experience))
+        experience = self._to_trajectory(tf.nest.map_structure(tf.convert_to_tensor, experience))
+        if tf.executing_eagerly():
+            self.executor.sizes.note_length(experience.step_type.shape[1])
+        return experience
 
     @compat.not_rewritten
     def _loss(
         self, experience: Trajectory, weights: tf.Tensor | None, training: bool
     ) -> tf_agent.LossInfo:
-        metrics = self.measure(self._checked(experience), weights, training)
-        return tf_agent.LossInfo(metrics["loss"], metrics)
+        return self._loss_info(self.measure(self._checked(experience), weights, training))
 
     @compat.not_rewritten
     def _train(self, experience: Trajectory, weights: tf.Tensor | None) -> tf_agent.LossInfo:
@@ -180,5 +186,26 @@ class Agent(compat.KnowsFormerNames, tf_agent.TFAgent):
                 f"{self.name} has a schedule for its {scheduled[0]}, and `train` knows no budget "
                 "to follow. Remove the schedule, or train with tfa_ext.train_eval."
             )
-        metrics = self.executor.replicas.as_one(self.update, self._checked(experience), weights)
+
+        def update(whole: Trajectory, weights: tf.Tensor | None) -> Metrics:
+            metrics = self.update(whole, weights)
+            is_wanted = tf.summary.should_record_summaries()
+            if tf.get_static_value(is_wanted) is None:
+                tf.cond(is_wanted, lambda: self._summarize(whole, metrics), lambda: None)
+            elif tf.get_static_value(is_wanted):
+                self._summarize(whole, metrics)
+            return metrics
+
+        weights = None if weights is None else tf.convert_to_tensor(weights)
+        as_one = self.executor.replicas.as_one
+        return self._loss_info(as_one(update, self._checked(experience), weights))
+
+    def _loss_info(self, metrics: Metrics) -> tf_agent.LossInfo:
         return tf_agent.LossInfo(metrics["loss"], metrics)
+
+    def _summarize(self, experience: Trajectory, metrics: Metrics) -> None:
+        """Writes to the default summary writer."""
+        step = tf.cast(self.train_step_counter, tf.int64)
+        with tf.name_scope("Losses/"):  # the slash leaves out the scopes around it
+            for name, value in metrics.items():
+                tf.summary.scalar(name, value, step)

@@ -10,6 +10,7 @@ from tf_agents.typing.types import NestedSpec
 
 from tfa_ext import errors
 from tfa_ext.agents.agent import Agent
+from tfa_ext.agents.ppo_learner import SuitsPpoLearner
 from tfa_ext.compute import minibatches
 from tfa_ext.compute.executor import Metrics, means
 from tfa_ext.exploration.bonus import Novelty
@@ -44,7 +45,7 @@ class PpoSettings(ActorCriticSettings):
 
 
 @configurable(PpoSettings)
-class RndPpoAgent(Agent):
+class RndPpoAgent(SuitsPpoLearner, Agent):
     """RND-PPO. `train` takes a `[B, T + 1]` trajectory of `collect_policy` and runs every epoch.
 
     Row b of successive trajectories must be the same environment. docs/configuration.md explains
@@ -105,8 +106,11 @@ class RndPpoAgent(Agent):
         passes = (self._settings.num_epochs, self._settings.num_minibatches)
         targets, metrics = self._targets(experience, weights, novelty)
         metrics |= self._epochs.run(*passes, experience, targets)
-        self.model.observe(experience)  # last, since the epochs must see what collection saw
+        self._observe(experience)  # last, since the epochs must see what collection saw
         return metrics
+
+    def _observe(self, experience: Trajectory) -> None:
+        self.model.observe(experience)
 
     def _loss_sums(
         self,
@@ -158,8 +162,11 @@ class RndPpoAgent(Agent):
     def measure(self, experience: Trajectory, weights: tf.Tensor | None, training: bool) -> Metrics:
         novelty = self.explorer.score(experience, learn=False) if self.explorer else None
         targets, metrics = self._targets(experience, weights, novelty, learn=False)
+        return metrics | self._mean_losses(experience, targets, training)
+
+    def _mean_losses(self, experience: Trajectory, targets: Targets, training: bool) -> Metrics:
         rows, data = self.model.every_row(experience.step_type), (experience, targets, 0, training)
-        return metrics | means(self.executor.sum(self._loss_sums, rows, *data))
+        return means(self.executor.sum(self._loss_sums, rows, *data))
 
     def check_rollout_shape(self, num_envs: int, length: int) -> None:
         count = self._settings.num_minibatches

@@ -16,6 +16,7 @@ from tfa_ext import xla_cache
 from tfa_ext.acting.frames import beside_rollout
 from tfa_ext.compute.placement import Placement
 from tfa_ext.compute.replicas import Replicas
+from tfa_ext.compute.sizes import Sizes
 from tfa_ext.supervision import phases
 
 Size: TypeAlias = int | tf.Tensor
@@ -106,6 +107,7 @@ class Executor:
 
     def __init__(self, placement: Placement | None = None) -> None:
         self.placement, self.replicas = placement or Placement(), Replicas()
+        self.sizes = Sizes()
         self._functions: dict[Any, Any] = {}
         self._chunk_runners: dict[Any, Any] = {}
         self._is_in_stage = False  # one that is too long for one call
@@ -125,16 +127,22 @@ class Executor:
         return copy
 
     def call(self, piece: Callable[..., Any], *args: Any, use_xla: bool = False) -> Any:
-        """Runs `piece(*args)` as a graph, or inlines it if a graph is being built."""
+        """Runs `piece(*args)` as a graph, or inlines it if a graph is being built.
+
+        Once rollouts vary in length, one graph takes all new sizes. XLA would compile each.
+        """
         if not tf.executing_eagerly():
             return piece(*args)
-        key = (piece, use_xla and self.placement.compiles_steps)
+        loose = self.sizes.loosen(piece, args)
+        key = (piece, use_xla and self.placement.compiles_steps and loose is None)
         if key not in self._functions:
             # TensorFlow counts traces per code object, and would warn of retracing without a copy.
             own = functools.partial(piece)
             self._functions[key] = tf.function(own, autograph=False, jit_compile=key[1])
             if key[1]:
                 xla_cache.share_program(self._functions[key].get_concrete_function(*args))
+        if loose is not None:
+            self._functions[key].get_concrete_function(*loose)  # the call below then finds it
         phases.poll()
         with tf.device(self.placement.device if key[1] else ""):  # a program has one device
             return self._functions[key](*args)

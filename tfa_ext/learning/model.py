@@ -33,10 +33,15 @@ class Model:
     policies: dict[Mode, Policy]
 
     def __init__(
-        self, settings: AgentSettings, time_step_spec: TimeStep, make_network: Callable[..., Any]
+        self,
+        settings: AgentSettings,
+        time_step_spec: TimeStep,
+        make_network: Callable[..., Any],
+        split: inputs.Splitter = inputs.with_mask,
     ) -> None:
         self.settings, self.time_step_spec = settings, tensor_spec.from_spec(time_step_spec)
-        seen, pixels, setting = self.time_step_spec.observation, settings.pixels, "pixels"
+        self._split = split
+        seen, pixels, setting = split(self.time_step_spec.observation)[0], settings.pixels, "pixels"
         self.has_image = any(map(specs.is_image, tf.nest.flatten(seen)))
         if not isinstance(pixels, StandardizedPixels | None):
             raise errors.refuse(settings.name_of(setting), pixels, "None, or @StandardizedPixels()")
@@ -104,7 +109,8 @@ class Model:
 
     def _sums(self, rows: tf.Tensor, experience: Trajectory) -> dict[str, Any]:
         assert self.normalizer is not None
-        return self.normalizer.sums(self.pick_observations(experience, rows), rows >= 0)
+        seen, _ = self._split(self.pick_observations(experience, rows))
+        return self.normalizer.sums(seen, rows >= 0)
 
 
 class ChoiceModel(Model):

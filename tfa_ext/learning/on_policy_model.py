@@ -18,6 +18,7 @@ from tfa_ext.learning.targets import Targets
 from tfa_ext.networks import distributions
 from tfa_ext.networks.actor_critic import ActorCriticNetwork
 from tfa_ext.networks.factory import make_network
+from tfa_ext.policies.inputs import checked_splitter
 from tfa_ext.policies.stochastic import ActorCriticPolicy
 
 
@@ -54,8 +55,11 @@ class ActorCritic(Model):
         if settings.use_rnns and network is None:
             network = functools.partial(ActorCriticNetwork, recurrent=True)
         rest = (action_spec, self.num_values, settings.pixels)
+        split = checked_splitter(
+            settings.observation_and_action_constraint_splitter, time_step_spec.observation
+        )
         super().__init__(
-            settings, time_step_spec, lambda x: make_network(setting, network, x, *rest)
+            settings, time_step_spec, lambda x: make_network(setting, network, x, *rest), split
         )
         self.is_recurrent = bool(self.network.state_spec)
         if settings.use_rnns and not self.is_recurrent:
@@ -67,8 +71,9 @@ class ActorCritic(Model):
             )
         spec, worker = self.time_step_spec, self.executor.replicas.worker_index
         # Evaluation samples from a stream of its own, so that it changes nothing in training.
+        parts = (self.network, self.normalizer)
         self.policies = {
-            mode: ActorCriticPolicy(spec, action_spec, self.network, self.normalizer, mode, worker)
+            mode: ActorCriticPolicy(spec, action_spec, *parts, mode, worker, split)
             for mode in ("greedy", "collect", "sample", "warm_up")
         }
         self.run = self.policies["collect"].forward

@@ -10,6 +10,7 @@ from tfa_ext.keywords import Count, Keywords, Positive, Share, Switch, Weight, W
 from tfa_ext.learning.schedule import Points
 from tfa_ext.networks.factory import NetworkLike
 from tfa_ext.normalization.pixels import StandardizedPixels
+from tfa_ext.policies.inputs import Splitter
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -36,6 +37,7 @@ class ActorCriticSettings(AgentSettings):
     reward_transform: Literal["none", "sign", "scale", "bound"] = "none"
     entropy_schedule: Points = None
     bonus_schedule: Points = None
+    observation_and_action_constraint_splitter: Splitter | None = None
 
 
 @dataclasses.dataclass(kw_only=True)

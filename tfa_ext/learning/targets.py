@@ -32,6 +32,7 @@ class TargetMaker(tf.Module):
         self._settings, self._executor, self._bonus = settings, executor, settings.bonus
         size = self._bonus.coefficient if self._bonus else 0.0
         self.schedule = coefficient_schedule(settings.owner, "bonus", size, settings.bonus_schedule)
+        self.critic_lambda = settings.gae_lambda  # of the extrinsic returns
         self._heads = ("extrinsic",) if self._bonus is None else ("extrinsic", "intrinsic")
         is_scaled = settings.reward_transform in ("scale", "bound")
         self.reward_scaler = (
@@ -61,6 +62,7 @@ class TargetMaker(tf.Module):
         weights: tf.Tensor | None,
         novelty: Novelty | None,
         learn: bool = True,
+        standardize: bool = True,
     ) -> tuple[Targets, Metrics]:
         """With `learn` off, no variable changes."""
         executor = self._executor
@@ -68,7 +70,17 @@ class TargetMaker(tf.Module):
             self._hear(experience)
         targets, sums = executor.call(self._estimate, experience, weights, novelty)
         sums = executor.replicas.sum_over_workers(sums)
-        return executor.call(self._conclude, targets, sums, learn)
+        standardized, metrics = executor.call(self._conclude, targets, sums, learn)
+        return standardized if standardize else targets, metrics
+
+    def standardize(self, targets: Targets, experience: Trajectory) -> Targets:
+        """For targets that were made with `standardize` off, perhaps from several rollouts."""
+        weight = self._task_weight(None) * self._extrinsic_coefficient
+        watched = {
+            "advantage": targets.advantages[:, :-1],
+            "step": weight * self._step_rewards(experience),
+        }
+        return self._standardized(targets, *_moments(_sums(watched, targets.weights[:, :-1])))
 
     def rewards(self, experience: Trajectory) -> tf.Tensor:
         """`[B, T]`: the extrinsic rewards, as the critic learns them."""
@@ -92,6 +104,14 @@ class TargetMaker(tf.Module):
     def _scaled(self, rewards: tf.Tensor) -> tf.Tensor:
         return rewards if self.reward_scaler is None else self.reward_scaler.scale(rewards)
 
+    def _step_rewards(self, experience: Trajectory) -> tf.Tensor:
+        """Like `rewards`, without what a termination gives up."""
+        return self._scaled(self._centre(self._signed(experience.reward[:, :-1])))
+
+    @property
+    def _extrinsic_coefficient(self) -> float:
+        return self._bonus.extrinsic_coefficient if self._bonus else 1.0
+
     def _estimate(
         self,
         experience: Trajectory,
@@ -103,15 +123,12 @@ class TargetMaker(tf.Module):
         gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
         extrinsic = episodic_advantages(experience, rewards, values[..., 0], gamma, gae_lambda)
         task_weight = self._task_weight(novelty)
-        weight = task_weight * (self._bonus.extrinsic_coefficient if self._bonus else 1.0)
-        per_head, watched = (
-            [extrinsic],
-            dict.fromkeys(("advantage", "task_part"), weight * extrinsic),
-        )
-        watched["reward"] = rewards  # and next, weighted and without what a termination gives up
-        watched["step"] = weight * self._scaled(
-            self._centre(self._signed(experience.reward[:, :-1]))
-        )
+        weight = task_weight * self._extrinsic_coefficient
+        watched = dict.fromkeys(("advantage", "task_part"), weight * extrinsic)
+        per_head = [extrinsic]
+        if (own := self.critic_lambda) != gae_lambda:
+            per_head = [episodic_advantages(experience, rewards, values[..., 0], gamma, own)]
+        watched["reward"], watched["step"] = rewards, weight * self._step_rewards(experience)
         breadth = tf.zeros_like(rewards)
         if self._bonus is not None and novelty is not None:
             watched["bonus_raw"], watched["bonus_scaled"] = novelty.raw, novelty.scaled
@@ -131,11 +148,10 @@ class TargetMaker(tf.Module):
             watched[f"{name}_error"], watched[f"{name}_return"] = per_head[head], returns[..., head]
 
         row_weights = minibatches.transition_weights(experience, weights)
-        x = tf.cast(tf.stack(list(watched.values())), tf.float64)
-        powers = tf.stack([tf.ones_like(x), x, x * x], 1) * tf.cast(row_weights, tf.float64)
-        sums = dict(zip(watched, tf.unstack(tf.reduce_sum(powers, [2, 3])), strict=True))
         targets = (row_weights, watched["advantage"], returns, breadth)
-        return Targets(*map(minibatches.with_bootstrap_column, targets)), sums
+        return Targets(*map(minibatches.with_bootstrap_column, targets)), _sums(
+            watched, row_weights
+        )
 
     def _task_weight(self, novelty: Novelty | None) -> tf.Tensor:
         """While every centred reward has been 0, the advantage is only the critic's error."""
@@ -154,10 +170,7 @@ class TargetMaker(tf.Module):
         self, targets: Targets, sums: dict[str, tf.Tensor], learn: bool
     ) -> tuple[Targets, Metrics]:
         """Uses all workers' sums to standardise the advantages, and for the metrics."""
-        mean, variance = {}, {}
-        for name, triple in sums.items():
-            first, second = tf.unstack(tf.math.divide_no_nan(triple[1:], triple[0]))
-            mean[name], variance[name] = first, tf.maximum(second - first * first, 0.0)
+        mean, variance = _moments(sums)
         metrics: Metrics = {}
         if "bonus_part" in mean:
             metrics = {name: mean[name] for name in ("bonus_raw", "bonus_scaled", "bonus_weight")}
@@ -172,6 +185,10 @@ class TargetMaker(tf.Module):
             total = variance[f"{name}_return"]
             explained = tf.math.divide_no_nan(total - variance[f"{name}_error"], total)
             metrics[f"explained_variance_{name}"] = explained
+        metrics = {name: tf.cast(x, tf.float32) for name, x in metrics.items()}
+        return self._standardized(targets, mean, variance), metrics
+
+    def _standardized(self, targets: Targets, mean: Metrics, variance: Metrics) -> Targets:
         if self._settings.normalize_advantages:
             centred = tf.cast(targets.advantages, tf.float64) - mean["advantage"]
             rewards = tf.sqrt(variance["step"] + tf.square(mean["step"]))
@@ -180,4 +197,19 @@ class TargetMaker(tf.Module):
             deviation = tf.maximum(tf.sqrt(variance["advantage"]), floor * rewards)
             scaled = tf.math.divide_no_nan(centred, deviation)
             targets = targets._replace(advantages=tf.cast(scaled, tf.float32))
-        return targets, {name: tf.cast(x, tf.float32) for name, x in metrics.items()}
+        return targets
+
+
+def _sums(watched: Metrics, weights: tf.Tensor) -> Metrics:
+    """The weighted `[count, sum, sum of squares]` of each `[B, T]` quantity."""
+    x = tf.cast(tf.stack(list(watched.values())), tf.float64)
+    powers = tf.stack([tf.ones_like(x), x, x * x], 1) * tf.cast(weights, tf.float64)
+    return dict(zip(watched, tf.unstack(tf.reduce_sum(powers, [2, 3])), strict=True))
+
+
+def _moments(sums: Metrics) -> tuple[Metrics, Metrics]:
+    mean, variance = {}, {}
+    for name, triple in sums.items():
+        first, second = tf.unstack(tf.math.divide_no_nan(triple[1:], triple[0]))
+        mean[name], variance[name] = first, tf.maximum(second - first * first, 0.0)
+    return mean, variance

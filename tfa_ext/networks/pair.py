@@ -44,6 +44,11 @@ class _JoinedNetwork(network.Network):
         self._members = members
         self._actions = distributions.distribution_for(action_spec)
 
+    @property
+    def members(self) -> list[network.Network]:
+        """The actor, then the critics."""
+        return self._members
+
     def call(
         self,
         observation: Any,

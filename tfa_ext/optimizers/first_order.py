@@ -10,6 +10,7 @@ import tf_keras
 
 from tfa_ext import errors
 from tfa_ext.compute.executor import Executor, Metrics
+from tfa_ext.optimizers.as_given import AsGiven
 from tfa_ext.optimizers.interface import Batch, Objective, Step, mean_gradients
 from tfa_ext.state import nest_state, numbered, size_in_bytes
 
@@ -73,13 +74,13 @@ class FirstOrder(tf.Module):
         super().__init__(name="first_order")
         optimizer = adam() if optimizer is None else optimizer
         self._trained = list(variables).copy  # hidden from tracking, since they are not its own
-        if not isinstance(optimizer, tf_keras.optimizers.Optimizer):
+        if not isinstance(optimizer, tf_keras.optimizers.Optimizer | AsGiven):
             wanted = "an optimiser from tf_keras.optimizers, such as @tfa_ext.Adam() in gin"
             raise errors.refuse(setting, optimizer, wanted)
         self._optimizer, self._setting = optimizer, setting
         self._strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
         optimizer.build(list(variables))
-        rate = optimizer.get_config()["learning_rate"]
+        rate = {} if isinstance(optimizer, AsGiven) else optimizer.get_config()["learning_rate"]
         self._base_rate = None if isinstance(rate, dict) else float(rate)  # a dict is a schedule
         # XLA fuses a step's passes over the weights. A user's own code may not compile with it.
         is_stock = type(optimizer).__module__.startswith("tf_keras.")

@@ -1,12 +1,18 @@
 """From an observation to a network's input, and to the actions that it allows."""
 
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
 import tensorflow as tf
 from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 
-from tfa_ext import specs
+from tfa_ext import errors, specs
 from tfa_ext.errors import ConfigError
 from tfa_ext.networks import distributions
 from tfa_ext.normalization.observations import ObservationNormalizer
+
+Splitter: TypeAlias = Callable[[Any], tuple[Any, Any]]
+"""From an observation, or its spec, to what the network sees and the mask of allowed actions."""
 
 
 def network_inputs(
@@ -21,22 +27,48 @@ def mask_of(observation: NestedTensor) -> tf.Tensor | None:
     return observation.get(specs.ACTION_MASK) if isinstance(observation, dict) else None
 
 
-def apply_mask(parameters: tf.Tensor, observation: NestedTensor) -> tf.Tensor:
-    mask = mask_of(observation)
+def with_mask(observation: NestedTensor) -> tuple[NestedTensor, tf.Tensor | None]:
+    """The default `Splitter`."""
+    return observation, mask_of(observation)
+
+
+def checked_splitter(splitter: Splitter | None, observation_spec: NestedTensorSpec) -> Splitter:
+    if splitter is None:
+        return with_mask
+    setting = "observation_and_action_constraint_splitter"
+    wanted = "a function that picks (the network's input, the mask) from an observation or its spec"
+    try:
+        _, mask = splitter(observation_spec)
+    except (TypeError, ValueError, KeyError) as error:
+        raise errors.refuse(setting, splitter, wanted) from error
+    if not hasattr(mask, "shape"):
+        raise errors.refuse(setting, splitter, wanted)
+    return splitter
+
+
+def apply_mask(
+    parameters: tf.Tensor, observation: NestedTensor, split: Splitter = with_mask
+) -> tf.Tensor:
+    _, mask = split(observation)
     return parameters if mask is None else distributions.Categoricals.forbid(parameters, mask)
 
 
 def check_mask(
-    observation_spec: NestedTensorSpec, actions: distributions.ActionDistribution
+    observation_spec: NestedTensorSpec,
+    actions: distributions.ActionDistribution,
+    split: Splitter = with_mask,
 ) -> None:
-    mask = mask_of(observation_spec)
+    _, mask = split(observation_spec)
     if mask is None:
         return
+    name, fix = f"'{specs.ACTION_MASK}'", "Rename that field."
+    if split is not with_mask:
+        name, fix = "The splitter's mask", "Remove observation_and_action_constraint_splitter."
     if not actions.num_choices:
-        raise ConfigError(f"'{specs.ACTION_MASK}' needs discrete actions. Rename that field.")
+        raise ConfigError(f"{name} needs discrete actions. {fix}")
     if mask.shape != [actions.num_choices]:
         raise ConfigError(
-            f"'{specs.ACTION_MASK}' has shape {mask.shape}. Make it a flat vector with one entry "
+            f"{name} has shape {mask.shape}. Make it a flat vector with one entry "
             f"for each of the {actions.num_choices} choices."
         )
 

@@ -10,7 +10,7 @@ from tf_agents.typing.types import NestedTensor, NestedTensorSpec
 from tfa_ext.acting.numpy_graph import SAMPLING_SCOPE
 from tfa_ext.networks import distributions
 from tfa_ext.normalization.observations import ObservationNormalizer
-from tfa_ext.policies.inputs import apply_mask, check_mask, network_inputs
+from tfa_ext.policies.inputs import Splitter, apply_mask, check_mask, network_inputs, with_mask
 from tfa_ext.policies.policy import Mode, Policy
 
 
@@ -30,11 +30,12 @@ class ActorCriticPolicy(Policy):
         normalizer: ObservationNormalizer | None,
         mode: Mode,
         worker_index: int = 0,
+        split: Splitter = with_mask,
     ) -> None:
         self.actions = distributions.distribution_for(action_spec)
         self._network, self._normalizer = network, normalizer
-        self._mode = mode
-        check_mask(time_step_spec.observation, self.actions)
+        self._mode, self._split = mode, split
+        check_mask(time_step_spec.observation, self.actions, split)
         parameters, values = network.create_variables()
         info_spec = {"parameters": parameters, "values": values, "state": network.state_spec}
         super().__init__(
@@ -56,11 +57,12 @@ class ActorCriticPolicy(Policy):
         training: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor, NestedTensor]:
         """Returns distribution parameters, values and the next state, from raw observations."""
-        inputs = network_inputs(observation, self._normalizer, self._network.input_tensor_spec)
+        seen, _ = self._split(observation)
+        inputs = network_inputs(seen, self._normalizer, self._network.input_tensor_spec)
         (parameters, values), state = self._network(
             inputs, step_type=step_type, network_state=state, training=training
         )
-        return apply_mask(parameters, observation), values, state
+        return apply_mask(parameters, observation, self._split), values, state
 
     def decide(
         self, observation: NestedTensor, step_type: tf.Tensor, state: NestedTensor, seed: tf.Tensor
@@ -99,7 +101,7 @@ class ActorCriticPolicy(Policy):
                 for key in ("parameters", "values")
             )
             start = self.actions.from_unit_scale(blank + self.actions.first_outputs())
-            parameters = apply_mask(start, observation)
+            parameters = apply_mask(start, observation, self._split)
             next_state = state
         else:
             parameters, values, next_state = self.forward(observation, step_type, state)

@@ -220,11 +220,9 @@ def _stay_beside_saved_config(bindings: Bindings) -> None:
 
 def _read_defaults(bindings: Bindings, entry: algorithms.Entry, info: EnvironmentInfo) -> None:
     kind = "minigrid" if entry.has_minigrid_preset and info.is_minigrid else info.kind
-    if kind == "continuous" and entry.is_discrete_only:
-        return  # the agent refuses these actions, by its name
-    preset = f"{entry.presets}/{kind}.gin"
-    bindings.read_defaults(preset)
-    console.say(f"Defaults for {kind} environments come from {preset}.")
+    if preset := entry.default_preset(kind):
+        bindings.read_defaults(preset)
+        console.say(f"Defaults for {kind} environments come from {preset}.")
 
 
 def build_algorithm(settings: Settings, info: EnvironmentInfo) -> Algorithm:

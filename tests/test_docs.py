@@ -72,7 +72,8 @@ def test_every_gin_setting_is_documented(name):
     }
     section = re.search(rf"## {name}\n(.*?)(\n## |\Z)", PAGES["configuration.md"], re.S)
     if section is None:
-        page = {"Kfac": "kfac.md", "NetworkPair": "api.md"}.get(name, "environments.md")
+        pages = {"Kfac": "kfac.md", "NetworkPair": "api.md", "RndPpoClipAgent": "tf_agents.md"}
+        page = pages.get(name, "environments.md")
         assert [key for key in defaults if not re.search(rf"\b{key}\b", PAGES[page])] == []
         return
     rows = re.findall(r"^\| (`.+?`) \| `(.+?)` \|", section[1], re.M)

@@ -42,7 +42,7 @@ def test_quick_start_from_cold(tmp_path):
 
 @pytest.mark.usefixtures("_forked_kernel")
 def test_stock_drivers(tmp_path):
-    scores = re.findall(r"iteration 30: return (\d+)", outputs("stock_drivers", tmp_path))
+    scores = re.findall(r"iteration 10: return (\d+)", outputs("stock_drivers", tmp_path))
     assert len(scores) == 2 and min(map(int, scores)) > 35  # a random policy scores about 22
 
 

@@ -16,7 +16,7 @@ from tfa_ext import xla_cache
 from tfa_ext.acting.frames import beside_rollout
 from tfa_ext.compute.placement import Placement
 from tfa_ext.compute.replicas import Replicas
-from tfa_ext.compute.sizes import Sizes
+from tfa_ext.compute.sizes import Sizes, rounded_up
 from tfa_ext.supervision import phases
 
 Size: TypeAlias = int | tf.Tensor
@@ -205,6 +205,8 @@ class Executor:
         most = ceil_div(chunk_size, inner[0]) if inner else chunk_size
         num_chunks = ceil_div(count, most * devices)
         size = ceil_div(count, num_chunks * devices)
+        if tf.is_tensor(count) and not inner:
+            size = tf.minimum(rounded_up(size), most)
         padding = [[0, num_chunks * devices * size - count]] + [[0, 0]] * len(inner)
         padded = tf.pad(rows, padding, constant_values=NO_ROW)
         return tf.reshape(padded, [num_chunks, devices, size, *inner])

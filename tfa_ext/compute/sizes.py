@@ -40,3 +40,10 @@ class Sizes:
             common[n] = common[n].most_specific_compatible_shape(shapes[n])
             leaves[i] = tf.TensorSpec(common[n], leaves[i].dtype)
         return tf.nest.pack_sequence_as(args, leaves)
+
+
+def rounded_up(size: tf.Tensor) -> tf.Tensor:
+    """To one of four sizes in each octave, since oneDNN keeps buffers for every size it meets."""
+    steps = 2 ** tf.range(28)
+    step = tf.reduce_max(tf.where(4 * steps <= size, steps, 1))
+    return size + -size % step

@@ -150,6 +150,7 @@ _OF_OUR_OWN = {
 }
 
 _GUIDE = "docs/migrating.md lists the other names."
+_DROP_IN = " RndPpoClipAgent takes the keywords of stock PPO."
 _in_use = contextvars.ContextVar("agent_in_use", default="RndPpoAgent")
 
 
@@ -181,7 +182,8 @@ def refuse_keywords(agent_class: type, keywords: Iterable[str]) -> None:
     owner = next(ours, "Agent")
     for keyword in keywords:
         if (fix := advice(owner, keyword)) and not _takes(agent_class, keyword):
-            raise ConfigError(f"{agent_class.__name__} takes no {keyword}. {fix}")
+            swap = _DROP_IN if agent_class.__name__ == "RndPpoAgent" else ""
+            raise ConfigError(f"{agent_class.__name__} takes no {keyword}. {fix}{swap}")
 
 
 def _takes(agent_class: type, keyword: str) -> bool:

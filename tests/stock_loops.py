@@ -23,6 +23,8 @@ from tf_agents.train import actor, ppo_learner, triggers
 from tf_agents.train.utils import spec_utils, train_utils
 from tf_agents.utils import common
 
+KEPT = []  # learners, since freeing a dataset's iterator can wait long for a thread that sleeps
+
 
 def networks(observation_spec, action_spec, sizes):
     layers = {"fc_layer_params": sizes, "activation_fn": tf.tanh}
@@ -118,6 +120,7 @@ def with_learner(agent_class, folder, seed, length=2048, sizes=(64, 64), rate=3e
         shuffle_buffer_size=length,
         triggers=[*saving, triggers.StepPerSecondLogTrigger(counter, 1000)],
     )
+    KEPT.append(learner)
     rows = []
     steps, score = py_metrics.EnvironmentSteps(), py_metrics.AverageReturnMetric(buffer_size=10)
     policy = PyTFEagerPolicy(agent.collect_policy, use_tf_function=True, batch_time_steps=False)

@@ -67,6 +67,7 @@ def test_rnd_ppo_trains_under_ppo_learner_and_writes_summaries(tmp_path):
     with pytest.raises(ValueError, match="compute_value_and_advantage_in_train"):
         PPOLearner(*parts, minibatch_size=4, shuffle_buffer_size=4)
     learner = PPOLearner(*parts, summary_interval=1)
+    stock_loops.KEPT.append(learner)
     learner.run()
     learner._generic_learner.train_summary_writer.flush()
     assert b"Losses/policy_loss" in written(tmp_path)

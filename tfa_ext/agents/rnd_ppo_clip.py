@@ -94,7 +94,7 @@ class RndPpoClipAgent(RndPpoAgent):
     @compat.not_rewritten
     def update_observation_normalizer(self, batched_observations: NestedTensor) -> None:
         """Takes `[B, T]` observations into the moments of the networks' inputs."""
-        self.model.observe(prepared.arriving_at(batched_observations, last_too=True))
+        self.model.observe(prepared.starting_from(batched_observations))
 
     def _observe(self, experience: Trajectory) -> None:
         if self.update_normalizers_in_train:

@@ -30,13 +30,16 @@ def spec(collected: Trajectory) -> Trajectory:
     return _with_targets(collected, targets)
 
 
-def arriving_at(observation: NestedTensor, last_too: bool = False) -> Trajectory:
-    """A rollout whose transitions arrive at these `[B, T]` observations, or start from them."""
+def starting_from(observation: NestedTensor) -> Trajectory:
+    """A rollout with a transition from each of these `[B, T]` observations."""
+    return _unbroken(tf.nest.map_structure(_last_again, observation))
 
-    def pad(x: tf.Tensor) -> tf.Tensor:
-        return _last_again(x) if last_too else tf.concat([x[:, :1], x], 1)
 
-    observation = tf.nest.map_structure(pad, observation)
+def _arriving_at(observation: NestedTensor) -> Trajectory:
+    return _unbroken(tf.nest.map_structure(lambda x: tf.concat([x[:, :1], x], 1), observation))
+
+
+def _unbroken(observation: NestedTensor) -> Trajectory:
     first = tf.nest.flatten(observation)[0]
     step_type = tf.ensure_shape(tf.fill(tf.shape(first)[:2], StepType.MID), first.shape[:2])
     return Trajectory(step_type, observation, (), (), step_type, (), ())
@@ -107,7 +110,7 @@ class RowLearner:
         self._observe(rollout)
         if self._explorer:  # whose predictor needs only the observations
             unscored = Novelty(steps.reward, steps.reward)
-            metrics |= self._explorer.train(arriving_at(steps.observation), unscored, *passes)
+            metrics |= self._explorer.train(_arriving_at(steps.observation), unscored, *passes)
         return metrics
 
     def _check(self) -> None:

@@ -149,9 +149,8 @@ class TargetMaker(tf.Module):
 
         row_weights = minibatches.transition_weights(experience, weights)
         targets = (row_weights, watched["advantage"], returns, breadth)
-        return Targets(*map(minibatches.with_bootstrap_column, targets)), _sums(
-            watched, row_weights
-        )
+        sums = _sums(watched, row_weights)
+        return Targets(*map(minibatches.with_bootstrap_column, targets)), sums
 
     def _task_weight(self, novelty: Novelty | None) -> tf.Tensor:
         """While every centred reward has been 0, the advantage is only the critic's error."""

@@ -85,7 +85,8 @@ def test_every_gin_setting_is_documented(name):
         key: p.default for key, p in parameters.items() if key not in (configurable.denylist or ())
     }
     if section_of(name) is None:
-        page = {"Kfac": "kfac.md", "NetworkPair": "api.md"}.get(name, "environments.md")
+        pages = {"Kfac": "kfac.md", "NetworkPair": "api.md", "RndPpoClipAgent": "tf_agents.md"}
+        page = pages.get(name, "environments.md")
         assert [key for key in defaults if not re.search(rf"\b{key}\b", PAGES[page])] == []
         return
     assert listed_defaults(name) == {key: repr(value) for key, value in defaults.items()}

@@ -36,6 +36,7 @@ __all__ = [  # noqa: F405
     "SelfImitation",
     "StandardizedPixels",
     "TrainingError",
+    "evaluate",
     "load",
     "load_environment",
     "train_eval",

@@ -19,6 +19,7 @@ from tfa_ext.networks.pair import NetworkPair
 from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.training.load import load
+from tfa_ext.training.play import evaluate
 from tfa_ext.training.train_eval import RunResult, train_eval
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "RunResult",
     "SelfImitation",
     "StandardizedPixels",
+    "evaluate",
     "load",
     "load_environment",
     "train_eval",

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import re
 
 import numpy as np
@@ -222,3 +223,45 @@ def test_default_runs_are_named_by_their_agent_alone_on_every_environment(tmp_pa
     )
     page = (tmp_path / "r.html").read_text()
     assert "did not finish on every" in page and "Interquartile mean</th>" not in page
+
+
+def amend(root, records, **summary):
+    (root / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    stored = json.loads((root / "summary.json").read_text())
+    (root / "summary.json").write_text(json.dumps(stored | summary))
+
+
+def test_groups_are_ranked_by_a_number_from_info(tmp_path, capsys):
+    """The run with the highest return reports no success in its last evaluation."""
+    for rate, score, last in (("1", 490, {}), ("2", 20, {"eval_info/is_success": 0.75})):
+        write(tmp_path / rate, "CartPole-v1", 0, [score], {"Adam.learning_rate": rate})
+        first = {"env_steps": 100, "eval_return": score, "eval_info/is_success": 0.5}
+        amend(tmp_path / rate, [first, {"env_steps": 200, "eval_return": score} | last])
+
+    def ranking(metric):
+        rows = table(tmp_path, f"--metric={metric}")
+        return [(row["group"][-1], float(row["score"]), row["threshold"]) for row in rows]
+
+    assert ranking("eval_info/is_success") == [("2", 0.75, ""), ("1", 0, "")]
+    assert ranking("-eval_info/is_success") == [("1", 0, ""), ("2", -0.75, "")]
+    report(tmp_path, "--metric=eval_info/success", status=2)
+    assert "one of: eval_return, episode_return, eval_info/is_success" in capsys.readouterr().err
+
+
+def test_curves_begin_with_the_initial_policy_and_actions_are_averaged_over_seeds(tmp_path):
+    for seed, counts in enumerate([[1, 3], [20, 20]]):
+        write(tmp_path / str(seed), "CartPole-v1", seed, [30])
+        actions = {"<b>": {"low": -0.5, "high": 1.5, "counts": counts}}
+        records = [{"env_steps": 100, "eval_return": 30 + seed}]
+        amend(
+            tmp_path / str(seed), records, initial_eval={"eval_return": 480}, eval_actions=actions
+        )
+    found = groups(tmp_path)
+    mean = charts.curves(found, "CartPole-v1", "eval_return", False).axes[0].lines[-1]
+    assert mean.get_xydata().tolist() == [[0, 480], [100, 30.5]]
+    assert table(tmp_path)[0]["seeds_at_threshold"] == "0"
+    bars = charts.action_shares(found, "CartPole-v1", "<b>").axes[0].patches
+    shown = np.array([(bar.get_center()[0], bar.get_height()) for bar in bars])
+    assert shown == pytest.approx(np.array([(0, 0.375), (1, 0.625)]))
+    report(tmp_path, f"--output={tmp_path / 'page.html'}")
+    assert "<figcaption>&lt;b&gt;</figcaption><svg" in (tmp_path / "page.html").read_text()

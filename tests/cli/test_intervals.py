@@ -2,14 +2,17 @@
 
 import importlib
 import itertools
+import math
 import tracemalloc
 
 import numpy as np
 import pytest
 from commands import TESTS
 
+from tfa_ext.acting.collector import Episode
 from tfa_ext.reporting import intervals
 from tfa_ext.reporting.intervals import FEWEST_SEEDS
+from tfa_ext.training.side_by_side import Comparison
 
 
 @pytest.fixture
@@ -43,6 +46,32 @@ def test_the_intervals_match_published_ones():
     ours, theirs = np.where(np.arange(148) < 15, 1, -1), np.zeros(200)
     _, *ends = intervals.probability_of_improvement([ours], [theirs])
     assert ends == pytest.approx([0.0598, 0.1644], abs=1e-4)
+    assert intervals.share(ours > 0)[1:] == pytest.approx([0.0598, 0.1644], abs=1e-4)
+
+
+@pytest.mark.parametrize("count", [FEWEST_SEEDS, 30])
+def test_the_difference_of_paired_shares_holds_the_truth_over_every_possible_outcome(count):
+    outcomes = [(w, x, count - w - x) for w in range(count + 1) for x in range(count + 1 - w)]
+    found = [intervals.difference_of_shares(np.repeat([1, -1, 0], each)) for each in outcomes]
+    ways = [math.factorial(count) / math.prod(map(math.factorial, each)) for each in outcomes]
+    coverages = []
+    for wins, losses in itertools.product(np.arange(0, 100, 3), repeat=2):
+        if wins + losses <= 100:
+            chances = np.array([wins, losses, 100 - wins - losses]) / 100
+            holds = [low <= (wins - losses) / 100 <= high for _, low, high in found]
+            coverages.append((ways * (chances ** np.array(outcomes)).prod(1)) @ holds)
+    assert min(coverages) > 0.9 and 0.945 < np.mean(coverages) < 0.975
+
+
+def test_the_paired_interval_holds_the_truth_and_is_narrow_where_seeds_matter():
+    rng = np.random.default_rng(0)
+    luck, widths, held = rng.exponential(100, (600, 20)), [], 0
+    for ours, theirs in zip(luck + rng.normal(1, 1, luck.shape), luck, strict=True):
+        played = {"a": [Episode(x, 1) for x in ours], "b": [Episode(x, 1) for x in theirs]}
+        _, low, high = Comparison([], played, [("a", "b")]).differences["return"]["a", "b"]
+        held += low <= 1 <= high
+        widths.append(high - low)
+    assert 0.93 < held / 600 < 0.98 and max(widths) < 2
 
 
 def test_memory_does_not_grow_with_the_square_of_the_seeds():

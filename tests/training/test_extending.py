@@ -12,7 +12,6 @@ import toy_algorithm
 import tfa_ext
 from tfa_ext import algorithms
 from tfa_ext.cli import main
-from tfa_ext.training import play
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 SHORT = {
@@ -47,7 +46,7 @@ def test_a_toy_algorithm_with_a_numpy_bonus_does_everything(tmp_path, monkeypatc
     assert tf.saved_model.load(root / "policy").greedy(np.arange(5)).numpy().tolist() == [1] * 5
     loaded = tfa_ext.load(root, "latest")
     np.testing.assert_array_equal(loaded.agent.bonus.counts, resumed.agent.bonus.counts)
-    play.replay(root, "best", None, 2, 0, tmp_path / "a.mp4")
+    tfa_ext.evaluate(root, num_eval_episodes=2, video=tmp_path / "a.mp4")
     assert json.loads((root / "evaluation.json").read_text())["returns"] == [7, 7]
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 6
     with pytest.raises(SystemExit, match="0"):

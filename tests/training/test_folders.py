@@ -17,7 +17,6 @@ from tfa_ext.configuration import files
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import Checkpoints
 from tfa_ext.run_folder.policy_export import PolicyExporter
-from tfa_ext.training import play
 
 pytestmark = pytest.mark.usefixtures("_without_xla", "_without_exports")
 TINY = {
@@ -98,7 +97,7 @@ def test_evaluate_needs_neither_to_write_nor_a_whole_summary(copy, monkeypatch, 
 
     monkeypatch.setattr(atomic, "open", read_only, raising=False)  # permissions do not bind root
     before = contents(copy)
-    play.replay(copy, "best", None, 1, 0, None)
+    print(tfa_ext.evaluate(copy, num_eval_episodes=1))
     said = capsys.readouterr()
     assert "Mean return" in said.out and "Read-only file system" in said.err
     assert contents(copy) == before

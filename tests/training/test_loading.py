@@ -9,9 +9,7 @@ import tensorflow as tf
 from test_runs import contents
 
 import tfa_ext
-from tfa_ext.environments import source
 from tfa_ext.environments.batched import BatchedEnvironment
-from tfa_ext.training import play
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 STEPS = 60
@@ -48,13 +46,12 @@ def run(root):
     return tfa_ext.load(root)
 
 
-def episodes(run, seed, count, greedy):
-    """Raw observations and actions, in the environment that `evaluate` has with this seed."""
+def episodes(run, seeds, greedy):
+    """Raw observations and actions, of an episode for each seed."""
     env, played = run.make_env(), []
-    for number in range(count):
-        own_seed = None if number else source.derive_seeds(seed, 0, 1)[0]
-        observation, _ = env.reset(seed=own_seed)
-        run.reset(None if number else seed)
+    for seed in seeds:
+        observation, _ = env.reset(seed=seed)
+        run.reset(seed)
         for _ in range(STEPS):
             played.append((observation, run.act(observation, greedy=greedy)))
             observation, *_ = env.step(played[-1][1])
@@ -67,8 +64,8 @@ def test_act_takes_the_actions_of_evaluate(root, run, greedy, monkeypatch):
     monkeypatch.setattr(
         BatchedEnvironment, "_step", lambda self, x: taken.append(x[0]) or step(self, x)
     )
-    play.replay(root, "best", greedy, 2, 5, None)
-    _, actions = episodes(run, 5, 2, greedy)
+    seeds = tfa_ext.evaluate(root, greedy=greedy, num_eval_episodes=2, random_seed=5).seeds
+    _, actions = episodes(run, seeds, greedy)
     assert list(actions) == taken and (greedy or len(set(actions)) > 1)
 
 
@@ -89,7 +86,7 @@ def test_loading_changes_nothing(root):
 
 
 def test_tensorflow_lite_runs_the_signatures_with_the_same_actions(root, run):
-    observations, actions = episodes(run, 1, 1, greedy=True)
+    observations, actions = episodes(run, [1], greedy=True)
     converted = tf.lite.TFLiteConverter.from_saved_model(str(root / "best_policy")).convert()
     interpreter = tf.lite.Interpreter(model_content=converted)
     serve = interpreter.get_signature_runner("raw" if root.name == "pong" else "serving_default")

@@ -14,7 +14,6 @@ import tfa_ext
 from tfa_ext.cli import main
 from tfa_ext.configuration import saved
 from tfa_ext.sweeps import objective
-from tfa_ext.training import play
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
 SMALL = {"num_parallel_environments": 16, "rollout_length": 16, "log_interval_steps": 256}
@@ -88,7 +87,7 @@ def test_an_evaluation_has_its_own_environment_and_numbers(tmp_path, capsys):
     assert "info/at/place" in objective.why_no_score(root, "info/typo")
 
     capsys.readouterr()
-    play.replay(root, "latest", False, 20, 0, None)
+    tfa_ext.evaluate(root, policy="latest", greedy=False, num_eval_episodes=20)
     assert capsys.readouterr().out.count(f"in {own_envs.LIMIT} steps") == 20
     with pytest.raises(SystemExit, match="^0$"):
         main(["report", str(root), f"--output={tmp_path / 'report.html'}"])

@@ -18,7 +18,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tfa_ext
 from tfa_ext.agents.on_policy import OnPolicy
 from tfa_ext.run_folder.checkpoints import Checkpoints
-from tfa_ext.training import play
 
 PLAIN = {"env_name": "CartPole-v1", "use_rnd": False, "num_eval_episodes": 0}
 
@@ -90,7 +89,7 @@ def test_the_saved_policy_needs_only_tensorflow_and_samples_anew_on_each_load(fi
 
 
 def test_evaluate_scores_what_the_stored_weights_score(copy):
-    play.replay(copy, "latest", True, 5, 3, None)
+    tfa_ext.evaluate(copy, policy="latest", greedy=True, num_eval_episodes=5, random_seed=3)
     returns = json.loads((copy / "evaluation.json").read_text())["returns"]
     assert min(returns) > 100  # untrained, it scores about 10
 

@@ -11,7 +11,7 @@ from test_history import Paying, _toy_algorithm, paying, train  # noqa: F401
 
 import tfa_ext
 from tfa_ext.run_folder.checkpoints import Checkpoints, deserialize
-from tfa_ext.training import evaluation, play
+from tfa_ext.training import evaluation
 from tfa_ext.training.metrics import info_means
 
 pytestmark = pytest.mark.usefixtures("_without_xla")
@@ -73,7 +73,7 @@ def test_an_episode_that_reports_no_outcome_has_not_reached_it():
     ],
 )
 def test_a_best_must_hold_up_on_fresh_episodes(tmp_path, monkeypatch, script, step, score):
-    monkeypatch.setattr(Scripted, "script", list(script))
+    monkeypatch.setattr(Scripted, "script", [99, *script])  # the initial policy is never the best
     options = {"eval_env_name": lambda: Scripted(), "eval_interval_steps": 64}
     summary = train(tmp_path, 192, **options).summary
     assert (summary["best_eval_return"], Scripted.script) == (score, [])
@@ -105,6 +105,7 @@ def test_evaluations_that_follow_each_other_keep_no_checkpoint_out(tmp_path):
 @pytest.mark.usefixtures("_overlapping")
 def test_training_goes_on_while_an_earlier_policy_is_scored_and_kept(tmp_path, monkeypatch):
     has_trained_on = threading.Event()
+    monkeypatch.setattr(evaluation, "_BRIEF_STEPS", 0)
 
     class Waiting(toy_algorithm.Corridor):
         def step(self, action):
@@ -134,7 +135,7 @@ def test_an_edit_of_the_evaluations_task_starts_the_best_anew(tmp_path, monkeypa
 
 
 @no_exports
-def test_an_environment_that_allows_one_instance_is_told_how_to_train(tmp_path):
+def test_an_environment_that_allows_one_instance_is_evaluated_on_it(tmp_path):
     owners = []
 
     class Rig(Paying):
@@ -147,9 +148,39 @@ def test_an_environment_that_allows_one_instance_is_told_how_to_train(tmp_path):
             owners.clear()
 
     options = {"env_name": Rig, "num_parallel_environments": 1}
-    with pytest.raises(tfa_ext.ConfigError, match=r"(?s)Evaluation.*num_eval_episodes=0.*busy"):
+    with pytest.raises(tfa_ext.ConfigError, match=r"(?s)Evaluation.*eval_on_training_env.*busy"):
         train(tmp_path, 16, **options)
-    assert train(tmp_path, 16, num_eval_episodes=0, **options).summary["status"] == "finished"
+    options |= {"eval_on_training_env": True, "eval_interval_steps": 16}
+    records = train(tmp_path, 48, **options).metrics
+    # A rollout ends within its third episode, which the evaluation must not join to the next.
+    assert [(x["eval_return"], x["episodes"], x["episode_length"]) for x in records] == [
+        (7, count, 5) for count in (2, 4, 6)
+    ]
+    given = {"train_eval.env_name": Rig}
+    compared = tfa_ext.evaluate(tmp_path, tmp_path, baselines=["random"], gin_param=given)
+    assert len(compared.means["return"]) == 3 and not owners
+    with pytest.raises(tfa_ext.ConfigError, match="leave the eval_env_. settings unset"):
+        train(tmp_path, 64, eval_env_kwargs={}, **options)
+
+
+@no_exports
+@pytest.mark.parametrize(("steps", "length"), [(199, None), (200, 5)])
+def test_the_initial_policy_is_scored_if_that_takes_a_tenth_of_the_steps(tmp_path, steps, length):
+    result = train(tmp_path, steps, num_eval_episodes=4)
+    assert result.summary["initial_eval"].get("eval_length") == length
+    assert result.metrics[0]["env_steps"] > 0
+
+
+@no_exports
+def test_a_run_keeps_its_initial_score_and_the_actions_of_its_last_evaluation(
+    tmp_path, monkeypatch
+):
+    learn_in_turn(monkeypatch, [LEFT] * 7 + [RIGHT] * 2)
+    options = {"env_name": "Corridor-v0", "num_eval_episodes": 3}
+    train(tmp_path, 512, **options)
+    summary = train(tmp_path, 576, **options).summary
+    assert summary["initial_eval"] == {"eval_return": 0, "eval_length": 12}
+    assert summary["eval_actions"] == {"action": {"low": -0.5, "high": 1.5, "counts": [0, 15]}}
 
 
 class Succeeding(Paying):
@@ -158,9 +189,9 @@ class Succeeding(Paying):
 
 
 @no_exports
-def test_evaluate_prints_success_and_large_scores_in_full(tmp_path, capsys):
+def test_evaluate_prints_success_and_large_scores_in_full(tmp_path):
     given = {"train_eval.env_name": functools.partial(Succeeding, 1234567.0)}
     train(tmp_path, 64, env_name=given["train_eval.env_name"])
-    play.replay(tmp_path, "best", None, 15, 0, None, given)
-    said = capsys.readouterr().out
-    assert "is_success 1\nMean return 1,234,567 (95% interval 1,234,567 to 1,234,567)" in said
+    said = str(tfa_ext.evaluate(tmp_path, num_eval_episodes=15, gin_param=given))
+    assert "Mean is_success 1 (95% interval 0.74" in said
+    assert "Mean return 1,234,567 (95% interval 1,234,567 to 1,234,567)" in said

@@ -95,6 +95,10 @@ class Actor:
         self.see(step_type, observation)
         return self.decide()
 
+    def choose(self, step: ts.TimeStep) -> Any:
+        """The action for a time step."""
+        return self.action_of(self.act(step.step_type, tf.nest.flatten(step.observation)))
+
 
 class _Input:
     """The last `depth` frames of a leaf. A device keeps its copy of each, so each crosses once."""

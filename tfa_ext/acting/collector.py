@@ -53,6 +53,11 @@ class Collector:
         for group in self._groups:
             with phases.phase("compile"):
                 group.actor = Actor(policy, group.env.batch_size, stacks=True)
+        self.restart()
+
+    def restart(self) -> None:
+        """Drops the episodes under way, and starts new ones."""
+        for group in self._groups:
             with phases.phase("reset"):
                 group.show(group.env.reset())
         self._returns = np.zeros(self._num_envs)

@@ -11,7 +11,7 @@ from tfa_ext.errors import ConfigError, Error
 
 _COMMANDS = {
     **{name: entry.help for name, entry in algorithms.TABLE.items()},
-    "evaluate": "replay a run's policy, and record a video",
+    "evaluate": "compare policies on the same seeds, with a trace or a video",
     "sweep": "train over several settings, environments and seeds",
     "report": "compare runs, as HTML, CSV or PDF",
     "doctor": "check the installation and the machine",

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from tfa_ext import console, errors
-from tfa_ext.reporting import charts, comparison, page, paper, run_files, stored_runs, tables
+from tfa_ext.reporting import charts, comparison, page, paper, stored_runs, tables
 from tfa_ext.reporting.scores import Scores, score_groups
 
 
@@ -19,8 +19,8 @@ def main(arguments: list[str]) -> int:
     add("--output", type=Path, default=Path("report.html"), help="an .html, .csv or .pdf file")
     add(
         "--metric",
-        choices=(run_files.EVAL_RETURN, run_files.TRAINING_RETURN),
-        help="the score; by default the first, unless a run has evaluation turned off",
+        help="the score: eval_return (the default), episode_return, or a number from info, such "
+        "as eval_info/is_success; with a minus in front, the lowest is the best",
     )
     add(
         "--threshold",
@@ -55,7 +55,8 @@ def main(arguments: list[str]) -> int:
     thresholds = _by_environment("--threshold", options.threshold, 1, "CartPole-v1=475")
     scales = _by_environment("--scale", options.scale, 2, "CartPole-v1=20,500, the lower first")
 
-    runs = stored_runs.read_runs([root.expanduser() for root in options.runs], options.pool_objects)
+    roots = [root.expanduser() for root in options.runs]
+    runs = stored_runs.read_runs(roots, options.pool_objects, options.metric)
     scores = score_groups(
         comparison.group_runs(runs, dict(map(_named_folder, options.name))),
         options.metric,

@@ -11,7 +11,7 @@ from tf_agents.specs import array_spec
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors, specs
-from tfa_ext.environments import endings, ids, in_process, quiet
+from tfa_ext.environments import endings, ids, quiet, watched
 from tfa_ext.environments import source as source_lib
 from tfa_ext.environments.spaces import fields, stacking
 from tfa_ext.environments.spaces import layout as layout_lib
@@ -121,9 +121,9 @@ class BatchedEnvironment(py_environment.PyEnvironment):
 class Viewer(BatchedEnvironment):
     """A batch of one environment that can also be watched."""
 
-    def __init__(self, source: in_process.InProcess, protocol: str) -> None:
+    def __init__(self, source: watched.Watched, protocol: str) -> None:
         super().__init__(source, 1, protocol)
-        self._env = source.envs[0]
+        self.source, self._env = source, source.env
 
     def render(self, mode: str = "rgb_array") -> np.ndarray:
         """Returns the current picture as uint8 `[H, W, 3]`, before any preprocessing."""

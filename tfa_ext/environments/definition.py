@@ -26,6 +26,7 @@ from tfa_ext.environments import (
     taking_apart,
     vector_env,
 )
+from tfa_ext.environments import reset_options as options_lib
 from tfa_ext.environments.atari import protocol as protocol_lib
 from tfa_ext.environments.spaces import preprocessing as preprocessing_lib
 
@@ -54,6 +55,7 @@ class Definition:
     atari: protocol_lib.Rules | None
     backend: str
     action_repeat: int = 1
+    reset_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     emulator: str | None = None  # of Atari, if the user has chosen one
     is_vector: bool = False  # whether even a single copy is made as a `VectorEnv`
     wants_vector: bool = False  # whether a batch should be one `VectorEnv`
@@ -66,6 +68,7 @@ class Definition:
         """The setting, if any, that a `VectorEnv` cannot follow."""
         has_own_limit = self.max_episode_steps and not isinstance(self.origin, registration.EnvSpec)
         given = {_WRAPPERS: self.wrappers, _REPEAT: self.action_repeat > 1, _LIMIT: has_own_limit}
+        given[options_lib.SETTING] = self.reset_options
         return next((name for name, is_set in given.items() if is_set), None)
 
     @property
@@ -187,6 +190,8 @@ class Definition:
                     "settings of AtariProtocol and Preprocessing.",
                     _WRAPPERS,
                 )
+        if self.reset_options:
+            env = options_lib.WithOptions(env, self.reset_options)
         env = self._guard(env)
         if self.action_repeat > 1:
             return repeat.ActionRepeat(env, self.action_repeat, self.preprocessing)
@@ -248,6 +253,7 @@ def define(
     atari_protocol: protocol_lib.AtariProtocol | None = None,
     backend: str = "gymnasium",
     action_repeat: int = 1,
+    reset_options: Mapping[str, Any] | None = None,
 ) -> Definition:
     """Returns the definition for these arguments of `load_environment`, or refuses them."""
     kwargs = {} if env_kwargs is None else env_kwargs
@@ -297,6 +303,7 @@ def define(
     if batching == "vector" and not (wants_vector or rules):
         wanted_value = f"'gymnasium', since {name} has no vector entry point"
         raise errors.refuse(envpool_families.BACKEND, batching, wanted_value)
+    is_native = rules is not None or backend == "envpool" or name.startswith(ids.ENVPOOL)
     return Definition(
         name=name,
         module=env_name.rpartition(":")[0] if isinstance(env_name, str) else None,
@@ -308,6 +315,7 @@ def define(
         atari=rules,
         backend=backend,
         action_repeat=action_repeat,
+        reset_options=options_lib.checked(reset_options, is_native),
         emulator=emulator,
         is_vector=is_vector,
         wants_vector=wants_vector,

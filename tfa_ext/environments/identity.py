@@ -34,6 +34,7 @@ def describe(definition: definition_lib.Definition) -> dict[str, str]:
         task |= {f"atari.{name}": str(value) for name, value in rules.items()}
     task |= {f"env_kwargs.{key}": _text(value) for key, value in kwargs.items()}
     task.pop("env_kwargs.render_mode", None)
+    task |= {f"reset_options.{key}": _text(x) for key, x in definition.reset_options.items()}
     if limit is not None:
         task["max_episode_steps"] = str(limit)
     if definition.action_repeat > 1:

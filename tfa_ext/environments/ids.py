@@ -15,7 +15,7 @@ from tfa_ext.environments import notices, secrets, tasks
 
 SETTING = "train_eval.env_name"
 
-_ENVPOOL, _OWN_POOL = "EnvPool/", f"{__package__}.envpool_backend:OwnPool"
+ENVPOOL, _OWN_POOL = "EnvPool/", f"{__package__}.envpool_backend:OwnPool"
 _PACKAGE_BY_PREFIX = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 _PACKAGE_BY_MODULE = {
     "Box2D": "box2d",
@@ -30,8 +30,8 @@ _RETIRED_ATARI = re.compile(r"(ALE/)?(\w+?)(-ram)?(Deterministic|NoFrameskip)?-(
 def resolve(env_name: str) -> registration.EnvSpec:
     """Returns the spec of `Id` or `module:Id`, or of its successor if it has been retired."""
     tasks.register()
-    if env_name.startswith(_ENVPOOL):
-        task = {"task_id": env_name.removeprefix(_ENVPOOL)}
+    if env_name.startswith(ENVPOOL):
+        task = {"task_id": env_name.removeprefix(ENVPOOL)}
         return registration.EnvSpec(env_name, kwargs=task, vector_entry_point=_OWN_POOL)
     module, _, env_id = env_name.rpartition(":")
     if module:

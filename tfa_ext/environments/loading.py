@@ -21,6 +21,7 @@ from tfa_ext.environments import (
     source,
     vector_env,
     vector_source,
+    watched,
 )
 from tfa_ext.environments.atari.protocol import AtariProtocol, refuse_overruled
 from tfa_ext.environments.spaces import fields
@@ -64,6 +65,7 @@ def load_environment(
     atari_protocol: AtariProtocol | None = None,
     backend: str = "gymnasium",
     action_repeat: int = 1,
+    reset_options: Mapping[str, Any] | None = None,
 ) -> "batched.BatchedEnvironment":
     """Returns `num_envs` copies of an environment as one batched `PyEnvironment`.
 
@@ -86,11 +88,12 @@ def load_environment(
             'vector' and 'single' say whether an id's own vector entry point is used. 'console',
             'cuda' and 'ale' choose Atari's emulator.
         action_repeat: The environment's steps for each agent step. Their rewards add up.
+        reset_options: The `options` of every reset.
     """
     num_envs = errors.check_int("load_environment.num_envs", num_envs)
     seeds = _seeds(seed, first_index, num_envs)
     rules = (max_episode_steps, preprocessing, atari_protocol, backend, action_repeat)
-    definition = definition_lib.define(env_name, env_kwargs, wrappers, *rules)
+    definition = definition_lib.define(env_name, env_kwargs, wrappers, *rules, reset_options)
     definition = dataclasses.replace(definition, is_for_learning=True)
     if definition.atari is not None:
         refuse_overruled(definition.kwargs, definition.atari)
@@ -126,7 +129,7 @@ def load_environment(
 
 
 def load_viewer(
-    env_name: definition_lib.EnvName, seed: int | None = None, **settings: Any
+    env_name: definition_lib.EnvName, seed: int | None = None, renders: bool = True, **settings: Any
 ) -> "batched.Viewer":
     """Returns a batch of one in-process environment with `render()` and, on Atari, `ram()`.
 
@@ -136,7 +139,9 @@ def load_viewer(
     seeds = _seeds(seed, bound.get("first_index", 0), 1)
     from tfa_ext.environments import batched
 
-    running = in_process.InProcess(definition.with_rendering(), seeds, phases.poll)
+    running = watched.Watched(
+        definition.with_rendering() if renders else definition, seeds, phases.poll
+    )
     return batched.Viewer(running, _protocol(definition, running.layout, "in-process"))
 
 
@@ -195,7 +200,9 @@ class EnvironmentInfo:
         """Whether EnvPool has this environment and would make a run faster."""
         plan = self.definition
         is_maze = self.env_id.startswith("MiniGrid-") and envpool_families.is_offered(self.env_id)
-        is_plain = not (plan.wrappers or plan.kwargs) and plan.action_repeat == 1
+        is_plain = not (
+            plan.wrappers or plan.kwargs or plan.reset_options or plan.action_repeat > 1
+        )
         return is_maze and plan.backend == "gymnasium" and is_plain
 
 

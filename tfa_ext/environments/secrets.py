@@ -41,6 +41,10 @@ def hide(text: str) -> str:
     return re.sub("|".join(map(re.escape, longest_first)), lambda x: references[x[0]], text)
 
 
+def is_secret(text: str) -> bool:
+    return _REFERENCE.fullmatch(hide(text)) is not None
+
+
 def as_cause(error: BaseException) -> BaseException | None:
     """For `raise ... from`: `error`, unless printing it would show a secret."""
     text = "".join(traceback.format_exception(error))

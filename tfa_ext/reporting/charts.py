@@ -1,5 +1,6 @@
 """The report's charts, as Matplotlib figures. Make and save them inside `style()`."""
 
+import collections
 import contextlib
 import math
 import textwrap
@@ -71,7 +72,7 @@ def learning_curves(scores: Scores) -> Any:
         title = textwrap.fill(
             panel.name, 72 // columns, break_long_words=False, break_on_hyphens=False
         )
-        axes.set(title=title, ylabel=tables.METRIC_NAMES[panel.metric])
+        axes.set(title=title, ylabel=tables.metric_name(panel.metric))
         if panel.threshold is not None:
             limits = axes.get_ylim()  # a threshold far out of reach must not flatten the curves
             axes.axhline(panel.threshold, color="#777", linestyle="dotted", linewidth=0.8)
@@ -97,6 +98,9 @@ def curves_note(scores: Scores) -> str:
             p.threshold is not None for p in scores.panels
         ),
         "Steps include any warm-up.": True,
+        "A point at step 0 is the policy before training.": any(
+            run.summary.get("initial_eval") for group in scores.groups for run in group.runs
+        ),
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
 
@@ -137,6 +141,30 @@ def curves(groups: Sequence[Group], environment: str, key: str, log: bool) -> An
                 axes.axhline(max(plans) / unit, color=look(index)[0], linestyle="dotted")
     if key in ("rss_bytes", "steps_per_sec"):
         axes.set_ylim(0, max(max(line.get_ydata()) for line in axes.lines) * 1.08)
+    return figure
+
+
+def action_shares(groups: Sequence[Group], environment: str, component: str) -> Any:
+    """Each group's histogram, as the mean over its seeds."""
+    figure, ticker = new_figure(4.2, 2.7), import_extra("matplotlib.ticker", "matplotlib")
+    axes, bars = figure.subplots(), collections.defaultdict(list)
+    for index, group in enumerate(groups):
+        for each in filter(None, (run.actions.get(component) for run in group.on(environment))):
+            counts = np.array(each["counts"])
+            bars[index, each["low"], each["high"], len(counts)].append(counts / counts.sum())
+    for place, ((index, low, high, size), seeds) in enumerate(bars.items()):
+        (colour, dash), bin_width = look(index), (high - low) / size
+        width = 0.8 * bin_width / len(bars)
+        lefts = low + bin_width * (np.arange(size) + 0.1) + place * width
+        style = {"color": colour, "hatch": "///" if dash else "", "edgecolor": "white"}
+        axes.bar(lefts, np.mean(seeds, 0), width, align="edge", linewidth=0, **style)
+        if bin_width == 1 and low % 1 == 0.5:  # a bin for each choice
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(18, integer=True, steps=[1, 2, 5, 10]))
+        axes.set_xlim(low, high)
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+    axes.xaxis.grid(False)
+    axes.set(xlabel="Action", ylabel="Share of steps")
     return figure
 
 

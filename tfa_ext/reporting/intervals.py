@@ -31,6 +31,26 @@ def mean(samples: ArrayLike) -> Estimate:
     return _with_interval(float(values.mean()), [values], len(values))
 
 
+def share(outcomes: np.ndarray) -> Estimate:
+    """Of ones among zeros and ones. The interval is Wilson's, with a continuity correction."""
+    value, count = float(outcomes.mean()), len(outcomes)
+    return Estimate(value) if count < FEWEST_SEEDS else _wilson(value, count)
+
+
+def difference_of_shares(gaps: np.ndarray) -> Estimate:
+    """From the differences of paired outcomes, each of which is -1, 0 or 1.
+
+    The interval is Wald's after one more pair of each discordant kind (Bonett and Price 2012). So
+    it has a width even if all the pairs agree.
+    """
+    value, count = float(gaps.mean()), len(gaps) + 2
+    if len(gaps) < FEWEST_SEEDS:
+        return Estimate(value)
+    centre, discordant = float(gaps.sum()) / count, (np.count_nonzero(gaps) + 2) / count
+    half_width = _Z * math.sqrt((discordant - centre**2) / count)
+    return Estimate(value, max(-1.0, centre - half_width), min(1.0, centre + half_width))
+
+
 def interquartile_mean(scores: Sequence[np.ndarray]) -> Estimate:
     """The mean of all runs, without the lowest and the highest quarter, each rounded down.
 
@@ -54,9 +74,8 @@ def probability_of_improvement(
     (van Dantzig 1951). The interval is Wilson's for that many, with a continuity correction.
     """
     pairs = list(zip(ours, theirs, strict=True))
-    share = statistics.fmean(_share_of_wins(x, y) for x, y in pairs)
-    duels = len(pairs) * min(map(len, (*ours, *theirs)))
-    return Estimate(share, _lowest_share(share, duels), 1 - _lowest_share(1 - share, duels))
+    wins = statistics.fmean(_share_of_wins(x, y) for x, y in pairs)
+    return _wilson(wins, len(pairs) * min(map(len, (*ours, *theirs))))
 
 
 def standard_error(*samples: Sequence[float]) -> float:
@@ -101,6 +120,10 @@ def _share_of_wins(ours: np.ndarray, theirs: np.ndarray) -> float:
     ranked = np.sort(theirs)
     beaten_or_tied = ranked.searchsorted(ours, "left") + ranked.searchsorted(ours, "right")
     return float(beaten_or_tied.mean() / (2 * len(ranked)))
+
+
+def _wilson(value: float, count: int) -> Estimate:
+    return Estimate(value, _lowest_share(value, count), 1 - _lowest_share(1 - value, count))
 
 
 def _lowest_share(share: float, duels: int) -> float:

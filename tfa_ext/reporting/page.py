@@ -81,12 +81,16 @@ def _details(groups: Sequence[Group], environment: str) -> Iterator[tuple[str, d
         if heading == "Speed and memory":
             drawn["Time by phase"] = charts.time_by_phase(groups, environment)
         yield heading, {caption: figure for caption, figure in drawn.items() if figure}
+        if heading == "Learning":
+            names = {x: 0 for group in groups for run in group.on(environment) for x in run.actions}
+            shares = {name: charts.action_shares(groups, environment, name) for name in names}
+            yield "Actions in the last evaluation", shares
 
 
 def _other_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     """Whatever else was logged, such as a callback's numbers or a bonus's own."""
     placed = {metric for section in _SECTIONS.values() for metric, _, _ in section}
-    logged = {name for group in groups for run in group.runs for name in run.log.curves}
+    logged = {name for group in groups for run in group.runs for name in run.log.keys}
     names = [x for x in sorted(logged - placed - _BOOKKEEPING) if not x.startswith("secs_")]
     own = [name for name in names if name.startswith((INFO, EVAL_INFO))]
     return {

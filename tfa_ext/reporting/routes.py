@@ -12,6 +12,7 @@ import numpy as np
 if TYPE_CHECKING:
     from tfa_ext.environments.batched import Viewer
 
+MAZES = ("MiniGrid-", "BabyAI-")  # how their ids start
 _ROOM, _X, _Y = 3, 42, 43  # addresses in the RAM of Montezuma's Revenge
 _SETTLED = 8  # steps in a room by which the screen surely shows it
 _INDOORS = range(11, 152)  # columns clear of the doorways at the sides of the screen
@@ -33,7 +34,7 @@ class Routes:
 
     def __init__(self, env_id: str, viewer: "Viewer") -> None:
         self._has_rooms = "MontezumaRevenge" in env_id
-        self._is_maze = env_id.startswith(("MiniGrid-", "BabyAI-"))
+        self._is_maze = env_id.startswith(MAZES)
         self._viewer, self._episodes = viewer, 0
         self._room, self._stay = -1, 0
         self._places: dict[int, _Place] = {}

@@ -1,13 +1,14 @@
 """The names of a run folder's plain files, and how to read them. Needs no TensorFlow."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tfa_ext import console
 from tfa_ext.configuration import files, received, saved
-from tfa_ext.errors import ConfigError
+from tfa_ext.errors import ConfigError, refuse
 
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
@@ -18,6 +19,25 @@ EVAL_RETURN, TRAINING_RETURN = "eval_return", "episode_return"
 INFO, EVAL_INFO = "info/", "eval_info/"  # before the keys of the numbers that episodes end with
 SUCCESS = ("is_success", "success")  # such keys
 RECENT_EPISODES = 100  # in a record's `episode_return` and `episode_length`
+
+
+def is_success(key: str) -> bool:
+    return key.rpartition("/")[2] in SUCCESS
+
+
+def return_beside(metric: str) -> str:
+    """The return of the episodes that a score is of."""
+    return EVAL_RETURN if metric.removeprefix("-").startswith("eval_") else TRAINING_RETURN
+
+
+def output_path(setting: str, given: str | os.PathLike[str] | None, suffix: str) -> Path | None:
+    """Refuses a file that could not be written, before any work is done for it."""
+    if given is None:
+        return None
+    path = Path(given).expanduser().absolute()
+    if path.suffix != suffix or path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise refuse(setting, str(path), f"a {suffix} file in a folder that you can write to")
+    return path
 
 
 def read_metrics(root: Path, skips_damage: bool = False) -> Iterator[dict[str, Any]]:
@@ -69,8 +89,8 @@ def points(records: Iterable[dict[str, Any]], key: str) -> list[tuple[int, float
 
 
 def settled(records: Iterable[dict[str, Any]], key: str) -> list[dict[str, Any]]:
-    """Leaves out training returns over too few episodes: the first to end are the lucky ones."""
-    least = RECENT_EPISODES if key == TRAINING_RETURN else 0
+    """Leaves out training scores over too few episodes: the first to end are the lucky ones."""
+    least = RECENT_EPISODES if return_beside(key) == TRAINING_RETURN else 0
     return [record for record in records if record.get("episodes", 0) >= least]
 
 

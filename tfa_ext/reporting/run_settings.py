@@ -44,9 +44,12 @@ def read(
 
 def shown(name: str, text: str) -> str:
     """A password stays out of a report even where it is what differs."""
-    if _SECRET_NAME.search(name) and re.search("['\"#]", text):
-        return "<hidden>"
-    return _PASSWORD_IN_URL.sub(r"\1<hidden>@", text)
+    return without_passwords(name if re.search("['\"#]", text) else "", text)
+
+
+def without_passwords(name: str, text: str) -> str:
+    """Hides a text whose name is like that of a secret, and a password in a URL."""
+    return "<hidden>" if _SECRET_NAME.search(name) else _PASSWORD_IN_URL.sub(r"\1<hidden>@", text)
 
 
 def _earlier(changes: Sequence[Any]) -> Iterator[str]:

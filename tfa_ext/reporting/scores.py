@@ -11,7 +11,7 @@ from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import comparison, intervals
 from tfa_ext.reporting.comparison import Group
 from tfa_ext.reporting.intervals import Estimate
-from tfa_ext.reporting.run_files import EVAL_RETURN, TRAINING_RETURN
+from tfa_ext.reporting.run_files import EVAL_INFO, EVAL_RETURN, INFO, TRAINING_RETURN, is_success
 from tfa_ext.reporting.stored_runs import StoredRun
 
 
@@ -117,14 +117,30 @@ def _panel(
         metric = EVAL_RETURN if evaluated and all_evaluate else TRAINING_RETURN
     elif metric == EVAL_RETURN and not evaluated:
         raise ConfigError(f"No run on {name} was evaluated. Give --metric={TRAINING_RETURN}.")
-    if threshold is None and name in gymnasium.registry:
+    is_return = metric in (EVAL_RETURN, TRAINING_RETURN)
+    if not is_return:
+        _check_logged(metric, name, runs)
+    elif threshold is None and name in gymnasium.registry:
         threshold = gymnasium.registry[name].reward_threshold
     results = [each for g in groups if (each := _result(g, g.on(name), metric, threshold))]
+    if not is_return:
+        results.sort(key=lambda result: -result.score.value)
+    if scale is None and is_success(metric):
+        scale = (-1, 0) if metric.startswith("-") else (0, 1)
     if scale is None:
-        keys = (metric, TRAINING_RETURN)
+        keys = (metric, TRAINING_RETURN) if is_return else (metric,)
         logged = [y for run in runs for key in keys for y in run.log.returns[key][:, 1]]
         scale = min(logged, default=0), max((y for r in results for y in r.finals), default=0)
     return Panel(name, metric, threshold, scale, results)
+
+
+def _check_logged(metric: str, name: str, runs: Sequence[StoredRun]) -> None:
+    own = sorted({key for run in runs for key in run.log.keys if key.startswith((INFO, EVAL_INFO))})
+    if metric.removeprefix("-") not in own:
+        raise ConfigError(
+            f"No run on {name} logged the score {metric}. Set --metric to one of: "
+            f"{', '.join([EVAL_RETURN, TRAINING_RETURN, *own])}."
+        )
 
 
 def _result(

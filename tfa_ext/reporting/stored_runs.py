@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,15 +24,26 @@ _SUMMARY_KEYS = {
 class Log:
     """What a report keeps of a run's metrics. A curve has rows of (steps, value).
 
-    The steps include the warm-up. Only the returns are kept whole, since a report holds every run.
+    The steps include the warm-up. Only the scores are kept whole, since a report holds every run.
+
+    Args:
+        initial: The evaluation of the untrained policy, with which the curves begin.
+        metric: What to score by, if it is no return. A minus in front negates it.
     """
 
-    def __init__(self, records: list[dict[str, Any]]) -> None:
-        keys = {key for record in records for key in record}
-        self.first_record = records[0] if records else {}
-        self.returns = {key: _rows(records, key) for key in _RETURNS}
-        self.settled = {key: _rows(run_files.settled(records, key), key) for key in _RETURNS}
-        self.curves = {key: _averaged_down(_rows(records, key)) for key in keys}
+    def __init__(
+        self, records: list[dict[str, Any]], initial: Mapping[str, float], metric: str | None
+    ) -> None:
+        self.keys = keys = {key for record in records for key in record}
+        self.first_record, scores = records[0] if records else {}, set(_RETURNS)
+        if metric is not None and metric not in scores:
+            records, initial = [_scored(x, metric) for x in records], _scored(initial, metric)
+            scores.add(metric)
+        self.returns = {key: _rows(records, key) for key in sorted(scores)}
+        self.settled = {key: _rows(run_files.settled(records, key), key) for key in scores}
+        self.curves = {key: _averaged_down(_rows(records, key)) for key in keys | scores}
+        for key in initial.keys() & self.curves.keys():
+            self.curves[key] = np.vstack([(0, initial[key]), self.curves[key]])
         self.secs = {
             key.removeprefix("secs_"): float(_rows(records, key)[:, 1].sum())
             for key in keys
@@ -61,11 +72,18 @@ class StoredRun:
     def is_finished(self) -> bool:
         return self.summary["status"] == "finished"
 
+    @property
+    def actions(self) -> dict[str, Any]:
+        """The histograms of its last evaluation, or else of `tfa-ext evaluate`."""
+        return self.summary.get("eval_actions") or self.evaluation.get("actions", {})
+
     def series(self, key: str) -> np.ndarray:
         return self.log.curves.get(key, np.empty((0, 2)))
 
 
-def read_runs(roots: Sequence[Path], pool_objects: bool = False) -> list[StoredRun]:
+def read_runs(
+    roots: Sequence[Path], pool_objects: bool = False, metric: str | None = None
+) -> list[StoredRun]:
     """Each folder once, however often it is named or linked. `run_settings` explains the switch."""
     found: dict[tuple[int, int], Path] = {}
     for root in roots:
@@ -73,7 +91,7 @@ def read_runs(roots: Sequence[Path], pool_objects: bool = False) -> list[StoredR
             raise ConfigError(f"There is no run in {root}. Give the root_dir of a run.")
         found |= below
     names = _names_apart(list(found.values()))
-    return [_read_run(folder, name, pool_objects) for folder, name in names.items()]
+    return [_read_run(folder, name, pool_objects, metric) for folder, name in names.items()]
 
 
 def _runs_below(root: Path) -> Iterator[tuple[tuple[int, int], Path]]:
@@ -113,7 +131,7 @@ def _names_apart(folders: list[Path]) -> dict[Path, str]:
     return {folder: Path(*folder.parts[-depth:]).as_posix() for folder in folders}
 
 
-def _read_run(root: Path, name: str, pool_objects: bool) -> StoredRun:
+def _read_run(root: Path, name: str, pool_objects: bool, metric: str | None) -> StoredRun:
     played, routes = root / run_files.EVALUATION, root / run_files.ROUTES
     unrecorded_object = "an object" if pool_objects else f"the object of {name}"
     try:
@@ -127,7 +145,7 @@ def _read_run(root: Path, name: str, pool_objects: bool) -> StoredRun:
             bindings,
             run_settings.read(root, bindings, summary.get("changes", []), unrecorded_object),
             summary,
-            Log(run_files.read_whole_log(root)),
+            Log(run_files.read_whole_log(root), summary.get("initial_eval", {}), metric),
             run_files.read_json(played) if played.exists() else {},
             routes.read_bytes() if routes.exists() else None,
             root,
@@ -138,6 +156,17 @@ def _read_run(root: Path, name: str, pool_objects: bool) -> StoredRun:
             f"The run in {root} cannot be read. Restore it, or move it out of the folders that "
             f"the report is given.\n{error}"
         ) from error
+
+
+def _scored(record: Mapping[str, Any], metric: str) -> dict[str, Any]:
+    """Episodes that reported no success have had none."""
+    value = record.get(metric.removeprefix("-"))
+    has_episodes = record.get(run_files.return_beside(metric)) is not None
+    if value is None and has_episodes and run_files.is_success(metric):
+        value = 0.0
+    if value is None:
+        return dict(record)
+    return {**record, metric: -value if metric.startswith("-") else value}
 
 
 def _rows(records: list[dict[str, Any]], key: str) -> np.ndarray:

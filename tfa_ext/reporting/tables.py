@@ -10,7 +10,7 @@ from tfa_ext.reporting.intervals import FEWEST_SEEDS, Estimate
 from tfa_ext.reporting.run_files import EVAL_RETURN, RECENT_EPISODES, TRAINING_RETURN
 from tfa_ext.reporting.scores import Result, Scores
 
-METRIC_NAMES = {EVAL_RETURN: "Evaluation return", TRAINING_RETURN: "Training return"}
+_METRIC_NAMES = {EVAL_RETURN: "Evaluation return", TRAINING_RETURN: "Training return"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _COLUMNS = (
     *("environment", "group", "metric", "seeds", "unfinished", "steps"),
@@ -23,6 +23,10 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+
+
+def metric_name(metric: str) -> str:
+    return _METRIC_NAMES.get(metric, metric)
 
 
 def by_environment(scores: Scores) -> Table:
@@ -44,7 +48,7 @@ def by_environment(scores: Scores) -> Table:
         EVAL_RETURN: "last evaluation",
         TRAINING_RETURN: f"training return over its last {RECENT_EPISODES} episodes",
     }
-    used = dict.fromkeys(meanings[panel.metric] for panel in scores.panels)
+    used = dict.fromkeys(meanings.get(x.metric, f"last {x.metric}") for x in scores.panels)
     note = f"The final score is the mean over seeds of each run's {' or '.join(used)}."
     if any(result.score.low is not None for panel in scores.panels for result in panel.results):
         note += " Brackets hold its 95% interval."
@@ -116,7 +120,7 @@ def as_csv(scores: Scores) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS, quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
     return text.getvalue().encode()
 
 
@@ -148,7 +152,7 @@ def _spread(name: str, estimate: Estimate) -> dict[str, float | None]:
     return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
 
 
-def _inert(value: Any) -> Any:
+def inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{value}" if is_formula else value

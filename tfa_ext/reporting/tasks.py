@@ -11,7 +11,7 @@ _ARGUMENTS = "load_environment.env_kwargs"
 _OF_THE_TASK = (
     *(_ARGUMENTS, "load_environment.wrappers", "load_environment.max_episode_steps"),
     *("load_environment.action_repeat", "AtariProtocol.", "train_eval.env_name"),
-    "train_eval.eval_env_",
+    *("load_environment.reset_options", "train_eval.eval_env_"),
 )
 _UNSET = ("None", "False", "()", "[]")
 _Parts = Mapping[str, str]

@@ -42,6 +42,8 @@ class Counters:
     wall_secs: float = 0.0
     eval_return: float | None = None
     eval_env_steps: int | None = None
+    eval_actions: dict[str, Any] = dataclasses.field(default_factory=dict)  # their histograms
+    initial_eval: dict[str, float] = dataclasses.field(default_factory=dict)  # before any update
     best_episode_return: float | None = None
     has_seen_reward: bool = False
     return_to_beat: float | None = None  # the most that the first episodes' mean could be by chance

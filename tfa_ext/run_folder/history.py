@@ -24,11 +24,11 @@ _OF_AN_EVALUATION = (
     "train_eval.max_eval_episode_steps",
     "eval_task.*",
 )
-_EVALUATING = (*_OF_AN_EVALUATION, "train_eval.num_eval_episodes")
+_EVALUATING = (*_OF_AN_EVALUATION, "train_eval.num_eval_episodes", "train_eval.eval_on_*")
 _OF_THE_TASK = (
     *("load_environment.env_kwargs", "load_environment.wrappers", "load_environment.backend"),
     *("load_environment.max_episode_steps", "load_environment.action_repeat"),
-    *("AtariProtocol.*", "task.*"),
+    *("load_environment.reset_options", "AtariProtocol.*", "task.*"),
 )
 _OF_THE_FIRST_WEIGHTS = ("train_eval.init_from", "*.initial_log_std", "*.value_gain")
 _OF_THE_WARM_UP = ("*.warm_up_steps",)
@@ -166,7 +166,7 @@ def _named(setup: Setup, other: Setup) -> dict[str, str]:
     named = {x: text for x, text in setup.settings.items() if "." in x}
     if setup.task is not None and other.task is not None:
         named |= {f"task.{key}": text for key, text in setup.task.items()}
-    choices = ("train_eval.eval_env_name", "train_eval.eval_env_kwargs")
+    choices = [f"train_eval.eval_env_{x}" for x in ("name", "kwargs", "reset_options")]
     is_same_choice = all(setup.settings.get(x) == other.settings.get(x) for x in choices)
     if setup.eval_task and other.eval_task and is_same_choice:  # else those settings say it all
         named |= {f"eval_task.{key}": text for key, text in setup.eval_task.items()}

@@ -39,6 +39,7 @@ FORMER_BEHAVIOUR = {
     },
     3: {
         "Preprocessing.read_as": "{'VectorEnv': 'numbers'}",
+        "train_eval.eval_env_reset_options": "None",
     },
 }
 FORMER_ATTRIBUTES = {

@@ -7,8 +7,6 @@ from typing import Any
 import gin
 import gymnasium
 import numpy as np
-import tensorflow as tf
-from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import time_step as ts
 
 from tfa_ext import errors
@@ -17,20 +15,26 @@ from tfa_ext.acting.collector import Episode
 from tfa_ext.environments import batched, habits
 from tfa_ext.environments.loading import EnvironmentInfo, inspect_environment, load_environment
 from tfa_ext.policies.policy import Policy
+from tfa_ext.training.action_counts import ActionCounts
 from tfa_ext.training.policy_copy import PolicyCopy
-from tfa_ext.training.settings import Settings
+from tfa_ext.training.settings import EVAL_ENVIRONMENT, Settings
 
-_SETTINGS = ("train_eval.eval_env_name", "train_eval.eval_env_kwargs")
+Choose = Callable[[ts.TimeStep], Any]  # a batch of actions
+OnStep = Callable[[Any, ts.TimeStep], None]  # after the action that led to it, or None at a reset
+
 _STEPS_WITHOUT_A_LIMIT = 27_000  # half an hour of an Atari game
+_BRIEF_STEPS = 2_000  # an untrained policy may stand still until the time limit
 
 
 def environment_of(settings: Settings) -> dict[str, Any]:
     """The arguments of `load_environment` that make the environment of an evaluation."""
     name = settings.env_name if settings.eval_env_name is None else settings.eval_env_name
-    if settings.eval_env_kwargs is None:
-        return {"env_name": name}
-    of_training = gin.get_bindings(load_environment).get("env_kwargs") or {}
-    return {"env_name": name, "env_kwargs": {**of_training, **settings.eval_env_kwargs}}
+    own = {"env_kwargs": settings.eval_env_kwargs, "reset_options": settings.eval_env_reset_options}
+    return {"env_name": name} | {
+        key: {**(gin.get_bindings(load_environment).get(key) or {}), **changes}
+        for key, changes in own.items()
+        if changes is not None
+    }
 
 
 def look_at_environment(settings: Settings, training: EnvironmentInfo) -> EnvironmentInfo:
@@ -40,12 +44,12 @@ def look_at_environment(settings: Settings, training: EnvironmentInfo) -> Enviro
     try:
         info = inspect_environment(**environment_of(settings))
     except errors.ConfigError as error:
-        raise errors.ConfigError(f"For the evaluation: {error}", *_SETTINGS) from error
+        raise errors.ConfigError(f"For the evaluation: {error}", *EVAL_ENVIRONMENT) from error
     if difference := batched.misfit(info.specs, training.specs):
         raise errors.ConfigError(
             f"The policy cannot act in the evaluation's environment, whose {difference}. Give both "
             "the same spaces.",
-            *_SETTINGS,
+            *EVAL_ENVIRONMENT,
         )
     return info
 
@@ -70,47 +74,71 @@ def step_limit(settings: Settings, info: EnvironmentInfo) -> float | None:
     return None
 
 
-class Evaluator:
-    """Plays rounds of one episode per environment, so that short episodes are not favoured."""
+def longest_episode(limit: float | None, training_lengths: Sequence[float]) -> float:
+    """An environment may have a limit that only the lengths of its episodes show."""
+    return limit or max(_STEPS_WITHOUT_A_LIMIT, 2 * max(training_lengths, default=0))
 
-    def __init__(self, policy: Policy, env: PyEnvironment, limit: float | None) -> None:
+
+class Evaluator:
+    """Plays rounds of one episode per environment, so that short episodes are not favoured.
+
+    Attributes:
+        actions: Those of the last `run`.
+    """
+
+    def __init__(
+        self, policy: Policy, env: batched.BatchedEnvironment, limit: float | None
+    ) -> None:
         self._policy, self._env, self._limit = policy, env, limit
-        self._actor = Actor(policy, env.batch_size)
+        env.stop_stacking_images()  # as a collector does, which may have the same environment
+        self._actor = Actor(policy, env.batch_size, stacks=True)
 
     def take_policy(self, training_lengths: Sequence[float]) -> None:
-        """Call it before `run`, whenever the policy has changed.
-
-        An environment may have a limit that only the lengths of its episodes show.
-        """
+        """Call it before `run`, whenever the policy has changed."""
         if isinstance(self._policy, PolicyCopy):
             self._policy.take_weights()
         self._actor.refresh()
-        longest = max(training_lengths, default=0)
-        self._max_steps = self._limit or max(_STEPS_WITHOUT_A_LIMIT, 2 * longest)
+        self._max_steps = longest_episode(self._limit, training_lengths)
 
-    def run(
-        self, count: int, on_step: Callable[[np.ndarray | None, ts.TimeStep], None]
-    ) -> list[Episode]:
-        """Returns `count` episodes. One that is cut counts with its score so far, and no `info`.
-
-        `on_step` gets each time step, after the action that led to it. A reset has none.
-        """
+    def run(self, count: int, on_step: OnStep) -> list[Episode]:
         episodes: list[Episode] = []
+        self.actions = ActionCounts(self._env.action_spec())
         while len(episodes) < count:
-            size = min(self._env.batch_size, count - len(episodes))
-            playing = np.arange(self._env.batch_size) < size
-            returns, lengths = np.zeros(len(playing)), np.zeros(len(playing), np.int64)
-            step, infos = self._env.reset(), dict.fromkeys(range(size), Episode(0, 0).info)
-            on_step(None, step)
-            while playing.any() and lengths.max() < self._max_steps:
-                decision = self._actor.act(step.step_type, tf.nest.flatten(step.observation))
-                step = self._env.step(action := self._actor.action_of(decision))
-                infos |= {k: x for k, x in getattr(self._env, "endings", {}).items() if playing[k]}
-                on_step(action, step)
-                returns += step.reward * playing
-                lengths += playing
-                playing &= step.step_type != ts.StepType.LAST
-            episodes += map(
-                Episode, returns[:size].tolist(), lengths[:size].tolist(), infos.values()
-            )
+            episodes += self._round(count - len(episodes), self._max_steps, on_step, self.actions)
         return episodes
+
+    def run_briefly(self, count: int, budget: int, on_step: OnStep) -> list[Episode]:
+        """One round, or nothing if it would take over `budget` steps in all, or a long time."""
+        allowed = min(budget // self._env.batch_size, _BRIEF_STEPS)
+        cut = min(allowed + 1, self._max_steps)
+        episodes = self._round(count, cut, on_step) if allowed else []
+        return episodes if all(each.length <= allowed for each in episodes) else []
+
+    def _round(self, count: int, *rules: Any) -> list[Episode]:
+        return play_round(self._env, min(count, self._env.batch_size), self._actor.choose, *rules)
+
+
+def play_round(
+    env: batched.BatchedEnvironment,
+    size: int,
+    choose: Choose,
+    max_steps: float,
+    on_step: OnStep,
+    actions: ActionCounts | None = None,
+) -> list[Episode]:
+    """An episode in each of the first `size` rows. One that is cut has no `info`."""
+    playing = np.arange(env.batch_size) < size
+    returns, lengths = np.zeros(len(playing)), np.zeros(len(playing), np.int64)
+    step, infos = env.reset(), dict.fromkeys(range(size), Episode(0, 0).info)
+    on_step(None, step)
+    while playing.any() and lengths.max() < max_steps:
+        action = choose(step)
+        if actions is not None:
+            actions.add(action, playing)
+        step = env.step(action)
+        infos |= {row: x for row, x in env.endings.items() if playing[row]}
+        on_step(action, step)
+        returns += step.reward * playing
+        lengths += playing
+        playing &= step.step_type != ts.StepType.LAST
+    return list(map(Episode, returns[:size].tolist(), lengths[:size].tolist(), infos.values()))

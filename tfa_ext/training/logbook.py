@@ -78,6 +78,12 @@ class Logbook:
         self._write()
         return is_last
 
+    def evaluate_initial_policy(self) -> None:
+        """It may take a tenth as many steps as training."""
+        if not self._counters.env_steps:
+            budget = self._settings.num_environment_steps // 10
+            self._score(lambda scorer: scorer.score_initial_policy(budget))
+
     def evaluate_last_policy(self) -> None:
         """For a run that has no step left to take."""
         self._conclude(self._new_record(), is_evaluated=False)

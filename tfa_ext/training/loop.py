@@ -59,6 +59,8 @@ class Loop:
             pace.note()
             if logbook.add(rollout, episodes, diagnostics, is_first):
                 return
+            if settings.eval_on_training_env and counters.eval_env_steps == counters.env_steps:
+                self._collector.restart()
             is_first = False
             save(False)
 

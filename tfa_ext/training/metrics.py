@@ -5,12 +5,13 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import psutil
 
 from tfa_ext import errors
 from tfa_ext.acting.collector import Episode
 from tfa_ext.environments.notices import notify
-from tfa_ext.reporting.run_files import INFO, RECENT_EPISODES, SUCCESS
+from tfa_ext.reporting.run_files import INFO, RECENT_EPISODES, is_success
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import usage
@@ -113,18 +114,22 @@ class Recorder:
 
 
 def info_means(prefix: str, infos: Sequence[Mapping[str, float]]) -> Record:
-    """Each number's mean over the episodes that ended with it.
+    """Each number's mean over the episodes that have it in `info_columns`."""
+    return {key: float(x[~np.isnan(x)].mean()) for key, x in info_columns(prefix, infos).items()}
 
-    An outcome is a share of all the episodes, since one that did not report it did not reach it.
+
+def info_columns(prefix: str, infos: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:
+    """Each number in each episode, with NaN for an episode that did not end with it.
+
+    An outcome is 0 instead, since an episode that did not report it did not reach it.
     That is a success, and any switch if some episodes ended with no numbers, as those that are cut.
     """
-    means = {}
+    columns = {}
     for key in list(dict.fromkeys(key for info in infos for key in info))[:_MOST_INFO_KEYS]:
-        values = [info[key] for info in infos if key in info]
-        is_success = key.rpartition("/")[2] in SUCCESS
-        is_outcome = is_success or (set(values) <= {0, 1} and not all(infos))
-        means[prefix + key] = sum(values) / len(infos if is_outcome else values)
-    return means
+        is_switch = {info[key] for info in infos if key in info} <= {0, 1}
+        missing = 0.0 if is_success(key) or (is_switch and not all(infos)) else np.nan
+        columns[prefix + key] = np.array([info.get(key, missing) for info in infos], float)
+    return columns
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -41,7 +41,7 @@ from tfa_ext.training.loop import Loop
 from tfa_ext.training.memory_plan import MemoryPlan
 from tfa_ext.training.policy_copy import PolicyCopy
 from tfa_ext.training.scoring import Scorer
-from tfa_ext.training.settings import Settings
+from tfa_ext.training.settings import EVAL_ENVIRONMENT, Settings
 
 
 class Run:
@@ -66,7 +66,7 @@ class Run:
         if settings.num_eval_episodes:
             self._eval_limit = evaluation.step_limit(settings, eval_info)
         else:
-            apart = ("train_eval.eval_env_name", "train_eval.eval_env_kwargs")
+            apart = (*EVAL_ENVIRONMENT, "train_eval.eval_on_training_env")
             unused.declare("it does not evaluate", *apart)
         tf_keras.utils.set_random_seed(settings.random_seed)  # Python's, NumPy's and TensorFlow's
         with self._hardware.strategy.scope():
@@ -163,6 +163,7 @@ class Run:
             else:
                 loop = Loop(self.algorithm, self._groups, self.settings, self.counters)
                 with contextlib.closing(self._logbook):
+                    self._logbook.evaluate_initial_policy()
                     loop.run(self._logbook, self._adopt, self._save_if_due)
                 self._save("finished")
             if self._writer is not None:
@@ -172,21 +173,21 @@ class Run:
             raise
 
     def _open_evaluation(self, stack: contextlib.ExitStack) -> None:
-        settings = self.settings
+        settings, count = self.settings, self.settings.num_eval_environments
         try:
-            env = self._load(stack, settings.num_eval_environments, 1, 0)
+            env = self._load(stack, count, 1, 0) if count else self._groups[0]
         except errors.Error as error:
             raise errors.ConfigError(
                 "Evaluation makes environments of its own beside those of training, and these "
-                "could not be made. If yours allows no second instance, turn evaluation off with "
-                f"--num_eval_episodes=0, and run `tfa-ext evaluate` afterwards.\n{error}",
+                "could not be made. If yours allows no second instance, add "
+                f"--gin_param=train_eval.eval_on_training_env=True.\n{error}",
                 "train_eval.num_eval_episodes",
             ) from error
         if settings.evaluates_elsewhere:
             console.say(f"Evaluation on {env.protocol}")
         policy = self.algorithm.policy("greedy" if settings.eval_greedy else "sample")
         is_alone = self._hardware.strategy.num_replicas_in_sync == 1
-        if is_alone and evaluation.runs_outside_python(self._eval_info):
+        if count and is_alone and evaluation.runs_outside_python(self._eval_info):
             policy, self._can_overlap = PolicyCopy(policy, env.batch_size), limits.cpu_limit() > 1
         self._evaluator = Evaluator(policy, env, self._eval_limit)
 
@@ -213,6 +214,7 @@ class Run:
         """Two gain where one can step in threads while the policy looks at the other's images."""
         has_image = any(map(specs.is_image, tf.nest.flatten(self._info.specs[0])))
         is_apart = self._info.definition.runs_in_threads and has_image
+        is_apart &= not self.settings.eval_on_training_env
         return 2 if is_apart and self._num_envs % 2 == 0 else 1
 
     def _in_force(self) -> Setup:

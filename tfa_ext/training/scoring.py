@@ -54,6 +54,12 @@ class Scorer:
         else:
             self._playing = self._thread.submit(self._challenge, self._writer.best_return)
 
+    def score_initial_policy(self, budget: int) -> None:
+        """It only starts the curves, so it gets `budget` steps at most and is never the best."""
+        self._evaluator.take_policy(())
+        if episodes := self._evaluator.run_briefly(self._count, budget, self._on_step):
+            self._counters.initial_eval = _metrics(episodes)
+
     def awaited_record(self) -> Record | None:
         """The record whose evaluation is still being played, if any."""
         if self._playing is not None and self._playing.done():
@@ -97,9 +103,8 @@ class Scorer:
 
     def _enter(self, episodes: Sequence[Episode], best_score: float | None) -> None:
         steps, score = self._record["env_steps"], _mean_return(episodes)
-        self._record["eval_return"] = score
-        self._record["eval_length"] = statistics.fmean(each.length for each in episodes)
-        self._record |= info_means(EVAL_INFO, [each.info for each in episodes])
+        self._record |= _metrics(episodes)
+        self._counters.eval_actions = self._evaluator.actions.histograms()
         self._counters.eval_return, self._counters.eval_env_steps = score, steps
         over = console.format_count(self._count, "episode")
         console.say(f"eval  at {steps:,} steps: return {score:,.5g} over {over}")
@@ -130,6 +135,14 @@ class Scorer:
         if self._is_closed.is_set():
             raise concurrent.futures.CancelledError
         self._workers.chief_is_busy()
+
+
+def _metrics(episodes: Sequence[Episode]) -> Record:
+    return {
+        "eval_return": _mean_return(episodes),
+        "eval_length": statistics.fmean(each.length for each in episodes),
+        **info_means(EVAL_INFO, [each.info for each in episodes]),
+    }
 
 
 def _mean_return(episodes: Sequence[Episode]) -> float:

@@ -12,6 +12,7 @@ from tfa_ext import algorithms, errors
 from tfa_ext.supervision.status import DEFAULT_STALL_TIMEOUT_SECS
 
 DEFAULT_ENV_NAME = "LunarLander-v2"
+EVAL_ENVIRONMENT = tuple(f"train_eval.eval_env_{x}" for x in ("name", "kwargs", "reset_options"))
 
 _MINIMA = {
     "num_environment_steps": 1,
@@ -43,6 +44,8 @@ class Settings:
     eval_interval_steps: int | None = None
     eval_env_name: Any = None
     eval_env_kwargs: Mapping[str, Any] | None = None
+    eval_env_reset_options: Mapping[str, Any] | None = None
+    eval_on_training_env: bool = False
     eval_greedy: bool = True
     max_eval_episode_steps: int | None = None
     log_interval_steps: int = 2048
@@ -78,9 +81,12 @@ class Settings:
         errors.check_bool("train_eval.dry_run", self.dry_run)
         errors.check_float("train_eval.checkpoint_interval_secs", self.checkpoint_interval_secs)
         errors.check_float("train_eval.stall_timeout_secs", self.stall_timeout_secs, low_open=True)
-        if not isinstance(self.eval_env_kwargs, Mapping | None):
-            wanted = "a dict such as {'size': 10}"
-            raise errors.refuse("train_eval.eval_env_kwargs", self.eval_env_kwargs, wanted)
+        for name in ("eval_env_kwargs", "eval_env_reset_options"):
+            if not isinstance(value := getattr(self, name), Mapping | None):
+                raise errors.refuse(f"train_eval.{name}", value, "a dict such as {'size': 10}")
+        sharing = "train_eval.eval_on_training_env"
+        if errors.check_bool(sharing, self.eval_on_training_env) and self.evaluates_elsewhere:
+            raise errors.refuse(sharing, True, "False, or leave the eval_env_* settings unset")
         if self.memory_limit_gb is not None:
             errors.check_float("train_eval.memory_limit_gb", self.memory_limit_gb, low_open=True)
         if self.root_dir is not None or not self.dry_run:
@@ -99,11 +105,13 @@ class Settings:
 
     @property
     def evaluates_elsewhere(self) -> bool:
-        return self.eval_env_name is not None or self.eval_env_kwargs is not None
+        own = (self.eval_env_name, self.eval_env_kwargs, self.eval_env_reset_options)
+        return any(each is not None for each in own)
 
     @property
     def num_eval_environments(self) -> int:
-        return min(self.num_eval_episodes, self.num_parallel_environments, 16)
+        most = 0 if self.eval_on_training_env else 16
+        return min(self.num_eval_episodes, self.num_parallel_environments, most)
 
 
 def _folder(name: str, value: Any) -> Path:

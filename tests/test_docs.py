@@ -19,7 +19,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     p.name: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-BLOCKS = re.findall(r"```(\w*)\n(.*?)```", "".join(PAGES[name] for name in sorted(PAGES)), re.S)
+BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.S)
+BLOCKS = BLOCK.findall("".join(PAGES[name] for name in sorted(PAGES) if name != "guide.md"))
 CONFIGURABLES = {
     each.name: each
     for name, each in gin.config._REGISTRY.items()
@@ -133,6 +134,21 @@ def test_the_commands_run_each_in_a_new_process(tmp_path, monkeypatch):
         Python(tmp_path, *program, *arguments, env=variables, cwd=tmp_path).finish(0)
     made = {path.name for path in tmp_path.rglob("*")}
     assert {"pong.mp4", "cartpole.mp4", "report.html", "scores.csv", "figure.pdf"} <= made
+
+
+def test_the_guide_runs_from_top_to_bottom_in_one_folder(tmp_path):
+    """A block that starts with a file's name is that file. Training is cut short."""
+    for language, block in BLOCK.findall(PAGES["guide.md"]):
+        if named := re.match(r"# (\S+)\n", block):
+            (tmp_path / named[1]).write_text(block + "\n".join(SHORT) * (language == "gin"))
+        elif language == "python":
+            assert "boxes" in Python(tmp_path, "-c", block, cwd=tmp_path).finish(0)
+        for line in block.replace("\\\n", "").splitlines() * (language == "sh"):
+            _, *arguments = shlex.split(line)
+            program = ("-c", WITH_STAND_IN_RUNS) if arguments[0] == "sweep" else ("-m", "tfa_ext")
+            variables = forks.BRIEF | {forks.SKIPS_EXPORTS: "" if "tuned" in line else "1"}
+            Python(tmp_path, *program, *arguments, env=variables, cwd=tmp_path).finish(0)
+    assert "shop:top_up" in (tmp_path / "steps.csv").read_text()
 
 
 def test_links_lead_somewhere():

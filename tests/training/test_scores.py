@@ -147,6 +147,8 @@ def test_an_environment_that_allows_one_instance_is_evaluated_on_it(tmp_path):
         def close(self):
             owners.clear()
 
+    with pytest.raises(tfa_ext.TrainingError, match="only one instance, set --num_parallel_env"):
+        train(tmp_path, 16, env_name=Rig)
     options = {"env_name": Rig, "num_parallel_environments": 1}
     with pytest.raises(tfa_ext.ConfigError, match=r"(?s)Evaluation.*eval_on_training_env.*busy"):
         train(tmp_path, 16, **options)

@@ -205,7 +205,8 @@ def test_a_trace_holds_no_secret_and_no_formula(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TFA_EXT_SECRET_KEY", "hunter 2")
     monkeypatch.setenv("TFA_EXT_SECRET_PIN", "90417")
     info = {
-        "hunter 2": ["at hunter%202", np.array(["hunter 2"])],
+        "hunter 2": 1,
+        "log": ["at hunter%202", np.array(["hunter 2"])],
         "pin": np.int64(90417),
         "api_key": "unlisted",
         "url": "db://me:unlisted@host",

@@ -138,7 +138,8 @@ class InProcess:
     def _create(self, index: int, make: Callable[[], gymnasium.Env]) -> gymnasium.Env:
         self._poll(index)
         seeded = seeding.new_generators(self._unused_seeds[index], seeding.CREATION)
-        with seeded, source.blaming(index, source.CREATING):
+        fix = " (if it allows only one instance, set --num_parallel_environments=1)"
+        with seeded, source.blaming(index, source.CREATING + fix * bool(self.envs)):
             return make()
 
     def _adopt(self, env: gymnasium.Env) -> None:

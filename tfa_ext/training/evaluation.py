@@ -108,11 +108,14 @@ class Evaluator:
         return episodes
 
     def run_briefly(self, count: int, budget: int, on_step: OnStep) -> list[Episode]:
-        """One round, or nothing if it would take over `budget` steps in all, or a long time."""
-        allowed = min(budget // self._env.batch_size, _BRIEF_STEPS)
-        cut = min(allowed + 1, self._max_steps)
-        episodes = self._round(count, cut, on_step) if allowed else []
-        return episodes if all(each.length <= allowed for each in episodes) else []
+        """Only the rounds that end within `budget` steps in all, and soon. It may be none."""
+        episodes: list[Episode] = []
+        left = min(budget // self._env.batch_size, _BRIEF_STEPS)
+        while left > 0 and len(episodes) < count:
+            played = self._round(count - len(episodes), min(left + 1, self._max_steps), on_step)
+            left -= max(each.length for each in played)
+            episodes += played if left >= 0 else []
+        return episodes
 
     def _round(self, count: int, *rules: Any) -> list[Episode]:
         return play_round(self._env, min(count, self._env.batch_size), self._actor.choose, *rules)

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 import tfa_ext
+from tfa_ext.reporting import video as video_lib
 from tfa_ext.reporting.video import Video
 
 SCREEN = np.random.default_rng(0).integers(256, size=(21, 16, 3), dtype=np.uint8)
@@ -29,3 +30,10 @@ def test_a_file_that_was_not_written_is_an_error(tmp_path):
     with pytest.raises(tfa_ext.TrainingError, match="video"):
         video.add(SCREEN, None)
         video.close()
+
+
+def test_the_plot_of_a_long_episode_keeps_a_spike_of_one_step():
+    bonuses = np.zeros(20_001)
+    bonuses[10_000] = 1
+    is_line = (video_lib._plot(bonuses, "") == video_lib._LINE).all(2)
+    assert np.flatnonzero(is_line[100]).tolist() == [199, 200]

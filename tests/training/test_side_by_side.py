@@ -11,14 +11,15 @@ import own_envs
 import pytest
 from test_history import _toy_algorithm, train  # noqa: F401
 from test_scores import LEFT, RIGHT, learn_in_turn
-from toy_algorithm import Corridor
+from toy_algorithm import CellBonus, Corridor
 
 import tfa_ext
 from tfa_ext.acting.collector import Episode
 from tfa_ext.cli import evaluate, main, process
 from tfa_ext.environments import loading
 from tfa_ext.environments.watched import Remembering
-from tfa_ext.training import baselines, evaluation
+from tfa_ext.reporting.video import Video
+from tfa_ext.training import baselines, evaluation, spectator
 from tfa_ext.training.action_counts import ActionCounts
 from tfa_ext.training.side_by_side import Comparison
 from tfa_ext.training.trace import Trace
@@ -238,3 +239,12 @@ def test_a_trace_keeps_the_steps_before_an_error(tmp_path):
     with pytest.raises(IndexError):
         trace(tmp_path / "a.csv", infos.pop, 3)
     assert len(rows_of(tmp_path / "a.csv")) == 2
+
+
+def test_each_frame_of_a_video_has_the_bonus_of_the_step_into_it(runs, tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr(spectator, "_MOST_FRAMES", 2)
+    monkeypatch.setattr(Video, "add", lambda _, screen, bonus: shown.append((screen.max(), bonus)))
+    monkeypatch.setattr(CellBonus, "visit", lambda _, cells, memory: cells / 8)
+    tfa_ext.evaluate(runs[0], num_eval_episodes=2, video=tmp_path / "a.mp4")
+    assert shown == [(40 * cell, cell / 8) for cell in range(6)]

@@ -79,10 +79,15 @@ def read_whole_log(root: Path) -> list[dict[str, Any]]:
     return records
 
 
+def steps_of(record: dict[str, Any]) -> int:
+    """With the warm-up."""
+    return record["env_steps"] + record.get("warm_up_steps", 0)
+
+
 def points(records: Iterable[dict[str, Any]], key: str) -> list[tuple[int, float]]:
-    """Pairs of (steps including the warm-up, value), for the records that have `key`."""
+    """Pairs of (steps, value), for the records that have `key`."""
     return [
-        (record["env_steps"] + record.get("warm_up_steps", 0), record[key])
+        (steps_of(record), record[key])
         for record in records
         if isinstance(record.get(key), int | float)
     ]

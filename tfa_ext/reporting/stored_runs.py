@@ -1,5 +1,6 @@
 """Finds run folders, and reads what a report needs of each."""
 
+import collections
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,19 +35,18 @@ class Log:
     def __init__(
         self, records: list[dict[str, Any]], initial: Mapping[str, float], metric: str | None
     ) -> None:
-        self.keys = keys = {key for record in records for key in record}
-        self.first_record, scores = records[0] if records else {}, set(_RETURNS)
-        if metric is not None and metric not in scores:
+        rows, scores = _columns(records), sorted({*_RETURNS, metric or EVAL_RETURN})
+        self.keys, self.first_record = set(rows), records[0] if records else {}
+        if metric is not None and metric not in _RETURNS:
             records, initial = [_scored(x, metric) for x in records], _scored(initial, metric)
-            scores.add(metric)
-        self.returns = {key: _rows(records, key) for key in sorted(scores)}
+        self.returns = {key: _rows(records, key) for key in scores}
         self.settled = {key: _rows(run_files.settled(records, key), key) for key in scores}
-        self.curves = {key: _averaged_down(_rows(records, key)) for key in keys | scores}
+        self.curves = {key: _averaged_down(each) for key, each in (rows | self.returns).items()}
         for key in initial.keys() & self.curves.keys():
             self.curves[key] = np.vstack([(0, initial[key]), self.curves[key]])
         self.secs = {
-            key.removeprefix("secs_"): float(_rows(records, key)[:, 1].sum())
-            for key in keys
+            key.removeprefix("secs_"): float(each[:, 1].sum())
+            for key, each in rows.items()
             if key.startswith("secs_")
         }
 
@@ -169,6 +169,17 @@ def _scored(record: Mapping[str, Any], metric: str) -> dict[str, Any]:
     return {**record, metric: -value if metric.startswith("-") else value}
 
 
+def _columns(records: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """`_rows` for every key, in one pass."""
+    flat: dict[str, list[float]] = collections.defaultdict(list)
+    for record in records:
+        steps = run_files.steps_of(record)
+        for key, value in record.items():
+            if isinstance(value, (int, float)):
+                flat[key] += steps, value
+    return {key: np.array(each, float).reshape(-1, 2) for key, each in flat.items()}
+
+
 def _rows(records: list[dict[str, Any]], key: str) -> np.ndarray:
     return np.array(run_files.points(records, key), float).reshape(-1, 2)
 
@@ -176,4 +187,5 @@ def _rows(records: list[dict[str, Any]], key: str) -> np.ndarray:
 def _averaged_down(rows: np.ndarray) -> np.ndarray:
     if len(rows) <= _MOST_POINTS:
         return rows
-    return np.array([part.mean(0) for part in np.array_split(rows, _MOST_POINTS)])
+    edges = np.linspace(0, len(rows), _MOST_POINTS + 1).astype(int)
+    return np.add.reduceat(rows, edges[:-1]) / np.diff(edges)[:, None]

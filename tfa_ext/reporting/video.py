@@ -1,5 +1,6 @@
 """Streams an episode to a video file, with any bonus drawn beside the game."""
 
+import array
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from tfa_ext.errors import TrainingError
 from tfa_ext.reporting.extras import import_extra
 
 _HEIGHT, _PANEL_WIDTH, _MARGIN = 416, 400, 32
-_PAPER, _INK, _LINE = (255, 255, 255), (40, 40, 40), (0, 114, 178)
+_WHITE, _INK, _LINE = 255, (40, 40, 40), (0, 114, 178)
 # Or the encoder would gather dozens of frames to look ahead, and grow as a leak does meanwhile.
-_FRAME_BY_FRAME = ("-tune", "zerolatency")
+_FRAME_BY_FRAME = ("-tune", "zerolatency", "-preset", "veryfast")
 
 
 class Video:
@@ -23,7 +24,7 @@ class Video:
         self._path, self._rate, self._title = path, frames_per_sec, bonus_title
         self._pipe: Any = None
         self._num_frames = 0
-        self._bonuses: list[float] = []
+        self._bonuses = array.array("d")
 
     def add(self, screen: np.ndarray, bonus: float | None) -> None:
         width = 16 * max(1, round(screen.shape[1] * _HEIGHT / screen.shape[0] / 16))
@@ -66,14 +67,20 @@ class Video:
 
 def _plot(bonuses: np.ndarray, title: str) -> np.ndarray:
     """The whole episode so far, on an axis that holds zero and every bonus."""
-    panel = np.full((_HEIGHT, _PANEL_WIDTH, 3), _PAPER, np.uint8)
+    panel = np.full((_HEIGHT, _PANEL_WIDTH, 3), _WHITE, np.uint8)
     left, right, top, bottom = _MARGIN, _PANEL_WIDTH - _MARGIN, 3 * _MARGIN, _HEIGHT - _MARGIN
     x = left + (right - left) * np.arange(len(bonuses)) / max(len(bonuses) - 1, 100)
     lowest = min(bonuses.min(), 0.0)
     y = bottom - (bottom - top) * (bonuses - lowest) / max(bonuses.max() - lowest, 1e-30)
     points = np.stack([x, y], 1).round().astype(np.int32)
     cv2.polylines(panel, [np.array([(left, top), (left, bottom), (right, bottom)])], False, _INK)
-    cv2.polylines(panel, [points], False, _LINE, 2, cv2.LINE_AA)
+    if len(points) <= right - left:
+        cv2.polylines(panel, [points], False, _LINE, 2, cv2.LINE_AA)
+    else:  # several steps to a pixel, so each column spans theirs and the step before
+        starts = np.flatnonzero(np.diff(points[1:, 0], prepend=-1))
+        highs, lows = (f.reduceat(f(y[1:], y[:-1]), starts) for f in (np.minimum, np.maximum))
+        for column, high, low in zip(points[1:, 0][starts], highs, lows, strict=True):
+            panel[round(high) - 1 : round(low) + 2, column - 1 : column + 1] = _LINE
     cv2.circle(panel, points[-1].tolist(), 5, _LINE, -1, cv2.LINE_AA)
     for text, place, size in (
         (f"{title} {bonuses[-1]:.3g}", (left, _MARGIN + 8), 0.7),

@@ -37,6 +37,7 @@ __all__ = [  # noqa: F405
     "SelfImitation",
     "StandardizedPixels",
     "TrainingError",
+    "evaluate",
     "load",
     "load_environment",
     "make_agent",

@@ -21,6 +21,7 @@ from tfa_ext.normalization.pixels import StandardizedPixels
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.training.from_specs import make_agent
 from tfa_ext.training.load import load
+from tfa_ext.training.play import evaluate
 from tfa_ext.training.search_run import search
 from tfa_ext.training.train_eval import RunResult, train_eval
 
@@ -45,6 +46,7 @@ __all__ = [
     "RunResult",
     "SelfImitation",
     "StandardizedPixels",
+    "evaluate",
     "load",
     "load_environment",
     "make_agent",

@@ -17,6 +17,7 @@ LAYERS = [
     "agents",
     "learning",
     "policies",
+    "saved_states",
     "exploration",
     "replay",
     "tree_search",

@@ -7,6 +7,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext.compute.executor import Executor
 from tfa_ext.exploration.runner import BonusRunner
+from tfa_ext.learning.cloning import Cloner
 from tfa_ext.policies.policy import Mode, Policy
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.state import State
@@ -63,6 +64,9 @@ class Algorithm(Protocol):
 
         `progress` rises from 0 to 1 over the budget. `annealing` is the factor on an annealed rate.
         """
+
+    def cloner(self, seed: int) -> Cloner:
+        """For a run with saved states. Raises `ConfigError` if it cannot learn a route."""
 
     def state_variables(self) -> State:
         """Everything needed to go on, by the names that checkpoints use."""

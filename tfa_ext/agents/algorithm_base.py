@@ -4,6 +4,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext.agents.agent import Agent
 from tfa_ext.agents.algorithm import Chunking, MemoryItem, RolloutShape
+from tfa_ext.learning.cloning import Cloner
 from tfa_ext.policies.policy import Mode, Policy
 from tfa_ext.replay.buffer import ReplayBuffer
 from tfa_ext.state import State, size_in_bytes
@@ -38,6 +39,9 @@ class AlgorithmBase:
         self.agent.model.observe(rollout)
         if self.bonus:
             self.bonus.bonus.warm_up(rollout)
+
+    def cloner(self, seed: int) -> Cloner:
+        return Cloner(self.agent.model, seed)
 
     def state_variables(self) -> State:
         return self.agent.state_variables()

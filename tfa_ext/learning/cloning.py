@@ -2,14 +2,18 @@
 
 import numpy as np
 import tensorflow as tf
+import tf_keras
 from tf_agents.trajectories.trajectory import Trajectory
 
 from tfa_ext.compute import minibatches
-from tfa_ext.compute.executor import Metrics, means, weighted_sums
+from tfa_ext.compute.executor import Metrics, fetched, means, weighted_sums
+from tfa_ext.errors import ConfigError
+from tfa_ext.learning.model import Model
 from tfa_ext.learning.on_policy_model import ActorCritic
-from tfa_ext.optimizers.first_order import FirstOrder, adam
+from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Batch, Objective
 
+_SETTINGS = ("train_eval.search_steps", "train_eval.route")
 import os
 
 T = dict(steps=4, batch=128, lr=1e-4)
@@ -19,14 +23,19 @@ T.update(eval(f"dict({os.getenv('CLONE', '')})"))
 class Cloner:
     """Has an Adam of its own, so that it serves PPO and ACKTR alike."""
 
-    def __init__(self, model: ActorCritic, seed: int) -> None:
+    def __init__(self, model: Model, seed: int) -> None:
+        if not isinstance(model, ActorCritic) or model.is_recurrent:
+            message = "Only PPO and ACKTR learn a route, and not with a recurrent policy."
+            raise ConfigError(message, *_SETTINGS)
+        if model.executor.replicas.is_distributed:
+            raise ConfigError("A route is learnt on one device of one machine.", *_SETTINGS)
         self._model, self._rng = model, np.random.default_rng(seed)
-        self._optimizer = FirstOrder(
-            adam(T["lr"]), model.variables_by_output()[0], "train_eval.route"
-        )
+        adam = tf_keras.optimizers.Adam(T["lr"], epsilon=1e-5, global_clipnorm=0.5)
+        self._optimizer = FirstOrder(adam, model.variables_by_output()[0], "cloning the route")
+        self.state_bytes = self._optimizer.state_bytes
         self._objective = Objective(self._loss_sums)
 
-    def learn(self, route: Trajectory, failure: np.ndarray, annealing: float) -> Metrics:
+    def learn(self, route: Trajectory, failure: np.ndarray, annealing: float) -> dict[str, float]:
         """`route` is `[1, T + 1]`. Its steps are drawn in proportion to their `failure` `[T]`."""
         executor, chances = self._model.executor, failure / failure.sum()
         self._optimizer.learning_rate_scale.assign(annealing * float(failure @ chances))
@@ -34,7 +43,7 @@ class Cloner:
         for rows in self._rng.choice(len(chances), (T["steps"], T["batch"]), p=chances):
             metrics = executor.fused(self._step, tf.constant(rows, tf.int32), route)
         self._optimizer.raise_if_failing()
-        return metrics
+        return fetched(metrics)
 
     def _step(self, rows: tf.Tensor, route: Trajectory) -> Metrics:
         executor = self._model.executor

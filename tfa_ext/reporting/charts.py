@@ -13,7 +13,9 @@ from tfa_ext.reporting import intervals, tables
 from tfa_ext.reporting.comparison import Group
 from tfa_ext.reporting.extras import import_extra
 from tfa_ext.reporting.intervals import FEWEST_SEEDS, Estimate
+from tfa_ext.reporting.run_files import ROUTE_PARTS
 from tfa_ext.reporting.scores import Scores
+from tfa_ext.reporting.stored_runs import StoredRun
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -97,7 +99,7 @@ def curves_note(scores: Scores) -> str:
         "Any level dotted line is the threshold.": any(
             p.threshold is not None for p in scores.panels
         ),
-        "Steps include any warm-up.": True,
+        "Steps include any warm-up and search.": True,
         "A point at step 0 is the policy before training.": any(
             run.summary.get("initial_eval") for group in scores.groups for run in group.runs
         ),
@@ -165,6 +167,23 @@ def action_shares(groups: Sequence[Group], environment: str, component: str) -> 
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     axes.xaxis.grid(False)
     axes.set(xlabel="Action", ylabel="Share of steps")
+    return figure
+
+
+def success_along_route(run: StoredRun) -> Any:
+    """A column for each point of the log. It is as tall as the route then was long."""
+    parts = [run.series(key) for key in sorted(run.log.keys) if key.startswith(ROUTE_PARTS)]
+    steps, lengths = run.series("route_length").T
+    edges = np.append(2 * steps[0] - steps[1] if len(steps) > 1 else 0, steps)
+    heights = np.linspace(0, 1, len(parts) + 1)[:, None] * np.append(lengths[0], lengths)
+    figure, ticker = new_figure(4.2, 2.7), import_extra("matplotlib.ticker", "matplotlib")
+    axes, rates = figure.subplots(), np.array(parts)[..., 1]
+    mesh = axes.pcolormesh(edges + 0 * heights, heights, rates, vmin=0, vmax=1, rasterized=True)
+    figure.colorbar(mesh, label="Success rate", ticks=[0, 0.5, 1])
+    axes.set(xlim=(0, None), xlabel=_STEPS, ylabel="Start, in steps along the route")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    axes.grid(False)
     return figure
 
 

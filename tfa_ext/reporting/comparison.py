@@ -11,10 +11,12 @@ import numpy as np
 from tfa_ext import algorithms, console
 from tfa_ext.errors import ConfigError
 from tfa_ext.reporting import run_settings, tasks
+from tfa_ext.reporting.run_files import ROUTE_SUCCESS
 from tfa_ext.reporting.run_settings import BUDGET, NOT_COMPARED
 from tfa_ext.reporting.stored_runs import Log, StoredRun
 
 _WHICH_AGENT = ("train_eval.agent", "Agent.bonus")
+_SAVED = " with saved states"
 _MOST_NAMED = 3
 _LONGEST_VALUE = 40
 
@@ -55,6 +57,7 @@ def group_runs(runs: Sequence[StoredRun], titles: Mapping[Path, str] = {}) -> li
     for (given, own), alike in by_title.items():
         has_several = sum(each == given for each, _ in by_title) > 1
         title = own if not given else f"{given}: {own}" if has_several else given
+        title += _SAVED * (own.endswith(_SAVED) and not title.endswith(_SAVED))
         names = _differing(alike)
         members, defaults = collections.defaultdict(list), _defaults(alike, names)
         for run in alike:
@@ -71,7 +74,8 @@ def group_runs(runs: Sequence[StoredRun], titles: Mapping[Path, str] = {}) -> li
 
 def _title(run: StoredRun) -> str:
     entry = algorithms.TABLE.get(run.summary["algorithm"])
-    return entry.title(run.saved) if entry and entry.title else run.summary["algorithm"]
+    title = entry.title(run.saved) if entry and entry.title else run.summary["algorithm"]
+    return title + _SAVED * (ROUTE_SUCCESS in run.log.keys)
 
 
 def _differing(runs: Sequence[StoredRun]) -> list[str]:

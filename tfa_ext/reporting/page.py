@@ -11,7 +11,7 @@ from tfa_ext.console import format_bytes
 from tfa_ext.reporting import charts, comparison, run_settings, tables
 from tfa_ext.reporting.comparison import Group
 from tfa_ext.reporting.extras import import_extra
-from tfa_ext.reporting.run_files import EVAL_INFO, INFO, RECENT_EPISODES
+from tfa_ext.reporting.run_files import EVAL_INFO, INFO, RECENT_EPISODES, ROUTE_PARTS, ROUTE_SUCCESS
 from tfa_ext.reporting.scores import Scores
 from tfa_ext.reporting.stored_runs import StoredRun
 from tfa_ext.reporting.tables import Table
@@ -85,13 +85,16 @@ def _details(groups: Sequence[Group], environment: str) -> Iterator[tuple[str, d
             names = {x: 0 for group in groups for run in group.on(environment) for x in run.actions}
             shares = {name: charts.action_shares(groups, environment, name) for name in names}
             yield "Actions in the last evaluation", shares
+            runs = [x for g in groups for x in g.on(environment) if ROUTE_SUCCESS in x.log.keys]
+            yield "Success along the route", {x.name: charts.success_along_route(x) for x in runs}
 
 
 def _other_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     """Whatever else was logged, such as a callback's numbers or a bonus's own."""
     placed = {metric for section in _SECTIONS.values() for metric, _, _ in section}
     logged = {name for group in groups for run in group.runs for name in run.log.keys}
-    names = [x for x in sorted(logged - placed - _BOOKKEEPING) if not x.startswith("secs_")]
+    names = sorted(logged - placed - _BOOKKEEPING)
+    names = [name for name in names if not name.startswith(("secs_", ROUTE_PARTS))]
     own = [name for name in names if name.startswith((INFO, EVAL_INFO))]
     return {
         "The environment's own numbers": [(name, name, False) for name in own],

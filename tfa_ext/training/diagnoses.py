@@ -12,6 +12,7 @@ from tf_agents.typing.types import NestedTensorSpec
 
 from tfa_ext import console
 from tfa_ext.reporting.intervals import standard_error
+from tfa_ext.reporting.run_files import ROUTE_SUCCESS
 from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.training.chief import Workers
 from tfa_ext.training.metrics import Record
@@ -22,6 +23,7 @@ _SHORTEST_WINDOW, _LONGEST_WINDOW = 50_000, 200_000  # steps
 _FIRST_EPISODES = 32
 _STEP_SIZE = r"^(?!\w*Bonus)\w+\.(learning_rate|kl_clip)$"
 _BUDGET, _MEMORY = r"\.num_environment_steps$", r"Agent\.use_rnns$"
+_SEARCH = " If the simulator's state can be saved, `tfa-ext search` looks for a route to a reward."
 _STUCK = "The return is no better than at the start, and"
 
 
@@ -93,6 +95,7 @@ class Diagnoser:
         if finding and all(each["kind"] != finding.kind for each in counters.diagnoses):
             names = self._names(finding.pattern) or ["the learning rate"]
             message = f"{finding.text} Try {finding.change.format(' or '.join(names))}."
+            message += _SEARCH * (finding.kind == "no_reward" and ROUTE_SUCCESS not in record)
             entry = {"env_steps": counters.env_steps, "setting": names[0], "message": message}
             counters.diagnoses.append({"kind": finding.kind, **entry})
             console.warn(f"Diagnosis at {counters.env_steps:,} steps: {message}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,20 +9,16 @@ import tensorflow as tf
 from tfa_ext import console, errors
 from tfa_ext.acting.storage import RolloutStorage, rollout_bytes
 from tfa_ext.agents.algorithm import Algorithm, MemoryItem
-from tfa_ext.compute.executor import fetched
 from tfa_ext.environments import source
 from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.environments.simulator import Simulators
-from tfa_ext.exploration import route as route_lib
-from tfa_ext.exploration.route import Rewards, Route
-from tfa_ext.exploration.search import search_bytes
-from tfa_ext.exploration.starts import SPACING, Curriculum, RouteStarts, T
-from tfa_ext.learning.cloning import Cloner
-from tfa_ext.learning.on_policy_model import ActorCritic
-from tfa_ext.reporting.run_files import ROUTE_SUCCESS
+from tfa_ext.saved_states import route as route_lib
+from tfa_ext.saved_states.route import Rewards, Route
+from tfa_ext.saved_states.search import MOST_EXTRA_STEPS, search_bytes
+from tfa_ext.saved_states.starts import SPACING, Curriculum, RouteStarts, T
+from tfa_ext.reporting.run_files import ROUTE_PARTS, ROUTE_SUCCESS
 from tfa_ext.run_folder.checkpoints import Counters
-from tfa_ext.state import size_in_bytes
 from tfa_ext.supervision import phases
 from tfa_ext.training.searching import run_search
 from tfa_ext.training.settings import Settings
@@ -37,34 +32,30 @@ class Guide:
     """Construction checks the environment and any route, and writes nothing."""
 
     def __init__(self, algorithm: Algorithm, info: EnvironmentInfo, settings: Settings) -> None:
-        model, self._settings = algorithm.agent.model, settings
-        names = ("train_eval.search_steps", route_lib.SETTING)
-        if not isinstance(model, ActorCritic) or model.is_recurrent:
-            message = "Only PPO and ACKTR learn a route, and not with a recurrent policy."
-            raise errors.ConfigError(message, *names)
-        if algorithm.executor.replicas.is_distributed:
-            raise errors.ConfigError("A route is learnt on one device of one machine.", *names)
-        self._algorithm, self._model = algorithm, model
+        self._settings, self._cloner = settings, algorithm.cloner(settings.random_seed)
+        if settings.eval_on_training_env:
+            wanted = "False, since saved states need several instances"
+            raise errors.refuse("train_eval.eval_on_training_env", True, wanted)
+        self._algorithm, self._not_before = algorithm, 0
         self._simulators = Simulators(info)
         self._given = settings.route and Route.read(settings.route, self._simulators)
-        self._horizon, self._rewards = (
-            route_lib.horizon(self._simulators),
-            Rewards.of(self._simulators),
-        )
+        self._horizon = route_lib.horizon(self._simulators)
+        self._rewards = Rewards.of(self._simulators)
         most_starts = max(1, _STARTS_BYTES // self._simulators.state_bytes)
         self._spacing = max(SPACING, -(-self._horizon // most_starts))
-        self._cloner = Cloner(model, settings.random_seed)
         self._sources: list[RouteStarts] = []
         self._curriculum: Curriculum | None = None
         if self._given:
             self._learn(self._given)
+        else:
+            self._check_budget(settings.num_environment_steps)
 
     def memory(self) -> MemoryItem:
         """A new route is read in while the last is still held."""
         settings, simulators = self._settings, self._simulators
         size = 3 * rollout_bytes(self._algorithm.agent.collect_data_spec, 1, self._horizon)
         size += 2 * simulators.state_bytes * self._horizon // self._spacing + _COMPILER_BYTES
-        size += 2 * size_in_bytes(self._model.network.trainable_weights)
+        size += self._cloner.state_bytes
         if settings.search_steps:
             size += search_bytes(simulators, settings.num_environment_steps)
         return MemoryItem("saved states", size)
@@ -88,34 +79,38 @@ class Guide:
     def prepare(self) -> bool:
         """Call it before each rollout. Returns whether it has searched.
 
-        The search goes on whenever the policy has mastered its route, if the budget leaves as many
-        steps again to learn from it.
+        The search goes on once the policy has mastered its route and has trained for as long as
+        all searching took, if the budget leaves as many steps again to learn from it.
         """
         settings, curriculum, counters = self._settings, self._curriculum, self._counters
         steps, left = settings.search_steps, settings.num_environment_steps - counters.env_steps
         is_first = not self._sources[0].is_following
-        if curriculum and is_first:
+        if is_first and counters.search_steps:  # a resumed run takes its search's route
+            budget = counters.search_steps
+        elif curriculum is None:
+            self._check_budget(left)
+            budget = steps
+        elif is_first:
             self._adopt(counters)
-        is_due = (curriculum.is_mastered and self._can_go_on) if curriculum else True
-        is_due = is_due and left > 2 * steps and counters.env_steps >= self._not_before
-        more = steps if steps and (is_due or not (counters.search_steps or curriculum)) else 0
-        if not (more or (is_first and counters.search_steps)):
             return False
-        budget = counters.search_steps + more
+        elif curriculum.is_mastered and self._can_go_on and 0 < 2 * steps < left:
+            if counters.env_steps < self._not_before:
+                return False
+            budget = counters.search_steps + steps
+        else:
+            return False
         route, records = run_search(self._simulators, settings, self._root, budget, self._given)
-        counters.env_steps += records[-1]["env_steps"] - counters.search_steps
-        counters.search_steps = records[-1]["env_steps"]
-        self._not_before = counters.env_steps + counters.search_steps
+        searched = records[-1]["env_steps"]
         if not len(route.actions):
             raise errors.TrainingError(
-                f"The search found no reward in {counters.search_steps:,} steps, so there is no "
-                "route to learn. With a higher --search_steps, the same command searches on."
+                f"The search found no reward in {searched:,} steps, so there is no route to "
+                "learn. With a higher --search_steps, the same command searches on."
             )
+        counters.env_steps += searched - counters.search_steps
+        counters.search_steps, self._not_before = searched, counters.env_steps + searched
         self._learn(route)
         self._adopt(counters)
         return True
-
-    _not_before = 0
 
     def teach(self, annealing: float) -> dict[str, float]:
         """Call it after each update. Returns the metrics of the route."""
@@ -124,15 +119,22 @@ class Guide:
         self._curriculum.reweigh()
         counters.recent_successes = success.round(3).tolist()
         failure = 1.001 - success.repeat(self._spacing)[: len(self._route.actions)]
-        metrics = self._cloner.learn(self._steps, failure, annealing)
         parts = np.array_split(success.repeat(_LOGGED_PARTS), _LOGGED_PARTS)
-        return (fetched(metrics) if metrics else {}) | {
+        return self._cloner.learn(self._steps, failure, annealing) | {
             "search_steps": counters.search_steps,
             "route_return": self._return,
             "route_length": len(self._route.actions),
             ROUTE_SUCCESS: float(success.mean()),
-            **{f"{ROUTE_SUCCESS}/{i:02}": round(float(x.mean()), 3) for i, x in enumerate(parts)},
+            **{f"{ROUTE_PARTS}{i:02}": round(float(x.mean()), 3) for i, x in enumerate(parts)},
         }
+
+    def _check_budget(self, left: int) -> None:
+        if (steps := self._settings.search_steps) + MOST_EXTRA_STEPS >= left:
+            raise errors.ConfigError(
+                f"A search of {steps:,} steps leaves too few of the remaining {left:,} to learn "
+                "from. Raise --num_environment_steps, which includes the search.",
+                "train_eval.search_steps",
+            )
 
     def _learn(self, route: Route) -> None:
         """Plays it, for its states and its observations."""
@@ -154,7 +156,7 @@ class Guide:
             times, saved, np.array(rewards[1:]), self._rewards, steps.discount[0] == 0
         )
         self._route, self._curriculum, self._return = route, curriculum, float(sum(rewards))
-        self._steps = self._model.executor.put(storage.trajectory())
+        self._steps = self._algorithm.executor.put(storage.trajectory())
         console.say(f"The route earns {self._return:,g} in {length:,} steps.")
 
     def _adopt(self, counters: Counters) -> None:

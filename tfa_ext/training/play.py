@@ -203,6 +203,7 @@ class _Run:
             if not match.played:
                 console.say(f"Environment {viewer.protocol}")
             mode = "greedy" if self._greedy else "sampling"
+            mode += ", trained with saved states" * bool(counters.recent_successes)
             console.say(f"{name}, the {which} policy, from {counters.env_steps:,} steps, {mode}")
             episodes, counts = match.play(name, viewer, player, spectator)
         if routes.rooms:

@@ -10,8 +10,8 @@ from tfa_ext import console, errors
 from tfa_ext.configuration import unused
 from tfa_ext.configuration.bindings import Bindings, run_bindings
 from tfa_ext.environments.simulator import Simulators
-from tfa_ext.exploration.route import Route
-from tfa_ext.exploration.search import search_bytes
+from tfa_ext.saved_states.route import Route
+from tfa_ext.saved_states.search import search_bytes
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.video import Video
 from tfa_ext.run_folder import atomic

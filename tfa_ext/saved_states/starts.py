@@ -6,7 +6,7 @@ import numpy as np
 
 from tfa_ext.environments import source
 from tfa_ext.environments.simulator import Simulator
-from tfa_ext.exploration.route import Rewards
+from tfa_ext.saved_states.route import Rewards
 
 SPACING = 4  # steps between two starts, at the least
 _LEAST_STRETCH = 12  # steps from a start to its goal

@@ -8,16 +8,18 @@ import numpy as np
 
 from tfa_ext.environments import source
 from tfa_ext.environments.simulator import Sampler, Simulators, play_at_random, step
-from tfa_ext.exploration import archive as archive_lib
-from tfa_ext.exploration.archive import BURST, Archive
-from tfa_ext.exploration.judge import Judge
-from tfa_ext.exploration.route import Rewards, Route, horizon
+from tfa_ext.saved_states import archive as archive_lib
+from tfa_ext.saved_states.archive import BURST, Archive
+from tfa_ext.saved_states.judge import Judge
+from tfa_ext.saved_states.route import Rewards, Route, horizon
 
 ROWS = 32
 _WARM_UP = 128  # steps of each row
+MOST_EXTRA_STEPS = ROWS * _WARM_UP  # by which a search may pass its budget
+_TREE = ("parents", "lengths", "actions")
 import os
 
-T = dict(rows=2, hold=0.85, tries=1.0, death=2.0, rank=3.0, g0=0.0, g1=1.0, slow=0.002, noise=0.25)
+T = dict(rows=2, hold=0.85, tries=1.0, death=2.0, rank=3.0, g0=0.0, g1=1.0, slow=0.002, noise=0.25, cycle=4, short=1)
 T.update(eval(f"dict({os.getenv('TUNE', '')})"))
 
 
@@ -26,7 +28,7 @@ def search_bytes(simulators: Simulators, budget: int) -> int:
     layout, size = simulators.info.layout, simulators.state_bytes
     frame = sum(leaf.dtype.itemsize * int(np.prod(leaf.shape)) for leaf in layout.leaves)
     action = _blank_action(Sampler(layout, np.random.default_rng())).nbytes
-    log = 2 * _most_bursts(simulators, budget) * (4 + BURST * action)  # twice, as it is loaded
+    log = 2 * _most_bursts(simulators, budget) * (5 + BURST * action)  # twice, as it is loaded
     states = 2 * archive_lib.capacity_for(size) * (size + 256)
     tables = 96 * 2**20 + 3 * ROWS * _WARM_UP * frame
     return simulators.info.resident_bytes(ROWS) + log + states + tables
@@ -54,7 +56,7 @@ class Search:
         bursts = _most_bursts(simulators, budget)
         self._archive = Archive(capacity, bursts, _blank_action(self._sampler))
         self.steps, self.best_gain, self._best = 0, 0.0, (-1, 0)  # a burst, and the route's length
-        self._rewards, self._best_return = Rewards.of(simulators), 0.0
+        self._rewards, self._best_return, self._rounds = Rewards.of(simulators), 0.0, 0
         self._first = self._simulator.reset()
         start = Archive.blank(1)
         start["burst"] = -1
@@ -76,17 +78,20 @@ class Search:
         """Takes in the states along a route from the search's own seed."""
         slot = 0
         for start in range(0, len(route.actions), BURST):
-            kept = self._expand(np.full(ROWS, slot), route.actions[start : start + BURST])
+            kept = self._expand(np.full(ROWS, slot), BURST, route.actions[start : start + BURST])
             slot = kept.get(0, -1)
             if slot < 0:
                 break
 
     def advance(self) -> None:
-        """One round."""
-        priority = self._priority(self._archive.entries, self._rng.random())
+        """One round. Some are of a single step, which gets through where most actions kill."""
+        is_short = (self._rounds + 1) % T["cycle"] == 0
+        priority = self._priority(self._archive.entries, self._rng.random(), is_short)
         priority += T["noise"] * self._rng.gumbel(size=len(priority))
         count = min(len(priority), ROWS // T["rows"])
-        self._expand(np.resize(np.argpartition(-priority, count - 1)[:count], ROWS))
+        slots = np.resize(np.argpartition(-priority, count - 1)[:count], ROWS)
+        self._expand(slots, 1 if is_short else BURST)
+        self._rounds += 1
 
     def metrics(self) -> dict[str, float]:
         own = {"best_return": self._best_return, "route_length": self._best[1]}
@@ -95,34 +100,33 @@ class Search:
     def arrays(self) -> dict[str, Any]:
         """Everything needed to go on. It holds no saved state, only the actions that led to it."""
         archive = self._archive
-        numbers = [self.steps, self.best_gain, self._best, self._best_return]
+        numbers = [self.steps, self._rounds, self.best_gain, self._best, self._best_return]
         judged = {f"judge/{name}": x.numpy() for name, x in self.judge.state_variables().items()}
         return judged | {
             "numbers": json.dumps([*numbers, self._rng.bit_generator.state]),
             "entries": archive.entries,
-            "parents": archive.parents[: archive.num_bursts],
-            "actions": archive.actions[: archive.num_bursts],
+            **{name: getattr(archive, name)[: archive.num_bursts] for name in _TREE},
         }
 
     def restore(self, arrays: Mapping[str, Any]) -> None:
         """Plays the archive's actions again, one generation of bursts after another."""
         archive, numbers = self._archive, json.loads(str(arrays["numbers"]))
-        self.steps, self.best_gain, self._best, self._best_return, rng = numbers
+        self.steps, self._rounds, self.best_gain, self._best, self._best_return, rng = numbers
         self._rng.bit_generator.state = rng
         for name, variable in self.judge.state_variables().items():
             variable.assign(arrays[f"judge/{name}"])
-        count = archive.num_bursts = len(arrays["parents"])
-        archive.parents[:count], archive.actions[:count] = arrays["parents"], arrays["actions"]
+        archive.num_bursts = len(arrays["parents"])
+        for name in _TREE:
+            getattr(archive, name)[: archive.num_bursts] = arrays[name]
         states = {-1: archive.states[0]}
         for slot, entry in enumerate(arrays["entries"]):
             archive.put(slot, entry, states.get(entry["burst"]))
         slots = {burst: slot for slot, burst in enumerate(archive.entries["burst"])}
         for generation in archive.generations():
             before, states = states, {}
-            for first in range(0, len(generation), ROWS):
-                bursts = np.resize(generation[first : first + ROWS], ROWS)
+            for bursts in archive.batches(generation, ROWS):
                 self._load([before[parent] for parent in archive.parents[bursts]])
-                for actions in archive.actions[bursts].swapaxes(0, 1):
+                for actions in archive.actions[bursts, : archive.lengths[bursts[0]]].swapaxes(0, 1):
                     steps = step(self._simulator, actions.astype(self._sampler.dtype))
                 states |= {x: self._saved(row, steps) for row, x in enumerate(bursts)}
             for burst in states.keys() & slots.keys():
@@ -131,26 +135,26 @@ class Search:
     def close(self) -> None:
         self._simulator.close()
 
-    def _priority(self, entries: np.ndarray, greed: float = 0.5) -> np.ndarray:
+    def _priority(self, entries: np.ndarray, greed: float = 0.5, is_short: bool = False) -> np.ndarray:
         """As a logarithm. A state is late by the steps that it took beyond its stage's quickest."""
         stages, ranks = np.unique(-entries["stage"], return_inverse=True)
         quickest = np.full(len(stages), self._horizon, np.int32)
         np.minimum.at(quickest, ranks, entries["depth"])
         return (
             np.log(self.judge.novelty(entries, T["g0"] + T["g1"] * (1 - greed)))
-            - T["tries"] * np.log1p(entries["tries"])
+            - T["tries"] * np.log1p(entries["tries"][:, int(is_short)])
             - T["rank"] * greed * np.log1p(ranks)
             - T["slow"] * (entries["depth"] - quickest[ranks])
         )
 
-    def _expand(self, slots: np.ndarray, given: Any = ()) -> dict[int, int]:
+    def _expand(self, slots: np.ndarray, length: int, given: Any = ()) -> dict[int, int]:
         """Plays a burst from each slot, which begins with any `given` actions.
 
         Returns the slots that the rows' new states took.
         """
         archive = self._archive
         frames, held, played = self._load([archive.states[slot] for slot in slots]), None, []
-        for t in range(BURST):
+        for t in range(length):
             held = self._sampler.draw(frames, held, T["hold"] if t else 0.0)
             if t < len(given):
                 held[:] = given[t]
@@ -159,13 +163,14 @@ class Search:
             frames = steps.frames
         actions, rewards, is_lost, is_last = (np.stack(x, 1) for x in zip(*played, strict=True))
         children = archive.entries[slots]
-        depths = children["depth"][:, None] + np.arange(1, BURST + 1)
+        depths = children["depth"][:, None] + np.arange(1, length + 1)
         stops = is_last | (depths >= self._horizon) | (is_lost & (len(given) == 0))
         is_taken = np.cumsum(stops, 1) == stops  # up to the first stop, and that too
         gains = children["gain"][:, None] + np.cumsum((rewards - self._rewards.usual) * is_taken, 1)
         children["stage"] += self._rewards.excess(rewards).sum(1)
         children["gain"], children["depth"], children["tries"] = gains[:, -1], depths[:, -1], 0
-        self.steps += ROWS * BURST
+        children["generation"] += 1
+        self.steps += ROWS * length
         # A termination spares the rest of the episode's usual costs.
         spared = (self._horizon - depths) * (is_last & is_lost)
         gains = np.where(is_taken, gains - self._rewards.usual * spared, -np.inf)
@@ -177,7 +182,7 @@ class Search:
                 (depths + spared)[row, t]
             )
         rows = np.flatnonzero(~stops.any(1))[: 1 if len(given) else ROWS]
-        np.add.at(archive.entries["tries"], slots, 1 + T["death"] * stops.any(1))
+        np.add.at(archive.entries["tries"][:, int(length == 1)], slots, 1 + T["death"] * stops.any(1))
         if not len(rows):
             return {}
         children = children[rows]
@@ -218,4 +223,5 @@ def _blank_action(sampler: Sampler) -> np.ndarray:
 
 def _most_bursts(simulators: Simulators, budget: int) -> int:
     """Each round logs a burst for each row and one for a better route, also along a given one."""
-    return (ROWS + 1) * (budget // (ROWS * BURST) + horizon(simulators) // BURST + 2)
+    cycles = budget // (ROWS * BURST * (T["cycle"] - 1)) + 1
+    return (ROWS + 1) * (T["cycle"] * cycles + horizon(simulators) // BURST + 1)

@@ -1,0 +1,229 @@
+"""The search over saved states, and runs that learn its route."""
+
+import gymnasium
+import numpy as np
+import pytest
+import route_envs
+from commands import TINY_NETWORK, Python
+
+import tfa_ext
+from tfa_ext.environments import loading, rewinding
+from tfa_ext.environments.simulator import Sampler, Simulators, step
+from tfa_ext.reporting import charts, comparison, stored_runs
+from tfa_ext.saved_states.route import Rewards
+from tfa_ext.saved_states.starts import Curriculum
+
+pytestmark = pytest.mark.usefixtures("_without_exports")
+LEDGE, STEPS = "route_envs:Ledge-v0", 60_000
+SMALL = ["ActorCriticNetwork.shared = True", "train_eval.rollout_length = 32"]
+BRIEF = {"use_rnd": False, "gin_param": TINY_NETWORK, "dry_run": True}
+
+
+def played(root, env_name=LEDGE, **options):
+    """The rewards of a folder's route in a plain environment, and whether it ends the episode."""
+    route, env = np.load(root / "route.npz"), gymnasium.make(env_name, **options)
+    env.reset(seed=int(route["seed"]))
+    steps = [env.step(action) for action in route["actions"]]
+    assert not any(each[2] for each in steps[:-1])
+    assert route["rewards"].tolist() == [np.float32(each[1]) for each in steps]
+    return route["rewards"], steps[-1][2]
+
+
+def demonstration(path, seed=5, **options):
+    env, actions, is_over = route_envs.Ledge(**options), [], False
+    env.reset(seed=seed)
+    while not is_over:
+        actions.append(env.turns[env.place])
+        is_over = env.step(actions[-1])[2]
+    np.savez(path, seed=seed, actions=actions)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("env_name", "backend", "method"),
+    [
+        (LEDGE, "gymnasium", rewinding.COPY),
+        ("CartPole-v1", "gymnasium", rewinding.COPY),
+        ("route_envs:WithMethods-v0", "gymnasium", rewinding.OWN),
+        ("route_envs:Locked-v0", "gymnasium", rewinding.REPLAY),
+        ("ALE/Pong-v5", "ale", rewinding.OWN),
+        ("ALE/Pong-v5", "gymnasium", "the console"),
+    ],
+)
+def test_any_row_repeats_what_followed_a_saved_state(env_name, backend, method):
+    simulators = Simulators(loading.inspect_environment(env_name, backend=backend))
+    simulator = simulators.open([7, 8, 9])
+    assert simulators.method == method
+    sampler, steps = Sampler(simulator.layout, np.random.default_rng(3)), simulator.reset()
+    safe = route_envs.Ledge().turns[0] + route_envs.WAIT if "route" in env_name else 1
+    steps = step(simulator, np.full(3, safe % 4, np.int32))
+    state, seen = simulator.save(1), []
+    actions = [np.repeat(sampler.draw(steps.frames)[:1], 3)]
+    for rows in ([], [0, 1, 2]):
+        for row in rows:
+            simulator.load(row, state)
+        seen.append(step(simulator, actions[0]).frames[0].copy())
+    simulator.close()
+    assert (seen[1] == seen[0][1]).all()
+
+
+def test_a_state_that_does_not_repeat_is_refused_with_what_to_implement(tmp_path):
+    with pytest.raises(tfa_ext.ConfigError, match=r"(?s)differs from.*`get_state\(\)`"):
+        tfa_ext.search(tmp_path / "run", env_name="route_envs:Unrepeatable-v0")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["Drawn", "Masked", "Locked"])
+def test_the_route_earns_in_a_plain_environment_what_the_search_says(tmp_path, name):
+    env_name, options = f"route_envs:{name}-v0", {"size": 12, "prize": 7.0}
+    bound = [f"load_environment.env_kwargs = {options}"]
+    found = tfa_ext.search(tmp_path, env_name=env_name, gin_param=bound, num_environment_steps=15000)
+    rewards, has_ended = played(tmp_path, env_name, **options)
+    assert found["best_return"] == rewards.sum() == 7 and has_ended
+    assert found["route_length"] == len(rewards)
+    assert (tmp_path / "route.mp4").exists() == (name == "Drawn")
+
+
+def test_it_searches_nested_and_continuous_actions(tmp_path):
+    options = {"env_name": "route_envs:Nested-v0", "num_environment_steps": 15_000}
+    bound = ["load_environment.env_kwargs = {'size': 12}"]
+    assert tfa_ext.search(tmp_path, gin_param=bound, **options)["best_return"] == 1
+
+
+def test_under_costs_it_takes_the_way_that_ends_the_episode_soonest(tmp_path):
+    found = tfa_ext.search(tmp_path, env_name="CliffWalking-v1", num_environment_steps=20_000)
+    rewards, has_ended = played(tmp_path, "CliffWalking-v1")
+    assert has_ended and -25 < rewards.sum() == found["best_return"]
+
+
+def test_a_resumed_search_is_the_one_that_never_stopped(tmp_path):
+    options = {"env_name": "route_envs:Stairs-v0", "random_seed": 3}
+    for folder, steps in (("whole", 20_000), ("parts", 9_000), ("parts", 20_000)):
+        tfa_ext.search(tmp_path / folder, num_environment_steps=steps, **options)
+    whole, parts = (np.load(tmp_path / x / "search.npz") for x in ("whole", "parts"))
+    assert len(whole["parents"]) > 100
+    for name in set(whole) - {"records"}:
+        np.testing.assert_array_equal(whole[name], parts[name], name)
+    with pytest.raises(tfa_ext.ConfigError, match="another seed"):
+        tfa_ext.search(tmp_path / "whole", **options | {"random_seed": 4})
+
+
+def test_ctrl_c_saves_a_search_and_the_command_resumes_it(tmp_path):
+    flags = ("-m", "tfa_ext", "search", f"--root_dir={tmp_path / 'run'}", f"--env_name={LEDGE}")
+    first = Python(tmp_path, *flags, "--num_environment_steps=5000000")
+    first.wait_for("search:")
+    first.process.send_signal(2)
+    assert "The same command resumes" in first.finish(130)
+    assert "Resuming" in Python(tmp_path, *flags, "--num_environment_steps=9000").finish(0)
+
+
+@pytest.fixture(scope="module")
+def learnt(tmp_path_factory, _without_exports):
+    """Chance crosses the ledge once in 10**14 episodes."""
+    options = {"env_name": LEDGE, "num_environment_steps": STEPS, "gin_param": SMALL}
+    root = tmp_path_factory.mktemp("runs")
+    alone = tfa_ext.train_eval(root / "alone", **options)
+    return alone, tfa_ext.train_eval(root / "guided", search_steps=25_000, **options)
+
+
+def test_it_learns_a_deadly_task_that_rnd_ppo_alone_does_not(learnt):
+    alone, guided = (each.summary for each in learnt)
+    assert guided["eval_return"] == 1 and alone["best_episode_return"] == 0
+    assert guided["env_steps"] < STEPS + 512 and 25_000 <= guided["search_steps"] < 25_400
+    assert "tfa-ext search" in alone["diagnoses"][0]["message"]
+
+
+def test_the_report_names_saved_states_and_draws_success_along_the_route(learnt):
+    runs = stored_runs.read_runs([each.root_dir for each in learnt])
+    groups = comparison.group_runs(runs)
+    assert [group.label for group in groups] == ["RND-PPO", "RND-PPO with saved states"]
+    (titled, _) = comparison.group_runs(runs[::-1], {runs[1].root: "Mine"})
+    assert titled.label == "Mine with saved states"
+    rates = charts.success_along_route(runs[1]).axes[0].collections[0].get_array()
+    assert rates[0, 0] < 0.1 and rates[:, -1].min() > 0.7
+
+
+def test_scores_come_only_from_whole_episodes_and_a_demonstration_resumes(tmp_path, capsys):
+    """Starts near the end are rewarded at once, but from the true start the ledge is too long."""
+    route = demonstration(tmp_path / "mine.npz", size=200)
+    bound = [*TINY_NETWORK, "load_environment.env_kwargs = {'size': 200}"]
+    options = {"env_name": LEDGE, "route": route, "gin_param": bound, "use_rnd": False}
+    first = tfa_ext.train_eval(tmp_path / "run", num_environment_steps=6000, **options)
+    assert "Saved states are used" in capsys.readouterr().out
+    assert first.metrics[-1]["route_success/19"] > 0 == first.summary["best_episode_return"]
+    assert first.summary["search_steps"] == 0 and first.summary["eval_return"] == 0
+    later = tfa_ext.train_eval(tmp_path / "run", num_environment_steps=7000, **options)
+    assert later.metrics[-1]["route_success/19"] > 0.5 * first.metrics[-1]["route_success/19"]
+    tfa_ext.evaluate(tmp_path / "run", num_eval_episodes=1)
+    assert "trained with saved states" in capsys.readouterr().out
+
+
+def test_the_search_goes_on_once_acktr_has_mastered_the_route(tmp_path):
+    bound = [*SMALL, "load_environment.env_kwargs = {'size': 100}"]
+    result = tfa_ext.train_eval(
+        tmp_path,
+        algorithm="acktr",
+        env_name="route_envs:Stairs-v0",
+        gin_param=bound,
+        search_steps=12_000,
+        num_environment_steps=200_000,
+        num_eval_episodes=0,
+        callbacks=[lambda record, _: record["search_steps"] > 20_000],
+    )
+    first, *_, before, last = result.metrics
+    assert before["route_success"] > 0.5 and last["route_return"] > first["route_return"]
+    assert last["env_steps"] >= before["env_steps"] + 11_000
+
+
+def test_a_search_without_a_reward_stops_the_run_and_says_so(tmp_path):
+    options = BRIEF | {"dry_run": False, "env_name": LEDGE, "num_eval_episodes": 0}
+    with pytest.raises(tfa_ext.TrainingError, match="found no reward in 4,"):
+        tfa_ext.train_eval(tmp_path, search_steps=100, **options)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "problem"),
+    [
+        ({"actions": [0, 1]}, "cannot be read as a route"),
+        ({"seed": -1, "actions": [0]}, "The seed"),
+        ({"seed": 0, "actions": [4]}, "do not fit"),
+        ({"seed": 0, "actions": [0.5]}, "do not fit"),
+        ({"seed": 0, "actions": [[0]]}, "do not fit"),
+        ({"seed": 0, "actions": np.array([{}])}, "cannot be read as a route"),
+        ({"seed": 0, "actions": [1] * 9}, "its episode ends after 1 of 9"),
+        ({"seed": 0, "actions": [3], "rewards": [2.0]}, "earns 0, unlike"),
+    ],
+)
+def test_a_route_that_does_not_fit_is_refused_before_training(tmp_path, arrays, problem):
+    np.savez(tmp_path / "route.npz", **arrays)
+    with pytest.raises(tfa_ext.ConfigError, match=problem):
+        tfa_ext.train_eval(env_name=LEDGE, route=tmp_path / "route.npz", **BRIEF)
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"use_rnns": True}, "not with a recurrent policy"),
+        ({"algorithm": "dqn", "use_rnd": None, "gin_param": ()}, "Only PPO and ACKTR"),
+        ({"num_environment_steps": 5000}, "leaves too few"),
+        ({"eval_on_training_env": True}, "several instances"),
+        ({"num_parallel_environments": 1}, "some play whole episodes"),
+        ({"gin_param": "load_environment.num_workers = 2"}, "stay in the process"),
+    ],
+)
+def test_what_cannot_learn_a_route_is_refused(options, problem):
+    with pytest.raises(tfa_ext.ConfigError, match=problem):
+        tfa_ext.train_eval(env_name=LEDGE, search_steps=5000, **BRIEF | options)
+
+
+def test_starts_gather_where_the_policy_fails_just_before_where_it_succeeds():
+    earned = np.zeros(200)
+    earned[-1] = 1
+    times = np.arange(0, 200, 4)
+    curriculum = Curriculum(times, list(times), earned, Rewards(0.0, 0.0), True)
+    curriculum.success[30:] = 1
+    curriculum.reweigh()
+    rng = np.random.default_rng(0)
+    counts = np.bincount([curriculum.draw(rng)[0] for _ in range(4000)], minlength=50)
+    assert counts[28:30].min() > 5 * np.delete(counts, [28, 29]).max()
+    assert curriculum.task(10)[0] == 1 and curriculum.task(10)[1] > 160

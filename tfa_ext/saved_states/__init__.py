@@ -1,0 +1,1 @@
+"""A search over saved states, and episodes that start along its route."""

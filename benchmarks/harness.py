@@ -69,7 +69,7 @@ def sb3(peers: Path, *arguments: str) -> list[str]:
 def start(command: Sequence[str], folder: Path) -> subprocess.Popen:
     """Starts a command on `--root_dir=folder`, with its output in `folder`.log."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # tests/ has synthetic environments
+    path = os.pathsep.join(map(str, [ROOT, HERE, ROOT / "tests"]))  # with their environments
     with open(f"{folder}.log", "w") as log:
         return subprocess.Popen(
             [*command, f"--root_dir={folder}"],

@@ -46,7 +46,7 @@ def demonstration(path, seed=5, **options):
         ("CartPole-v1", "gymnasium", rewinding.COPY),
         ("route_envs:WithMethods-v0", "gymnasium", rewinding.OWN),
         ("route_envs:Locked-v0", "gymnasium", rewinding.REPLAY),
-        ("ALE/Pong-v5", "ale", rewinding.OWN),
+        ("ALE/Pong-v5", "ale", rewinding.COPY),
         ("ALE/Pong-v5", "gymnasium", "the console"),
     ],
 )
@@ -111,7 +111,7 @@ def test_a_resumed_search_is_the_one_that_never_stopped(tmp_path):
 def test_ctrl_c_saves_a_search_and_the_command_resumes_it(tmp_path):
     flags = ("-m", "tfa_ext", "search", f"--root_dir={tmp_path / 'run'}", f"--env_name={LEDGE}")
     first = Python(tmp_path, *flags, "--num_environment_steps=5000000")
-    first.wait_for("search:")
+    first.wait_for("best return")
     first.process.send_signal(2)
     assert "The same command resumes" in first.finish(130)
     assert "Resuming" in Python(tmp_path, *flags, "--num_environment_steps=9000").finish(0)
@@ -168,10 +168,11 @@ def test_the_search_goes_on_once_acktr_has_mastered_the_route(tmp_path):
         search_steps=12_000,
         num_environment_steps=200_000,
         num_eval_episodes=0,
+        log_interval_steps=1,
         callbacks=[lambda record, _: record["search_steps"] > 20_000],
     )
-    first, *_, before, last = result.metrics
-    assert before["route_success"] > 0.5 and last["route_return"] > first["route_return"]
+    *_, before, last = result.metrics
+    assert before["route_success"] > 0.8 and last["route_return"] > before["route_return"]
     assert last["env_steps"] >= before["env_steps"] + 11_000
 
 

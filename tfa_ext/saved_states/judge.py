@@ -26,9 +26,8 @@ class Judge:
     def __init__(self, layout: Layout) -> None:
         frames = tuple(dataclasses.replace(leaf, depth=1) for leaf in layout.leaves)
         self._layout = dataclasses.replace(layout, leaves=frames)
-        spec = tensor_spec.from_spec(batched.time_step_spec(self._layout).observation)
-        self.leaves = tf.nest.flatten(without_mask(spec))
-        self._features = Features(self.leaves, Replicas())
+        self.spec = tensor_spec.from_spec(batched.time_step_spec(self._layout).observation)
+        self._features = Features(tf.nest.flatten(without_mask(self.spec)), Replicas())
         self._counts, self._num_wholes = np.zeros(2**_BITS, np.uint32), np.zeros((), np.int64)
         self._start = np.zeros((1, self._features.start_size), np.float32)
 
@@ -38,20 +37,25 @@ class Judge:
             self._features.calibrate(self.trajectory(played, actions.swapaxes(0, 1)))
         self._keys(played[0])  # row 0 is at the start of every route
 
-    def count(self, steps: source.Steps, rows: np.ndarray, entries: np.ndarray) -> None:
-        """Counts the states of these `rows`, and gives their `entries` the rarest features."""
+    def count(self, steps: source.Steps, rows: np.ndarray, entries: np.ndarray) -> int:
+        """Counts the states of these `rows`, and gives their `entries` the rarest features.
+
+        Returns how many of their observations are new.
+        """
         own = source.Steps(*(x[rows] for x in steps[:3]), [x[rows] for x in steps.frames])
         anywhere = self._keys(own._replace(step_type=np.full(len(rows), source.MID)))
         stages = entries["stage"].astype(np.float32).view(np.uint32)
         keys = scramble(anywhere + scramble(stages + np.uint32(1))[:, None]) >> 32 - _BITS
         anywhere = anywhere[:, :-1] >> 32 - _BITS
-        self._num_wholes += np.count_nonzero(self._counts[np.unique(keys[:, -1])] == 0)
+        num_new = int(np.count_nonzero(self._counts[np.unique(keys[:, -1])] == 0))
+        self._num_wholes += num_new
         for each in (keys, anywhere):
             np.add.at(self._counts, each, np.uint32(1))
         order = np.argsort(-self._rarity(keys[:, :-1], anywhere, 0.5), 1, kind="stable")
         rarest = order[:, np.arange(RAREST) % order.shape[1]]
         chosen = [np.take_along_axis(each, rarest, 1) for each in (keys, anywhere)]
         entries["keys"], entries["factor"] = np.hstack([*chosen, keys[:, -1:]]), 1
+        return num_new
 
     def novelty(self, entries: np.ndarray, power: float) -> np.ndarray:
         """By the counts as they are now."""

@@ -19,7 +19,7 @@ MOST_EXTRA_STEPS = ROWS * _WARM_UP  # by which a search may pass its budget
 _TREE = ("parents", "lengths", "actions")
 import os
 
-T = dict(rows=2, hold=0.85, tries=1.0, death=2.0, rank=3.0, g0=0.0, g1=1.0, slow=0.002, noise=0.25, cycle=4, short=1)
+T = dict(rows=2, hold=0.85, tries=1.0, death=2.0, rank=3.0, g0=0.0, g1=1.0, slow=0.002, noise=0.25, few=4)
 T.update(eval(f"dict({os.getenv('TUNE', '')})"))
 
 
@@ -56,7 +56,7 @@ class Search:
         bursts = _most_bursts(simulators, budget)
         self._archive = Archive(capacity, bursts, _blank_action(self._sampler))
         self.steps, self.best_gain, self._best = 0, 0.0, (-1, 0)  # a burst, and the route's length
-        self._rewards, self._best_return, self._rounds = Rewards.of(simulators), 0.0, 0
+        self._rewards, self._best_return = Rewards.of(simulators), 0.0
         self._first = self._simulator.reset()
         start = Archive.blank(1)
         start["burst"] = -1
@@ -78,20 +78,23 @@ class Search:
         """Takes in the states along a route from the search's own seed."""
         slot = 0
         for start in range(0, len(route.actions), BURST):
-            kept = self._expand(np.full(ROWS, slot), BURST, route.actions[start : start + BURST])
+            kept, _ = self._expand(np.full(ROWS, slot), BURST, route.actions[start : start + BURST])
             slot = kept.get(0, -1)
             if slot < 0:
                 break
 
     def advance(self) -> None:
-        """One round. Some are of a single step, which gets through where most actions kill."""
-        is_short = (self._rounds + 1) % T["cycle"] == 0
+        """One round. If its bursts find little, as where most actions kill, single steps follow."""
+        if self._round(BURST) < T["few"]:
+            self._round(1)
+
+    def _round(self, length: int) -> int:
+        is_short = length == 1
         priority = self._priority(self._archive.entries, self._rng.random(), is_short)
         priority += T["noise"] * self._rng.gumbel(size=len(priority))
         count = min(len(priority), ROWS // T["rows"])
         slots = np.resize(np.argpartition(-priority, count - 1)[:count], ROWS)
-        self._expand(slots, 1 if is_short else BURST)
-        self._rounds += 1
+        return self._expand(slots, length)[1]
 
     def metrics(self) -> dict[str, float]:
         own = {"best_return": self._best_return, "route_length": self._best[1]}
@@ -100,7 +103,7 @@ class Search:
     def arrays(self) -> dict[str, Any]:
         """Everything needed to go on. It holds no saved state, only the actions that led to it."""
         archive = self._archive
-        numbers = [self.steps, self._rounds, self.best_gain, self._best, self._best_return]
+        numbers = [self.steps, self.best_gain, self._best, self._best_return]
         judged = {f"judge/{name}": x.numpy() for name, x in self.judge.state_variables().items()}
         return judged | {
             "numbers": json.dumps([*numbers, self._rng.bit_generator.state]),
@@ -111,7 +114,7 @@ class Search:
     def restore(self, arrays: Mapping[str, Any]) -> None:
         """Plays the archive's actions again, one generation of bursts after another."""
         archive, numbers = self._archive, json.loads(str(arrays["numbers"]))
-        self.steps, self._rounds, self.best_gain, self._best, self._best_return, rng = numbers
+        self.steps, self.best_gain, self._best, self._best_return, rng = numbers
         self._rng.bit_generator.state = rng
         for name, variable in self.judge.state_variables().items():
             variable.assign(arrays[f"judge/{name}"])
@@ -147,10 +150,10 @@ class Search:
             - T["slow"] * (entries["depth"] - quickest[ranks])
         )
 
-    def _expand(self, slots: np.ndarray, length: int, given: Any = ()) -> dict[int, int]:
+    def _expand(self, slots: np.ndarray, length: int, given: Any = ()) -> tuple[dict[int, int], int]:
         """Plays a burst from each slot, which begins with any `given` actions.
 
-        Returns the slots that the rows' new states took.
+        Returns the slots that the rows' new states took, and how many observations were new.
         """
         archive = self._archive
         frames, held, played = self._load([archive.states[slot] for slot in slots]), None, []
@@ -184,14 +187,14 @@ class Search:
         rows = np.flatnonzero(~stops.any(1))[: 1 if len(given) else ROWS]
         np.add.at(archive.entries["tries"][:, int(length == 1)], slots, 1 + T["death"] * stops.any(1))
         if not len(rows):
-            return {}
+            return {}, 0
         children = children[rows]
-        self.judge.count(steps, rows, children)
+        num_new = self.judge.count(steps, rows, children)
         kept = self._make_room(children, is_forced=len(given) > 0)
         for child, slot in kept.items():
             children["burst"][child] = archive.log(children["burst"][child], actions[rows[child]])
             archive.put(slot, children[child], self._saved(rows[child], steps))
-        return {rows[child]: slot for child, slot in kept.items()}
+        return {rows[child]: slot for child, slot in kept.items()}, num_new
 
     def _make_room(self, children: np.ndarray, is_forced: bool) -> dict[int, int]:
         """The slot of each child that is kept. In a full archive, the lowest priorities go."""
@@ -223,5 +226,4 @@ def _blank_action(sampler: Sampler) -> np.ndarray:
 
 def _most_bursts(simulators: Simulators, budget: int) -> int:
     """Each round logs a burst for each row and one for a better route, also along a given one."""
-    cycles = budget // (ROWS * BURST * (T["cycle"] - 1)) + 1
-    return (ROWS + 1) * (T["cycle"] * cycles + horizon(simulators) // BURST + 1)
+    return (ROWS + 1) * (2 * budget // (ROWS * BURST) + horizon(simulators) // BURST + 4)

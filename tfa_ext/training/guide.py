@@ -118,7 +118,7 @@ class Guide:
         success, counters = self._curriculum.success, self._counters
         self._curriculum.reweigh()
         counters.recent_successes = success.round(3).tolist()
-        failure = 1.001 - success.repeat(self._spacing)[: len(self._route.actions)]
+        failure = self._is_cloned * (1.001 - success.repeat(self._spacing)[: len(self._is_cloned)])
         parts = np.array_split(success.repeat(_LOGGED_PARTS), _LOGGED_PARTS)
         return self._cloner.learn(self._steps, failure, annealing) | {
             "search_steps": counters.search_steps,
@@ -140,16 +140,21 @@ class Guide:
         """Plays it, for its states and its observations."""
         length, layout = len(route.actions), self._simulators.info.layout
         spec = self._algorithm.agent.collect_data_spec._replace(policy_info=())
-        storage, saved, rewards = RolloutStorage(spec, 1, length), [], []
+        storage, saved, rewards, last_seen = RolloutStorage(spec, 1, length), [], [], {}
         actions = layout.action.unpack(np.concatenate([route.actions, route.actions[-1:]]))
+        stage = 0
         with phases.phase("search"):
             for t, (simulator, steps) in enumerate(route.replay(self._simulators)):
                 seen = tf.nest.flatten(layout.pack(steps.frames))
                 decision = [x[t] for x in tf.nest.flatten(actions)]
                 storage.write_decision(t, slice(1), steps.step_type, seen, decision)
                 rewards.append(steps.reward[0])
+                stage += bool(t and self._rewards.excess(steps.reward[0]))
+                if t < length:
+                    last_seen[hash((stage, *(x.tobytes() for x in steps.frames)))] = t
                 if t % self._spacing == 0 and t < length:
                     saved.append((simulator.save(0), [x[0] for x in steps.frames]))
+        self._is_cloned = np.isin(np.arange(length), list(last_seen.values()))  # so no loop is
         self._can_go_on = steps.step_type[0] != source.LAST
         times = self._spacing * np.arange(len(saved))
         curriculum = Curriculum(

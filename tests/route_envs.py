@@ -46,7 +46,7 @@ class Ledge(gymnasium.Env):
 
 
 class Drawn(Ledge):
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 30}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
 
     def render(self):
         return np.kron(255 * self.observe()[None, :, None], np.ones((16, 8, 3))).astype(np.uint8)

@@ -77,7 +77,9 @@ def test_a_state_that_does_not_repeat_is_refused_with_what_to_implement(tmp_path
 def test_the_route_earns_in_a_plain_environment_what_the_search_says(tmp_path, name):
     env_name, options = f"route_envs:{name}-v0", {"size": 12, "prize": 7.0}
     bound = [f"load_environment.env_kwargs = {options}"]
-    found = tfa_ext.search(tmp_path, env_name=env_name, gin_param=bound, num_environment_steps=15000)
+    found = tfa_ext.search(
+        tmp_path, env_name=env_name, gin_param=bound, num_environment_steps=15000
+    )
     rewards, has_ended = played(tmp_path, env_name, **options)
     assert found["best_return"] == rewards.sum() == 7 and has_ended
     assert found["route_length"] == len(rewards)

@@ -14,10 +14,7 @@ from tfa_ext.optimizers.first_order import FirstOrder
 from tfa_ext.optimizers.interface import Batch, Objective
 
 _SETTINGS = ("train_eval.search_steps", "train_eval.route")
-import os
-
-T = dict(steps=4, batch=128, lr=1e-4)
-T.update(eval(f"dict({os.getenv('CLONE', '')})"))
+_STEPS, _BATCH, _LEARNING_RATE = 6, 128, 3e-4  # after each update
 
 
 class Cloner:
@@ -30,7 +27,7 @@ class Cloner:
         if model.executor.replicas.is_distributed:
             raise ConfigError("A route is learnt on one device of one machine.", *_SETTINGS)
         self._model, self._rng = model, np.random.default_rng(seed)
-        adam = tf_keras.optimizers.Adam(T["lr"], epsilon=1e-5, global_clipnorm=0.5)
+        adam = tf_keras.optimizers.Adam(_LEARNING_RATE, epsilon=1e-5, global_clipnorm=0.5)
         self._optimizer = FirstOrder(adam, model.variables_by_output()[0], "cloning the route")
         self.state_bytes = self._optimizer.state_bytes
         self._objective = Objective(self._loss_sums)
@@ -40,7 +37,7 @@ class Cloner:
         executor, chances = self._model.executor, failure / failure.sum()
         self._optimizer.learning_rate_scale.assign(annealing * float(failure @ chances))
         metrics = {}
-        for rows in self._rng.choice(len(chances), (T["steps"], T["batch"]), p=chances):
+        for rows in self._rng.choice(len(chances), (_STEPS, _BATCH), p=chances):
             metrics = executor.fused(self._step, tf.constant(rows, tf.int32), route)
         self._optimizer.raise_if_failing()
         return fetched(metrics)

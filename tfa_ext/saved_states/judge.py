@@ -11,10 +11,10 @@ from tf_agents.trajectories.trajectory import Trajectory
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.environments import batched, source
 from tfa_ext.environments.spaces.layout import Layout
-from tfa_ext.saved_states.archive import RAREST
 from tfa_ext.exploration.count import FEW_WHOLES
 from tfa_ext.exploration.features import Features, scramble
 from tfa_ext.networks.encoder import without_mask
+from tfa_ext.saved_states.archive import RAREST
 from tfa_ext.state import ArrayState, State, nest_state
 
 _BITS = 22

@@ -17,10 +17,11 @@ ROWS = 32
 _WARM_UP = 128  # steps of each row
 MOST_EXTRA_STEPS = ROWS * _WARM_UP  # by which a search may pass its budget
 _TREE = ("parents", "lengths", "actions")
-import os
-
-T = dict(rows=2, hold=0.85, tries=1.0, death=2.0, rank=3.0, g0=0.0, g1=1.0, slow=0.002, noise=0.25, few=4)
-T.update(eval(f"dict({os.getenv('TUNE', '')})"))
+_ROWS_PER_STATE = 2
+_HOLD = 0.85  # the chance that a step repeats the last action
+_FEW = 4  # new observations in a round
+_DEATH = 2  # further tries that a burst counts as, if it ends its episode
+_RANK, _DELAY, _NOISE = 3.0, 0.002, 0.25  # weights in the log priority
 
 
 def search_bytes(simulators: Simulators, budget: int) -> int:
@@ -85,14 +86,14 @@ class Search:
 
     def advance(self) -> None:
         """One round. If its bursts find little, as where most actions kill, single steps follow."""
-        if self._round(BURST) < T["few"]:
+        if self._round(BURST) < _FEW:
             self._round(1)
 
     def _round(self, length: int) -> int:
         is_short = length == 1
         priority = self._priority(self._archive.entries, self._rng.random(), is_short)
-        priority += T["noise"] * self._rng.gumbel(size=len(priority))
-        count = min(len(priority), ROWS // T["rows"])
+        priority += _NOISE * self._rng.gumbel(size=len(priority))
+        count = min(len(priority), ROWS // _ROWS_PER_STATE)
         slots = np.resize(np.argpartition(-priority, count - 1)[:count], ROWS)
         return self._expand(slots, length)[1]
 
@@ -138,19 +139,23 @@ class Search:
     def close(self) -> None:
         self._simulator.close()
 
-    def _priority(self, entries: np.ndarray, greed: float = 0.5, is_short: bool = False) -> np.ndarray:
+    def _priority(
+        self, entries: np.ndarray, greed: float = 0.5, is_short: bool = False
+    ) -> np.ndarray:
         """As a logarithm. A state is late by the steps that it took beyond its stage's quickest."""
         stages, ranks = np.unique(-entries["stage"], return_inverse=True)
         quickest = np.full(len(stages), self._horizon, np.int32)
         np.minimum.at(quickest, ranks, entries["depth"])
         return (
-            np.log(self.judge.novelty(entries, T["g0"] + T["g1"] * (1 - greed)))
-            - T["tries"] * np.log1p(entries["tries"][:, int(is_short)])
-            - T["rank"] * greed * np.log1p(ranks)
-            - T["slow"] * (entries["depth"] - quickest[ranks])
+            np.log(self.judge.novelty(entries, 1 - greed))
+            - np.log1p(entries["tries"][:, int(is_short)])
+            - _RANK * greed * np.log1p(ranks)
+            - _DELAY * (entries["depth"] - quickest[ranks])
         )
 
-    def _expand(self, slots: np.ndarray, length: int, given: Any = ()) -> tuple[dict[int, int], int]:
+    def _expand(
+        self, slots: np.ndarray, length: int, given: Any = ()
+    ) -> tuple[dict[int, int], int]:
         """Plays a burst from each slot, which begins with any `given` actions.
 
         Returns the slots that the rows' new states took, and how many observations were new.
@@ -158,7 +163,7 @@ class Search:
         archive = self._archive
         frames, held, played = self._load([archive.states[slot] for slot in slots]), None, []
         for t in range(length):
-            held = self._sampler.draw(frames, held, T["hold"] if t else 0.0)
+            held = self._sampler.draw(frames, held, _HOLD if t else 0.0)
             if t < len(given):
                 held[:] = given[t]
             steps = step(self._simulator, held)
@@ -185,7 +190,7 @@ class Search:
                 (depths + spared)[row, t]
             )
         rows = np.flatnonzero(~stops.any(1))[: 1 if len(given) else ROWS]
-        np.add.at(archive.entries["tries"][:, int(length == 1)], slots, 1 + T["death"] * stops.any(1))
+        np.add.at(archive.entries["tries"][:, int(length == 1)], slots, 1 + _DEATH * stops.any(1))
         if not len(rows):
             return {}, 0
         children = children[rows]

@@ -10,10 +10,10 @@ from tfa_ext.saved_states.route import Rewards
 
 SPACING = 4  # steps between two starts, at the least
 _LEAST_STRETCH = 12  # steps from a start to its goal
-import os
-
-T = dict(slack=1.3, extra=30, ema=0.15, on=0.5, floor=0.03, late=1, front=1.0, whole=8)
-T.update(eval(f"dict({os.getenv('STARTS', '')})"))
+_SLACK, _EXTRA_STEPS = 1.3, 30  # an episode's time, from the route's
+_RATE = 0.15  # of the running means
+_FLOOR = 0.03  # so that a start is still tried where all ahead of it fail
+_GOES_ON = 0.5  # the chance after a success
 _MASTERED = 0.8
 
 
@@ -57,11 +57,7 @@ class Curriculum:
         ahead = np.maximum(ahead, np.where(is_last, 1, np.roll(ahead, -1)))
         failing = 1 - np.bincount(self._stretch, success) / np.bincount(self._stretch)
         before = (np.cumsum(failing) - failing)[self._stretch]
-        weights = (
-            (1.02 - success)
-            * (np.maximum(ahead, success) + T["floor"])
-            / (1 + before) ** T["front"]
-        )
+        weights = (1.02 - success) * (np.maximum(ahead, success) + _FLOOR) / (1 + before)
         self._chances = np.cumsum(weights) / weights.sum()
 
     def draw(self, rng: np.random.Generator) -> tuple[int, Any]:
@@ -74,9 +70,8 @@ class Curriculum:
         If the route earns nothing unusual, that is infinite, and the episode must end as it does.
         """
         time, goal = self.times[start], self._goals[start]
-        return self._earned[goal] - self._earned[time] or np.inf, T["extra"] + T["slack"] * (
-            goal - time
-        )
+        owed = self._earned[goal] - self._earned[time] or np.inf
+        return owed, _EXTRA_STEPS + _SLACK * (goal - time)
 
     def following(self, start: int) -> int:
         """The first start after this one's goal, or -1."""
@@ -84,7 +79,7 @@ class Curriculum:
         return found if found < len(self.times) else -1
 
     def record(self, start: int, has_succeeded: bool) -> None:
-        self.success[start] += T["ema"] * (has_succeeded - self.success[start])
+        self.success[start] += _RATE * (has_succeeded - self.success[start])
 
 
 class RouteStarts:
@@ -147,10 +142,8 @@ class RouteStarts:
         has_succeeded = start >= 0 and (self._owed[row] <= 0 or is_alike)
         if self._is_recorded[row]:
             curriculum.record(start, has_succeeded)
-        if not has_succeeded and not T["late"]:
-            steps.discount[row] = 0
         following = curriculum.following(start) if has_succeeded else -1
-        if is_over or following < 0 or self._rng.random() > T["on"]:
+        if is_over or following < 0 or self._rng.random() > _GOES_ON:
             return True
         self._begin(curriculum, row, following, is_recorded=False)
         return False

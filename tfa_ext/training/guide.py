@@ -13,18 +13,19 @@ from tfa_ext.environments import source
 from tfa_ext.environments.batched import BatchedEnvironment
 from tfa_ext.environments.loading import EnvironmentInfo
 from tfa_ext.environments.simulator import Simulators
+from tfa_ext.reporting.run_files import ROUTE_PARTS, ROUTE_SUCCESS
+from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.saved_states import route as route_lib
 from tfa_ext.saved_states.route import Rewards, Route
 from tfa_ext.saved_states.search import MOST_EXTRA_STEPS, search_bytes
-from tfa_ext.saved_states.starts import SPACING, Curriculum, RouteStarts, T
-from tfa_ext.reporting.run_files import ROUTE_PARTS, ROUTE_SUCCESS
-from tfa_ext.run_folder.checkpoints import Counters
+from tfa_ext.saved_states.starts import SPACING, Curriculum, RouteStarts
 from tfa_ext.supervision import phases
 from tfa_ext.training.searching import run_search
 from tfa_ext.training.settings import Settings
 
 _STARTS_BYTES = 128 * 2**20
 _COMPILER_BYTES = 96 * 2**20
+_ROWS_PER_WHOLE = 8  # environments for each that plays whole episodes
 _LOGGED_PARTS = 20  # of the route
 
 
@@ -63,7 +64,7 @@ class Guide:
     def open(self, count: int, seed: int, first_index: int) -> BatchedEnvironment:
         """One group of the run's environments."""
         seeds = list(source.derive_seeds(seed, first_index, count).values())
-        num_whole = -(-count // T["whole"])
+        num_whole = -(-count // _ROWS_PER_WHOLE)
         if num_whole == count:
             wanted = "at least 4, since some play whole episodes and the others start on the route"
             raise errors.refuse("train_eval.num_parallel_environments", count, wanted)

@@ -10,13 +10,13 @@ from tfa_ext import console, errors
 from tfa_ext.configuration import unused
 from tfa_ext.configuration.bindings import Bindings, run_bindings
 from tfa_ext.environments.simulator import Simulators
-from tfa_ext.saved_states.route import Route
-from tfa_ext.saved_states.search import search_bytes
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.video import Video
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.lock import lock_folder
 from tfa_ext.run_folder.logs import line_of
+from tfa_ext.saved_states.route import Route
+from tfa_ext.saved_states.search import search_bytes
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import usage
 from tfa_ext.supervision.watch import watch

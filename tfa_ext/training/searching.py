@@ -12,12 +12,12 @@ import numpy as np
 
 from tfa_ext import console, errors
 from tfa_ext.environments.simulator import Simulators
-from tfa_ext.saved_states.route import Route
-from tfa_ext.saved_states.search import Search
 from tfa_ext.reporting import run_files
 from tfa_ext.reporting.progress import Progress
 from tfa_ext.run_folder import atomic
 from tfa_ext.run_folder.checkpoints import DAMAGE
+from tfa_ext.saved_states.route import Route
+from tfa_ext.saved_states.search import Search
 from tfa_ext.supervision import phases
 from tfa_ext.supervision.memory import usage
 from tfa_ext.training.settings import Settings

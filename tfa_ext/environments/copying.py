@@ -134,7 +134,8 @@ def _is_mujocos(value: Any, name: str) -> bool:
 
 def _parameters(model: Any) -> list[np.ndarray]:
     """Those that a task may draw anew, such as a target's place or a mass."""
-    arrays = [getattr(model, name) for name in _parameter_names(type(model))]
+    kind: Any = type(model)
+    arrays = [getattr(model, name) for name in _parameter_names(kind)]
     return [each for each in arrays if each.size and each.dtype == np.float64]
 
 

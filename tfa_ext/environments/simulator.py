@@ -113,7 +113,7 @@ class Simulators:
         sampler, steps = Sampler(simulator.layout, np.random.default_rng(0)), simulator.reset()
         state, frames = simulator.save(0), [np.repeat(x[:1], 2, 0) for x in steps.frames]
         for _ in range(_CHECKS):
-            played, following = [], (state, frames)
+            played, following = list[tuple[np.ndarray, source.Steps]](), (state, frames)
             simulator.load(1, state)
             while len(played) < _CHECKED_STEPS:
                 action = np.repeat(sampler.draw(frames)[:1], 2, 0)

@@ -42,8 +42,8 @@ class Judge:
 
         Returns how many of their observations are new.
         """
-        own = source.Steps(*(x[rows] for x in steps[:3]), [x[rows] for x in steps.frames])
-        anywhere = self._keys(own._replace(step_type=np.full(len(rows), source.MID)))
+        kinds, frames = np.full(len(rows), source.MID), [x[rows] for x in steps.frames]
+        anywhere = self._keys(source.Steps(kinds, steps.reward[rows], steps.discount[rows], frames))
         stages = entries["stage"].astype(np.float32).view(np.uint32)
         keys = scramble(anywhere + scramble(stages + np.uint32(1))[:, None]) >> 32 - _BITS
         anywhere = anywhere[:, :-1] >> 32 - _BITS

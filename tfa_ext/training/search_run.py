@@ -96,7 +96,8 @@ def _search(
             raise errors.ConfigError(message, "train_eval.root_dir")
         budget = settings.num_environment_steps
         route, records = run_search(simulators, settings, root, budget, given)
-        summary = {"status": "finished", "algorithm": "search", "env_name": simulators.info.env_id}
+        summary: dict[str, Any] = {"status": "finished", "algorithm": "search"}
+        summary["env_name"] = simulators.info.env_id
         summary |= records[-1] | {"peak_rss_bytes": usage.peak_tree_rss()}
         summary |= {"planned_peak_bytes": planned, "versions": hardware.versions()}
         with atomic.atomic_file(root() / run_files.METRICS) as file:

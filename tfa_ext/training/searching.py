@@ -38,7 +38,7 @@ def run_search(
     Returns that route, and the search's records so far. The last is of its end.
     """
     seed = settings.random_seed if given is None else given.seed
-    identity = {"format": _FORMAT, "seed": seed}
+    identity: dict[str, Any] = {"format": _FORMAT, "seed": seed}
     identity |= {"task": simulators.info.task, "frames": simulators.info.layout.summary()}
     stored = _read(root() / run_files.SEARCH, identity)
     records = json.loads(str(stored["records"])) if stored else []
@@ -59,7 +59,8 @@ def run_search(
             return clock | search.metrics() | {"rss_bytes": usage.tree_rss()}
 
         def save() -> None:
-            own = {"identity": json.dumps(identity), "records": json.dumps([*records, record()])}
+            own: dict[str, Any] = {"identity": identity, "records": [*records, record()]}
+            own = {name: json.dumps(value) for name, value in own.items()}
             with phases.phase("save"), atomic.atomic_file(root() / run_files.SEARCH) as file:
                 np.savez_compressed(file, **search.arrays(), **own)
             if len((route := search.route).actions):

@@ -35,8 +35,9 @@ class ConsoleSource:
     ) -> None:
         height, width, channels = layout.leaves[0].shape
         own = {name: getattr(rules, name) for name in _RULES}
-        look = {"size": (height, width), "grayscale": channels == 1, "keeps_screens": keeps_screens}
-        settings = Settings(**own | look)
+        settings = Settings(
+            **own, size=(height, width), grayscale=channels == 1, keeps_screens=keeps_screens
+        )
         self.layout, self._is_on_gpu = layout, backend == "cuda"
         self.row_bytes = batch.row_bytes(settings)
         self.target: np.ndarray | None = None

@@ -46,7 +46,8 @@ def new_folder() -> str:
 
 
 def training(algorithm: str, env_name: str) -> Callable[[int], Job]:
-    flags = (algorithm, f"--env_name={env_name}", "--num_eval_episodes=2")
+    flags = [algorithm, f"--env_name={env_name}"]
+    flags += ["--num_eval_episodes=2"] * (algorithm != "search")
     return lambda n: command(*flags, f"--root_dir={new_folder()}", f"--num_environment_steps={n}")
 
 
@@ -134,6 +135,11 @@ def serving(env_name: str) -> Job:
     return lambda: [policy.greedy(observation) for _ in range(1000)]
 
 
+def making(env_name: str) -> Job:
+    with tfa_ext.load_environment(env_name, 1, seed=0) as env:
+        return functools.partial(tfa_ext.make_agent, env.time_step_spec(), env.action_spec())
+
+
 def updating(is_warm: bool) -> Callable[[int], Job]:
     def prepare(count: int) -> Job:
         env = TFPyEnvironment(tfa_ext.load_environment(VECTOR, count, seed=0))
@@ -171,6 +177,8 @@ def rows() -> Iterator[Row]:
     yield "`acktr`", training("acktr", VECTOR), sizes("steps", 2048, 100_000)
     yield "`dqn`", training("dqn", SHORT), sizes("steps", 2048, 20_000)
     yield "`efficientzero`", training("efficientzero", SHORT), sizes("steps", 256, 2048)
+    yield "`search`, vector", training("search", VECTOR), sizes("steps", 5000, 50_000)
+    yield "`search`, Atari", training("search", GAME), sizes("steps", 5000, 100_000)
     yield "`sweep`", sweeping, sizes("trials", 1, 4)
     for suffix in ("csv", "html", "pdf"):
         yield f"`report`, {suffix}", reporting(suffix), sizes("long runs", 1, 60)
@@ -189,6 +197,7 @@ def rows() -> Iterator[Row]:
     yield "`load_environment`, 100 steps, vector", stepping(VECTOR), sizes("copies", 1, 256)
     yield "`load_environment`, 100 steps, Atari", stepping(GAME), sizes("copies", 1, 64)
     yield "Saved policy, 1,000 warm calls", serving, both
+    yield "`make_agent`", making, both
     yield "`agent.train`, first", updating(False), sizes("rows of 128 steps", 4, 256)
     yield "`agent.train`, warm", updating(True), sizes("rows of 128 steps", 4, 256)
     yield "`fit`, 200 steps, `Kfac`", fitting(tfa_ext.Kfac), sizes("units", 32, 1024)

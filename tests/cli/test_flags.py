@@ -7,7 +7,7 @@ import pytest
 from commands import TESTS, Command
 
 from tfa_ext.algorithms import TABLE
-from tfa_ext.cli.flags import TrainingFlags
+from tfa_ext.cli.flags import SETTINGS, TrainingFlags
 from tfa_ext.errors import ConfigError
 
 
@@ -19,7 +19,7 @@ def python(code):
 
 def test_only_given_flags_override_in_any_spelling():
     typed = ["--env", "X-v0", "--num-timesteps=1e6", "--nouse_rnd", "--gin_param=a-b.c=1"]
-    flags = TrainingFlags("rnd", TABLE["rnd"].flags, typed)
+    flags = TrainingFlags("rnd", SETTINGS | TABLE["rnd"].flags, typed)
     assert flags.overrides == {"env_name": "X-v0", "num_environment_steps": 10**6, "use_rnd": False}
     assert flags.gin_params == ["a-b.c=1"]
 
@@ -38,7 +38,7 @@ def test_only_given_flags_override_in_any_spelling():
 )
 def test_bad_flags(algorithm, argument, message):
     with pytest.raises(ConfigError, match=message):
-        TrainingFlags(algorithm, TABLE[algorithm].flags, [argument])
+        TrainingFlags(algorithm, SETTINGS | TABLE[algorithm].flags, [argument])
 
 
 def test_the_2019_command_trains_without_noise(tmp_path):

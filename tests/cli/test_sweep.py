@@ -351,7 +351,7 @@ def test_the_learning_benchmark_compares_gin_files_through_the_pool(tmp_path, mo
     monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
     monkeypatch.setattr(sys, "argv", ["learning.py", "--gin_file=mine.gin", "--seeds=4"])
     runpy.run_module("learning", run_name="__main__")
-    assert "| Yours | mine.gin |" in capsys.readouterr().out
+    assert "| mine.gin |\n| --- | --- | --- | --- |\n| Yours | 1k |" in capsys.readouterr().out
     assert (tmp_path / "runs/learning/own.png").exists()
 
 

@@ -1,5 +1,6 @@
 """A run says why it is not learning, once, and a healthy one says nothing."""
 
+import html
 import json
 
 import numpy as np
@@ -150,4 +151,5 @@ def test_it_reaches_the_summary_and_the_report_and_a_resumed_run_does_not_repeat
     assert capsys.readouterr().err.count("Diagnosis") == 1
     with pytest.raises(SystemExit) as end:
         main(["report", str(tmp_path), f"--output={tmp_path}/report.html"])
-    assert not end.value.code and found["message"] in (tmp_path / "report.html").read_text()
+    assert not end.value.code
+    assert found["message"] in html.unescape((tmp_path / "report.html").read_text())

@@ -57,14 +57,15 @@ def test_any_row_repeats_what_followed_a_saved_state(env_name, backend, method):
     sampler, steps = Sampler(simulator.layout, np.random.default_rng(3)), simulator.reset()
     safe = route_envs.Ledge().turns[0] + route_envs.WAIT if "route" in env_name else 1
     steps = step(simulator, np.full(3, safe % 4, np.int32))
-    state, seen = simulator.save(1), []
-    actions = [np.repeat(sampler.draw(steps.frames)[:1], 3)]
-    for rows in ([], [0, 1, 2]):
-        for row in rows:
-            simulator.load(row, state)
-        seen.append(step(simulator, actions[0]).frames[0].copy())
+    state, seen, is_atari = simulator.save(1), [], "ALE" in env_name
+    actions = [np.repeat(sampler.draw(steps.frames)[:1], 3) for _ in range(1 + 20 * is_atari)]
+    for seeds in ([], [4, 5, 6], [None] * 3):
+        for row, seed in enumerate(seeds):
+            simulator.load(row, state, seed)
+        seen.append(np.stack([step(simulator, x).frames[0].copy() for x in actions], 1))
     simulator.close()
-    assert (seen[1] == seen[0][1]).all()
+    assert (seen[2] == seen[0][1]).all()
+    assert not is_atari or (seen[1] != seen[1][0]).any()  # with a seed, other actions stick
 
 
 def test_a_state_that_does_not_repeat_is_refused_with_what_to_implement(tmp_path):

@@ -103,8 +103,9 @@ def test_a_run_resumes_as_its_release_did(folders, version, name, tmp_path, caps
     root = Path(shutil.copytree(original, tmp_path / "run"))
     result = tfa_ext.train_eval(root, gin_file=root / "operative_config.gin")
     assert [record["env_steps"] for record in result.metrics] == [32, 64, 96, 128]
-    assert result.summary["changes"] == [] and not (root / "earlier").exists()
-    assert "lacks" not in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert set(re.findall(r"(\S+) was .* and is now", said)) <= {"train_eval.num_threads"}
+    assert "lacks" not in said and not (root / "earlier").exists()
 
     agent = result.agent
     before = as_of_today(newest_checkpoint(original), original, agent)

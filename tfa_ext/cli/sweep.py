@@ -9,7 +9,7 @@ from typing import Any
 from tfa_ext import algorithms, console, errors
 from tfa_ext.algorithms import Flag
 from tfa_ext.cli import sweep_checks
-from tfa_ext.cli.flags import TrainingFlags
+from tfa_ext.cli.flags import SETTINGS, TrainingFlags
 from tfa_ext.configuration import files, saved, statements
 from tfa_ext.configuration.statements import Include, Statement
 from tfa_ext.console import format_count
@@ -24,7 +24,7 @@ from tfa_ext.sweeps import space
 from tfa_ext.sweeps.plan import FOLDER_ID, Plan
 from tfa_ext.sweeps.pool import THREAD_SETTINGS, Pool
 
-_FLAGS = {
+_FLAGS = SETTINGS | {
     "root_dir": Flag("text", "The sweep's folder. Repeat a command to resume its sweep."),
     "env_name": Flag("text", "Gymnasium ids, with commas between them. Also --env."),
     "random_seed": Flag("count", "The same as --seeds, for one seed."),

@@ -27,11 +27,10 @@ _RANK, _DELAY, _NOISE = 3.0, 0.002, 0.25  # weights in the log priority
 def search_bytes(simulators: Simulators, budget: int) -> int:
     """The memory that a search of this many steps takes, with its environments."""
     layout, size = simulators.info.layout, simulators.state_bytes
-    frame = sum(leaf.dtype.itemsize * int(np.prod(leaf.shape)) for leaf in layout.leaves)
     action = _blank_action(Sampler(layout, np.random.default_rng())).nbytes
     log = 2 * _most_bursts(simulators, budget) * (5 + BURST * action)  # twice, as it is loaded
     states = 2 * archive_lib.capacity_for(size) * (size + 256)
-    tables = 96 * 2**20 + 3 * ROWS * _WARM_UP * frame
+    tables = 96 * 2**20 + 3 * ROWS * _WARM_UP * layout.frame_bytes
     return simulators.info.resident_bytes(ROWS) + log + states + tables
 
 

@@ -12,9 +12,11 @@ SPACING = 4  # steps between two starts, at the least
 _LEAST_STRETCH = 12  # steps from a start to its goal
 _SLACK, _EXTRA_STEPS = 1.3, 30  # an episode's time, from the route's
 _RATE = 0.15  # of the running means
-_FLOOR = 0.03  # so that a start is still tried where all ahead of it fail
-_GOES_ON = 0.5  # the chance after a success
+_LEAD = 8  # starts before a fall in success that share its weight
+_EVEN = 0.25  # the share of the starts that are drawn uniformly
+_GOES_ON = 0.5  # the chance after a success or a lost life
 _MASTERED = 0.8
+VARIANTS = 4  # states at each start: the route's own, and those of successful episodes
 
 
 class Curriculum:
@@ -35,7 +37,8 @@ class Curriculum:
         terminates: bool,
     ) -> None:
         """`saved` has a state and its frames for each of the `times`."""
-        self.times, self._saved, self.success = times, saved, np.zeros(len(times))
+        self.times, self.success = times, np.zeros(len(times))
+        self._saved = [[each] * VARIANTS for each in saved]
         self.rewards, self.terminates = rewards, terminates
         high = np.flatnonzero(earned > rewards.fence) + 1
         ends = np.append(high, len(earned))
@@ -51,18 +54,33 @@ class Curriculum:
         return bool(self.success.mean() > _MASTERED)
 
     def reweigh(self) -> None:
-        """Favours starts that fail just before ones that succeed, and the earlier stretches."""
-        success, is_last = self.success, self._is_last
-        ahead = np.where(is_last, 1, np.roll(success, -1))
-        ahead = np.maximum(ahead, np.where(is_last, 1, np.roll(ahead, -1)))
-        failing = 1 - np.bincount(self._stretch, success) / np.bincount(self._stretch)
-        before = (np.cumsum(failing) - failing)[self._stretch]
-        weights = (1.02 - success) * (np.maximum(ahead, success) + _FLOOR) / (1 + before)
-        self._chances = np.cumsum(weights) / weights.sum()
+        """Favours the starts just before the places where success falls, and earlier stretches."""
+        apart = 2 * self._stretch  # so that one fit serves them all
+        lifted = self.success + apart
+        above, below = np.maximum.accumulate(lifted), np.minimum.accumulate(lifted[::-1])[::-1]
+        fitted = (above + below) / 2 - apart  # it never falls on the way to a goal
+        falls = np.where(self._is_last, 1, np.roll(fitted, -1)) - fitted
+        failing = np.bincount(self._stretch, falls)
+        falls /= 1 + (np.cumsum(failing) - failing)[self._stretch]
+        weights = np.convolve(falls, np.ones(_LEAD))[_LEAD - 1 :] + 1e-9
+        self._chances = np.cumsum((1 - _EVEN) * weights / weights.sum() + _EVEN / len(weights))
 
     def draw(self, rng: np.random.Generator) -> tuple[int, Any]:
         start = min(int(np.searchsorted(self._chances, rng.random())), len(self.times) - 1)
-        return start, self._saved[start]
+        return start, self._saved[start][rng.integers(VARIANTS)]
+
+    def vary(self, start: int, saved: Any, rng: np.random.Generator) -> None:
+        """Keeps the policy from learning one state by heart, such as an enemy's place in it."""
+        self._saved[start][rng.integers(1, VARIANTS)] = saved
+
+    def before_goal(self, start: int, steps: float) -> int:
+        """The start that is as many `steps` before this one's goal, or the first with that goal."""
+        goal = self._goals[start]
+        first, last = np.searchsorted(self._goals, [goal, goal + 1]) - [0, 1]
+        return int(np.clip(np.searchsorted(self.times, goal - steps), first, last))
+
+    def steps_to_goal(self, start: int) -> int:
+        return self._goals[start] - self.times[start]
 
     def task(self, start: int) -> tuple[float, float]:
         """What an episode must earn from there, and the steps that it has.
@@ -95,7 +113,8 @@ class RouteStarts:
         self._rows = np.arange(count) >= num_whole
         self._start = np.full(count, -1)  # that of the present stretch
         self._is_recorded, self._was_last = np.zeros((2, count), bool)
-        self._owed, self._time_left = np.zeros((2, count))
+        self._owed, self._time_left, self._until_kept = np.zeros((3, count))
+        self._kept: dict[int, Any] = {}  # a state from each row's present attempt
         self.target: np.ndarray | None = None
 
     @property
@@ -122,13 +141,21 @@ class RouteStarts:
         is_playing = self._rows & ~self._was_last
         self._owed -= curriculum.rewards.excess(steps.reward)
         self._time_left -= 1
+        self._until_kept -= 1
         is_over = (steps.step_type == source.LAST) | (steps.discount == 0)
         for row in np.flatnonzero(
             is_playing & (is_over | (self._time_left <= 0) | (self._owed <= 0))
         ):
             if self._is_done(curriculum, row, is_over[row], steps):
                 steps.step_type[row] = source.LAST
+        for row in np.flatnonzero(is_playing & ~is_over & (self._until_kept == 0)):
+            self._kept[row] = self._save(row, steps)
+        for row in np.flatnonzero(~self._rows & (steps.step_type == source.FIRST)):
+            curriculum.vary(0, self._save(row, steps), self._rng)
         return self._restarted(steps, self._rows & self._was_last)
+
+    def _save(self, row: int, steps: source.Steps) -> Any:
+        return self._simulator.save(row), [x[row].copy() for x in steps.frames]
 
     def close(self) -> None:
         self._simulator.close()
@@ -136,14 +163,21 @@ class RouteStarts:
     def _is_done(
         self, curriculum: Curriculum, row: int, is_over: bool, steps: source.Steps
     ) -> bool:
-        """After a success half of the episodes go on, so that the stretches join."""
+        """Some episodes go on: to the next goal after a success, and to the same after a death."""
         start = self._start[row]
         is_alike = np.isinf(self._owed[row]) and (steps.discount[row] == 0) == curriculum.terminates
         has_succeeded = start >= 0 and (self._owed[row] <= 0 or is_alike)
         if self._is_recorded[row]:
             curriculum.record(start, has_succeeded)
-        following = curriculum.following(start) if has_succeeded else -1
-        if is_over or following < 0 or self._rng.random() > _GOES_ON:
+        if has_succeeded and row in self._kept:
+            place = curriculum.before_goal(start, -self._until_kept[row])
+            if place:  # the first start's variants are true starts
+                curriculum.vary(place, self._kept[row], self._rng)
+        if has_succeeded:
+            following = curriculum.following(start)
+        else:
+            following = curriculum.before_goal(start, np.inf) if is_over and start >= 0 else -1
+        if steps.step_type[row] == source.LAST or following < 0 or self._rng.random() > _GOES_ON:
             return True
         self._begin(curriculum, row, following, is_recorded=False)
         return False
@@ -151,6 +185,8 @@ class RouteStarts:
     def _begin(self, curriculum: Curriculum, row: int, start: int, is_recorded: bool) -> None:
         self._start[row], self._is_recorded[row] = start, is_recorded
         self._owed[row], self._time_left[row] = curriculum.task(start)
+        self._until_kept[row] = 1 + self._rng.integers(curriculum.steps_to_goal(start))
+        self._kept.pop(row, None)
 
     def _restarted(self, steps: source.Steps, rows: np.ndarray) -> source.Steps:
         for row in np.flatnonzero(rows) if self._curriculum else ():

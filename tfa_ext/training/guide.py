@@ -18,14 +18,15 @@ from tfa_ext.run_folder.checkpoints import Counters
 from tfa_ext.saved_states import route as route_lib
 from tfa_ext.saved_states.route import Rewards, Route
 from tfa_ext.saved_states.search import MOST_EXTRA_STEPS, search_bytes
-from tfa_ext.saved_states.starts import SPACING, Curriculum, RouteStarts
+from tfa_ext.saved_states.starts import SPACING, VARIANTS, Curriculum, RouteStarts
 from tfa_ext.supervision import phases
 from tfa_ext.training.searching import run_search
 from tfa_ext.training.settings import Settings
 
-_STARTS_BYTES = 128 * 2**20
+_STARTS_BYTES = 160 * 2**20
 _COMPILER_BYTES = 96 * 2**20
 _ROWS_PER_WHOLE = 8  # environments for each that plays whole episodes
+_CLONED_BELOW = 0.5  # a success rate
 _LOGGED_PARTS = 20  # of the route
 
 
@@ -42,7 +43,8 @@ class Guide:
         self._given = settings.route and Route.read(settings.route, self._simulators)
         self._horizon = route_lib.horizon(self._simulators)
         self._rewards = Rewards.of(self._simulators)
-        most_starts = max(1, _STARTS_BYTES // self._simulators.state_bytes)
+        self._start_bytes = VARIANTS * (self._simulators.state_bytes + info.layout.frame_bytes)
+        most_starts = max(1, _STARTS_BYTES // self._start_bytes)
         self._spacing = max(SPACING, -(-self._horizon // most_starts))
         self._sources: list[RouteStarts] = []
         self._curriculum: Curriculum | None = None
@@ -55,7 +57,8 @@ class Guide:
         """A new route is read in while the last is still held."""
         settings, simulators = self._settings, self._simulators
         size = 3 * rollout_bytes(self._algorithm.agent.collect_data_spec, 1, self._horizon)
-        size += 2 * simulators.state_bytes * self._horizon // self._spacing + _COMPILER_BYTES
+        size += 2 * self._start_bytes * (self._horizon // self._spacing + 1) + _COMPILER_BYTES
+        size += self._start_bytes * settings.num_parallel_environments // VARIANTS
         size += self._cloner.state_bytes
         if settings.search_steps:
             size += search_bytes(simulators, settings.num_environment_steps)
@@ -119,7 +122,8 @@ class Guide:
         success, counters = self._curriculum.success, self._counters
         self._curriculum.reweigh()
         counters.recent_successes = success.round(3).tolist()
-        failure = self._is_cloned * (1.001 - success.repeat(self._spacing)[: len(self._is_cloned)])
+        need = np.maximum(0.001, 1 - success / _CLONED_BELOW).repeat(self._spacing)
+        failure = self._is_cloned * need[: len(self._is_cloned)]
         parts = np.array_split(success.repeat(_LOGGED_PARTS), _LOGGED_PARTS)
         return self._cloner.learn(self._steps, failure, annealing) | {
             "search_steps": counters.search_steps,

@@ -15,7 +15,8 @@ class AtariEmulator(gymnasium.Wrapper):
     """Skips frames and pools the last two exactly as ALE's vector environment does.
 
     That includes its one oddity: the frame on which an episode ends is never captured, so an
-    episode's last observation is made of the frames captured before it.
+    episode's last observation is made of the frames captured before it. Actions stick
+    here and not in ALE, whose saved states leave out the last action.
     """
 
     def __init__(self, rules: protocol.Rules, grayscale: bool) -> None:
@@ -29,7 +30,7 @@ class AtariEmulator(gymnasium.Wrapper):
             self._game = ale_env.AtariEnv(
                 rules.game,
                 frameskip=1,
-                repeat_action_probability=rules.sticky_action_probability,
+                repeat_action_probability=0.0,
                 full_action_space=rules.full_action_space,
                 **kwargs,
             )
@@ -45,6 +46,9 @@ class AtariEmulator(gymnasium.Wrapper):
         self._presses_fire = rules.fire_on_reset and "FIRE" in self._game.get_action_meanings()
         self._pool = [self._screen(), self._screen()]
         self._num_frames = 0
+        self._held = self._noop = np.zeros(self.action_space.shape or (), self.action_space.dtype)[
+            ()
+        ]
         self._rng = np.random.default_rng()
 
     def reset(
@@ -52,7 +56,7 @@ class AtariEmulator(gymnasium.Wrapper):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         ale = self._game.ale
         if seed is not None:
-            self._rng = np.random.default_rng(seed)
+            self._rng, self.np_random = map(np.random.default_rng, (seed, [seed, 1]))
             ale.setInt("random_seed", seed)
             self._game.load_game()
         ale.reset_game()
@@ -62,7 +66,7 @@ class AtariEmulator(gymnasium.Wrapper):
             ale.act(ale_py.Action.NOOP)
             if ale.game_over():
                 ale.reset_game()
-        self._num_frames = 0
+        self._num_frames, self._held = 0, self._noop
         screen = self._screen()
         self._pool = [screen, np.zeros_like(screen)]
         return self._observe(), {"lives": ale.lives()} | self._life_info(ale.lives())
@@ -70,7 +74,9 @@ class AtariEmulator(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         total, lives = 0.0, self._game.ale.lives()
         for frames_left in reversed(range(self._rules.frame_skip)):
-            screen, reward, terminated, _, info = self._game.step(action)
+            if self.np_random.random() >= self._rules.sticky_action_probability:
+                self._held = action
+            screen, reward, terminated, _, info = self._game.step(self._held)
             total += reward
             self._num_frames += 1
             truncated = not terminated and self._num_frames >= self._rules.max_episode_frames
@@ -81,10 +87,11 @@ class AtariEmulator(gymnasium.Wrapper):
         return self._observe(), total, terminated, truncated, dict(info) | self._life_info(lives)
 
     def get_state(self) -> tuple[Any, ...]:
-        return self._game.ale.cloneState(include_rng=True), self._pool, self._num_frames
+        machine = self._game.ale.cloneState(include_rng=True)
+        return machine, self.np_random, self._held, self._pool, self._num_frames
 
     def set_state(self, state: tuple[Any, ...]) -> None:
-        machine, self._pool, self._num_frames = state
+        machine, self.np_random, self._held, self._pool, self._num_frames = state
         self._game.ale.restoreState(machine)
 
     def _life_info(self, before: int) -> dict[str, bool]:

@@ -30,6 +30,11 @@ class Layout:
     has_mission: bool  # as a MiniGrid maze has
     better_readings: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `read_as`
 
+    @property
+    def frame_bytes(self) -> int:
+        """Of one observation, before frames are stacked."""
+        return sum(leaf.dtype.itemsize * int(np.prod(leaf.shape)) for leaf in self.leaves)
+
     def pack(self, values: Sequence[Any]) -> Any:
         """Nests one value for each leaf as the observation is nested."""
         return nested_actions.fill(self.structure, values)

@@ -1,5 +1,7 @@
 """The search over saved states, and runs that learn its route."""
 
+import weakref
+
 import gymnasium
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import route_envs
 from commands import TINY_NETWORK, Python
 
 import tfa_ext
-from tfa_ext.environments import loading, rewinding
+from tfa_ext.environments import copying, loading, rewinding
 from tfa_ext.environments.simulator import Sampler, Simulators, step
 from tfa_ext.reporting import charts, comparison, stored_runs
 from tfa_ext.saved_states.route import Rewards
@@ -66,6 +68,17 @@ def test_any_row_repeats_what_followed_a_saved_state(env_name, backend, method):
     simulator.close()
     assert (seen[2] == seen[0][1]).all()
     assert not is_atari or (seen[1] != seen[1][0]).any()  # with a seed, other actions stick
+
+
+def test_a_restored_state_is_freed_by_the_next():
+    env = gymnasium.make(LEDGE)
+    env.reset(seed=0)
+    copier = copying.Copier(env)
+    state = copier.save()
+    copier.load(state)
+    restored = weakref.ref(env.unwrapped.turns)
+    copier.load(state)
+    assert restored() is None
 
 
 def test_a_state_that_does_not_repeat_is_refused_with_what_to_implement(tmp_path):

@@ -17,7 +17,7 @@ from tfa_ext.environments import habits
 _NOT_STATE = ("spec", "_cached_spec", "_ezpickle_args", "_ezpickle_kwargs", "mujoco_renderer")
 _CODE = (type, types.FunctionType, types.ModuleType)
 _OF_A_MODEL = ("actuator_", "body_", "dof_", "eq_", "geom_", "jnt_", "site_", "tendon_")
-_DATA_BYTES = 2**17  # of MuJoCo's data, beyond its buffer
+_DATA_BYTES = 2**19  # of MuJoCo's data, beyond its buffer
 
 
 class State(NamedTuple):
@@ -91,15 +91,17 @@ class _Pickler(pickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     def __init__(self, state: State, parts: list[Any]) -> None:
         super().__init__(io.BytesIO(state.pickled))
-        self._held, self._parts = state.held, parts
+        # A bound method would be a cycle through the memo, which Python 3.11 never collects.
+        self._look_up = functools.partial(_look_up, parts, state.held)
 
     def find_class(self, module: str, name: str) -> Any:
         is_ours = (module, name) == (__name__, _named.__name__)
         return self._look_up if is_ours else super().find_class(module, name)
 
-    def _look_up(self, is_part: bool, place: int) -> Any:
-        found = (self._parts if is_part else self._held)[place]
-        return copy.copy(found) if _is_mujocos(found, "MjData") else found
+
+def _look_up(parts: list[Any], held: list[Any], is_part: bool, place: int) -> Any:
+    found = (parts if is_part else held)[place]
+    return copy.copy(found) if _is_mujocos(found, "MjData") else found
 
 
 def _pickled(parts: list[Any]) -> State:

@@ -7,7 +7,7 @@ import numpy as np
 
 BURST = 10  # the most steps from a state to its child
 RAREST = 8  # features that a state is judged by
-_MOST_STATES, _STATES_BYTES = 2**14, 256 * 2**20
+_MOST_STATES, _STATES_BYTES = 2**14, 512 * 2**20
 _ENTRY = np.dtype(
     [
         ("burst", np.int32),  # the last on its path, or -1 at the start

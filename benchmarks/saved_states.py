@@ -42,7 +42,7 @@ class Task(NamedTuple):
 
 
 TASKS = [
-    Task("Montezuma's Revenge", MONTEZUMA, 8 * MILLION, MILLION, 3),
+    Task("Montezuma's Revenge", MONTEZUMA, 8 * MILLION, 1_500_000, 3),
     Task("Montezuma's Revenge, long", MONTEZUMA, 25 * MILLION, 3 * MILLION, 1),
     Task("Venture", "ALE/Venture-v5", 5 * MILLION, MILLION, 2),
     *(
@@ -50,7 +50,7 @@ TASKS = [
         for game in ("PrivateEye", "Pitfall", "Gravitar")
         for search_steps in (MILLION, 0)
     ),
-    Task("Sparse swing-up", "shimmy:dm_control/cartpole-swingup_sparse-v0", MILLION, 200_000, 3),
+    Task("Sparse swing-up", "shimmy:dm_control/cartpole-swingup_sparse-v0", MILLION, 100_000, 3),
     Task("Large maze", "evidence.large_maze:LargeMaze-v0", MILLION, 200_000, 3, "info/success"),
 ]
 
@@ -67,6 +67,7 @@ def search(judge: Callable[..., Any], seed: int) -> dict[str, Any]:
 def policy(task: Task, seed: int, folder: Path) -> dict[str, Any]:
     flags = [f"--env_name={task.env_name}", f"--num_environment_steps={task.steps}"]
     flags += [f"--search_steps={task.search_steps}", f"--random_seed={seed}"]
+    flags += ["--nouse_rnd"] * bool(task.search_steps)
     run = harness.measure(harness.ours("rnd", *flags), folder)
     played = tfa_ext.evaluate(folder, num_eval_episodes=EPISODES, policy="latest")
     (score,) = played.means[task.metric].values()

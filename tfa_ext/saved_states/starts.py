@@ -15,6 +15,7 @@ _RATE = 0.15  # of the running means
 _LEAD = 8  # starts before a fall in success that share its weight
 _EVEN = 0.25  # the share of the starts that are drawn uniformly
 _GOES_ON = 0.5  # the chance after a success or a lost life
+_BEYOND = 256  # steps past the route's end
 _MASTERED = 0.8
 VARIANTS = 4  # states at each start: the route's own, and those of successful episodes
 
@@ -73,7 +74,7 @@ class Curriculum:
         """Keeps the policy from learning one state by heart, such as an enemy's place in it."""
         self._saved[start][rng.integers(1, VARIANTS)] = saved
 
-    def before_goal(self, start: int, steps: float) -> int:
+    def before_goal(self, start: int, steps: float = np.inf) -> int:
         """The start that is as many `steps` before this one's goal, or the first with that goal."""
         goal = self._goals[start]
         first, last = np.searchsorted(self._goals, [goal, goal + 1]) - [0, 1]
@@ -173,20 +174,21 @@ class RouteStarts:
             place = curriculum.before_goal(start, -self._until_kept[row])
             if place:  # the first start's variants are true starts
                 curriculum.vary(place, self._kept[row], self._rng)
-        if has_succeeded:
-            following = curriculum.following(start)
-        else:
-            following = curriculum.before_goal(start, np.inf) if is_over and start >= 0 else -1
-        if steps.step_type[row] == source.LAST or following < 0 or self._rng.random() > _GOES_ON:
+        can_go_on = has_succeeded or (is_over and start >= 0)
+        if steps.step_type[row] == source.LAST or not can_go_on or self._rng.random() > _GOES_ON:
             return True
-        self._begin(curriculum, row, following, is_recorded=False)
+        start = curriculum.following(start) if has_succeeded else curriculum.before_goal(start)
+        self._begin(curriculum, row, start, is_recorded=False)
         return False
 
     def _begin(self, curriculum: Curriculum, row: int, start: int, is_recorded: bool) -> None:
         self._start[row], self._is_recorded[row] = start, is_recorded
+        self._kept.pop(row, None)
+        if start < 0:  # past the route's end, where a policy may earn more than the search did
+            self._owed[row], self._time_left[row], self._until_kept[row] = np.inf, _BEYOND, 0
+            return
         self._owed[row], self._time_left[row] = curriculum.task(start)
         self._until_kept[row] = 1 + self._rng.integers(curriculum.steps_to_goal(start))
-        self._kept.pop(row, None)
 
     def _restarted(self, steps: source.Steps, rows: np.ndarray) -> source.Steps:
         for row in np.flatnonzero(rows) if self._curriculum else ():

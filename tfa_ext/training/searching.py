@@ -72,7 +72,7 @@ def run_search(
                 search.advance()
                 if not records or search.steps >= records[-1]["env_steps"] + _STEPS_BETWEEN_RECORDS:
                     records.append(record())
-                    progress.show(search.steps, records[-1])
+                progress.show(search.steps, records[-1])
                 if time.monotonic() > saved_at + settings.checkpoint_interval_secs:
                     save()
                     saved_at = time.monotonic()

@@ -50,7 +50,9 @@ class Rewindable(InProcess):
                 self._copiers[row].load(state)
             for layer in habits.layers(self.envs[row]) if seed is not None else ():
                 if isinstance(layer, gymnasium.Env):
-                    layer.np_random = np.random.default_rng(seed)
+                    is_legacy = isinstance(layer.np_random, np.random.RandomState)  # dm_control's
+                    kind: Any = np.random.RandomState if is_legacy else np.random.default_rng
+                    layer.np_random = kind(seed)
         self._step_types[row] = source.MID
 
     def screen(self) -> np.ndarray:

@@ -151,7 +151,7 @@ class RouteStarts:
                 steps.step_type[row] = source.LAST
         for row in np.flatnonzero(is_playing & ~is_over & (self._until_kept == 0)):
             self._kept[row] = self._save(row, steps)
-        for row in np.flatnonzero(~self._rows & (steps.step_type == source.FIRST)):
+        for row in np.flatnonzero(steps.step_type == source.FIRST):
             curriculum.vary(0, self._save(row, steps), self._rng)
         return self._restarted(steps, self._rows & self._was_last)
 

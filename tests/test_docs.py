@@ -138,9 +138,9 @@ def test_the_commands_run_each_in_a_new_process(tmp_path, monkeypatch):
         arguments = shlex.split(line.removeprefix(start), comments=True)
         arguments = [*starts[start], *arguments]
         if arguments[0] in algorithms.TABLE and "--dry_run" not in arguments:
-            arguments = [x for x in arguments if not x.startswith("--num_environment_steps")]
             folder = re.search(r"--root_dir=(\S+)", line)[1]
-            is_read = sum(folder in each for each in lines) > 1
+            is_read = sum(bool(re.search(rf"{folder}\b", each)) for each in lines) > 1
+            arguments = [x for x in arguments if not (is_read and "--num_environment_steps" in x)]
             arguments += [f"--gin_param={each}" for each in SHORT] if is_read else ["--dry_run"]
         program = ("-c", WITH_STAND_IN_RUNS) if arguments[0] == "sweep" else ("-m", "tfa_ext")
         Python(tmp_path, *program, *arguments, env=variables, cwd=tmp_path).finish(0)

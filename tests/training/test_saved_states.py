@@ -148,6 +148,7 @@ def test_it_learns_a_deadly_task_that_rnd_ppo_alone_does_not(learnt):
     alone, guided = (each.summary for each in learnt)
     assert guided["eval_return"] == 1 and alone["best_episode_return"] == 0
     assert guided["env_steps"] < STEPS + 512 and 32_000 <= guided["search_steps"] < 32_400
+    assert "gamma = 0.997\n" in (learnt[1].root_dir / "operative_config.gin").read_text()
     assert "tfa-ext search" in alone["diagnoses"][0]["message"]
 
 
@@ -235,6 +236,17 @@ def test_what_cannot_learn_a_route_is_refused(options, problem):
         tfa_ext.train_eval(env_name=LEDGE, search_steps=5000, **BRIEF | options)
 
 
+def test_a_successful_episodes_state_joins_the_start_as_far_from_the_goal():
+    earned = np.zeros(100)
+    earned[[39, 99]] = 1
+    times, rng = np.arange(0, 100, 4), np.random.default_rng(0)
+    curriculum = Curriculum(times, list(times), earned, Rewards(0.0, 0.0), True)
+    assert [times[curriculum.before_goal(20, x)] for x in (24, 500)] == [76, 32]
+    curriculum.vary(24, "another", rng)
+    drawn = [curriculum.draw(rng) for _ in range(2000)]
+    assert {state for start, state in drawn if start == 24} == {96, "another"}
+
+
 def test_starts_gather_where_the_policy_fails_just_before_where_it_succeeds():
     earned = np.zeros(200)
     earned[-1] = 1
@@ -244,5 +256,5 @@ def test_starts_gather_where_the_policy_fails_just_before_where_it_succeeds():
     curriculum.reweigh()
     rng = np.random.default_rng(0)
     counts = np.bincount([curriculum.draw(rng)[0] for _ in range(4000)], minlength=50)
-    assert counts[28:30].min() > 5 * np.delete(counts, [28, 29]).max()
+    assert counts[22:30].min() > 5 * np.delete(counts, range(22, 30)).max()
     assert curriculum.task(10)[0] == 1 and curriculum.task(10)[1] > 160

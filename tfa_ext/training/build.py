@@ -142,7 +142,7 @@ def complete_settings(
         info = look_at_environment(bindings, given)
     if not inherits:
         before = _environment_bindings()
-        _read_defaults(bindings, algorithms.TABLE[given.algorithm], info)
+        _read_defaults(bindings, given, info)
         if _environment_bindings() != before:  # or the checkpoint would record the first look's
             info = look_at_environment(bindings, given)
     settle(bindings, given)
@@ -229,11 +229,15 @@ def _stay_beside_saved_config(bindings: Bindings) -> None:
             )
 
 
-def _read_defaults(bindings: Bindings, entry: algorithms.Entry, info: EnvironmentInfo) -> None:
+def _read_defaults(bindings: Bindings, given: Settings, info: EnvironmentInfo) -> None:
+    entry = algorithms.TABLE[given.algorithm]
     kind = "minigrid" if entry.has_minigrid_preset and info.is_minigrid else info.kind
     if preset := entry.default_preset(kind):
         bindings.read_defaults(preset)
         console.say(f"Defaults for {kind} environments come from {preset}.")
+    if (given.search_steps or given.route) and given.algorithm in ("rnd", "acktr"):
+        # A route's rewards can be hundreds of steps apart.
+        bindings.bind_default(f"{entry.agent_name}.gamma", "0.997", "the default for a route")
 
 
 def build_algorithm(settings: Settings, info: EnvironmentInfo) -> Algorithm:

@@ -24,7 +24,7 @@ from tfa_ext.sweeps import space
 from tfa_ext.sweeps.plan import FOLDER_ID, Plan
 from tfa_ext.sweeps.pool import THREAD_SETTINGS, Pool
 
-_FLAGS = SETTINGS | {
+_FLAGS = {
     "root_dir": Flag("text", "The sweep's folder. Repeat a command to resume its sweep."),
     "env_name": Flag("text", "Gymnasium ids, with commas between them. Also --env."),
     "random_seed": Flag("count", "The same as --seeds, for one seed."),
@@ -58,7 +58,8 @@ def main(arguments: Sequence[str]) -> int:
         errors.check_choice("The algorithm", name, algorithms.TABLE)
     tables = [algorithms.TABLE[name].flags for name in names or algorithms.TABLE]
     own = {name: flag for table in tables for name, flag in table.items()}
-    flags = TrainingFlags("sweep ALGORITHM[,ALGORITHM]", _FLAGS | own, arguments[has_names:])
+    known = SETTINGS | _FLAGS | own
+    flags = TrainingFlags("sweep ALGORITHM[,ALGORITHM]", known, arguments[has_names:])
     if flags.wants_help:
         console.say(flags.usage())
         return 0

@@ -62,6 +62,7 @@ class Definition:
     batch: tuple[int, ...] = ()  # the indices of all the rows of a `VectorEnv` that is taken apart
     is_async: bool = False  # whether that is an `AsyncVectorEnv`
     is_for_learning: bool = False  # else what only learning would suffer from is not refused
+    is_saved: bool = False  # whether its states will be saved and restored
 
     @property
     def needs_single_copies(self) -> str | None:
@@ -201,7 +202,7 @@ class Definition:
         if self.atari is not None:
             from tfa_ext.environments.atari import emulator  # Only Atari should load ALE.
 
-            return emulator.AtariEmulator(self.atari, self.preprocessing.grayscale)
+            return emulator.AtariEmulator(self.atari, self.preprocessing.grayscale, self.is_saved)
         kwargs = secrets.reveal(self.kwargs, _KWARGS)
         if isinstance(self.origin, registration.EnvSpec):
             # `InProcess` checks order and data itself, at less cost than Gymnasium's wrappers.

@@ -58,7 +58,9 @@ class Simulators:
             definition.atari, life_loss_ends_return=True
         )
         self.info, self.method, self.state_bytes = info, "the console", 2**11
-        self.definition = dataclasses.replace(definition, atari=rules, is_for_learning=True)
+        self.definition = dataclasses.replace(
+            definition, atari=rules, is_for_learning=True, is_saved=True
+        )
         self.is_console = bool(
             rules
             and definition.is_native_atari

@@ -15,11 +15,12 @@ class AtariEmulator(gymnasium.Wrapper):
     """Skips frames and pools the last two exactly as ALE's vector environment does.
 
     That includes its one oddity: the frame on which an episode ends is never captured, so an
-    episode's last observation is made of the frames captured before it. Actions stick
-    here and not in ALE, whose saved states leave out the last action.
+    episode's last observation is made of the frames captured before it. If it `is_saved`,
+    actions stick here and not in ALE, whose states leave out the last action.
     """
 
-    def __init__(self, rules: protocol.Rules, grayscale: bool) -> None:
+    def __init__(self, rules: protocol.Rules, grayscale: bool, is_saved: bool) -> None:
+        self._sticky = rules.sticky_action_probability * is_saved
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner
         kwargs: dict[str, Any] = {
             "obs_type": "grayscale" if grayscale else "rgb",
@@ -30,7 +31,7 @@ class AtariEmulator(gymnasium.Wrapper):
             self._game = ale_env.AtariEnv(
                 rules.game,
                 frameskip=1,
-                repeat_action_probability=0.0,
+                repeat_action_probability=rules.sticky_action_probability - self._sticky,
                 full_action_space=rules.full_action_space,
                 **kwargs,
             )
@@ -74,7 +75,7 @@ class AtariEmulator(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         total, lives = 0.0, self._game.ale.lives()
         for frames_left in reversed(range(self._rules.frame_skip)):
-            if self.np_random.random() >= self._rules.sticky_action_probability:
+            if self.np_random.random() >= self._sticky:
                 self._held = action
             screen, reward, terminated, _, info = self._game.step(self._held)
             total += reward

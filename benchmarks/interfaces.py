@@ -177,7 +177,8 @@ def rows() -> Iterator[Row]:
     yield "`acktr`", training("acktr", VECTOR), sizes("steps", 2048, 100_000)
     yield "`dqn`", training("dqn", SHORT), sizes("steps", 2048, 20_000)
     yield "`efficientzero`", training("efficientzero", SHORT), sizes("steps", 256, 2048)
-    yield "`search`, vector", training("search", VECTOR), sizes("steps", 5000, 50_000)
+    yield "`search`, by copying", training("search", MAZE), sizes("steps", 5000, 100_000)
+    yield "`search`, by replay", training("search", "LunarLander-v3"), sizes("steps", 5000, 20_000)
     yield "`search`, Atari", training("search", GAME), sizes("steps", 5000, 100_000)
     yield "`sweep`", sweeping, sizes("trials", 1, 4)
     for suffix in ("csv", "html", "pdf"):

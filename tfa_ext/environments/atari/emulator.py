@@ -57,7 +57,8 @@ class AtariEmulator(gymnasium.Wrapper):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         ale = self._game.ale
         if seed is not None:
-            self._rng, self.np_random = map(np.random.default_rng, (seed, [seed, 1]))
+            self._rng = np.random.default_rng(seed)
+            self.np_random = np.random.default_rng([seed, 1])
             ale.setInt("random_seed", seed)
             self._game.load_game()
         ale.reset_game()

@@ -9,6 +9,7 @@ import tfa_ext  # selects Keras 2, so it comes before TensorFlow
 import argparse
 import functools
 import itertools
+import os
 import statistics
 import sys
 import tempfile
@@ -46,7 +47,7 @@ def run_loop(loop: str, agent: str, seed: int, folder: Path) -> None:
     for steps, score in getattr(stock_loops, name)(AGENTS[agent], folder, seed):
         log_update(folder, steps, episode_return=score)
         if steps >= budget:
-            return
+            os._exit(0)  # a dataset that reads ahead from Python can hang the interpreter's exit
 
 
 def speeds() -> None:

@@ -30,6 +30,7 @@ from tfa_ext.saved_states.search import Search
 
 MILLION, EPISODES, SEEDS = 1_000_000, 100, (11, 12, 13, 14, 15)
 MONTEZUMA, SEARCH_STEPS = "ALE/MontezumaRevenge-v5", 3 * MILLION
+PAPERS_CAP = 4500  # steps in an Atari episode, as in the RND paper
 
 
 class Task(NamedTuple):
@@ -68,6 +69,8 @@ def policy(task: Task, seed: int, folder: Path) -> dict[str, Any]:
     flags = [f"--env_name={task.env_name}", f"--num_environment_steps={task.steps}"]
     flags += [f"--search_steps={task.search_steps}", f"--random_seed={seed}"]
     flags += ["--nouse_rnd"] * bool(task.search_steps)
+    if task.env_name.startswith("ALE/"):
+        flags.append(f"--gin_param=train_eval.max_eval_episode_steps={PAPERS_CAP}")
     run = harness.measure(harness.ours("rnd", *flags), folder)
     played = tfa_ext.evaluate(folder, num_eval_episodes=EPISODES, policy="latest")
     (score,) = played.means[task.metric].values()

@@ -9,11 +9,11 @@ import route_envs
 from commands import TINY_NETWORK, Python
 
 import tfa_ext
-from tfa_ext.environments import copying, loading, rewinding
+from tfa_ext.environments import copying, loading, rewinding, source
 from tfa_ext.environments.simulator import Sampler, Simulators, step
 from tfa_ext.reporting import charts, comparison, stored_runs
 from tfa_ext.saved_states.route import Rewards
-from tfa_ext.saved_states.starts import Curriculum
+from tfa_ext.saved_states.starts import Curriculum, RouteStarts
 
 pytestmark = pytest.mark.usefixtures("_without_exports")
 LEDGE, STEPS = "route_envs:Ledge-v0", 56_000
@@ -68,6 +68,32 @@ def test_any_row_repeats_what_followed_a_saved_state(env_name, backend, method):
     simulator.close()
     assert (seen[2] == seen[0][1]).all()
     assert not is_atari or (seen[1] != seen[1][0]).any()  # with a seed, other actions stick
+
+
+@pytest.mark.parametrize("name", ["Ledge", "WithMethods", "Locked"])
+def test_a_state_repeats_after_a_restart_and_after_fresh_randomness(name):
+    """Which steps slip shows the state of the environment's generator."""
+    simulator = Simulators(loading.inspect_environment(f"route_envs:{name}-v0")).open([7])
+    turns = route_envs.Ledge().turns.astype(np.int32)
+
+    def walk(place, count):
+        places = [place]
+        for _ in range(count):
+            places.append(step(simulator, turns[places[-1:]]).frames[0].argmax())
+        return places
+
+    simulator.reset()
+    walk(0, 3)
+    for seed in range(4):
+        simulator.restart(0, seed)
+        assert step(simulator, turns[:1]).step_type == source.FIRST
+        place = walk(0, 3)[-1]
+        simulator.load(0, simulator.save(0), seed + 10)
+        place = walk(place, 3)[-1]
+        state, places = simulator.save(0), walk(place, 20)
+        simulator.load(0, state)
+        assert walk(place, 20) == places
+    simulator.close()
 
 
 def test_a_restored_state_is_freed_by_the_next():
@@ -148,7 +174,7 @@ def test_it_learns_a_deadly_task_that_rnd_ppo_alone_does_not(learnt):
     alone, guided = (each.summary for each in learnt)
     assert guided["eval_return"] == 1 and alone["best_episode_return"] == 0
     assert guided["env_steps"] < STEPS + 512 and 32_000 <= guided["search_steps"] < 32_400
-    assert "gamma = 0.997\n" in (learnt[1].root_dir / "operative_config.gin").read_text()
+    assert "gamma = 0.993\n" in (learnt[1].root_dir / "operative_config.gin").read_text()
     assert "tfa-ext search" in alone["diagnoses"][0]["message"]
 
 
@@ -236,6 +262,43 @@ def test_what_cannot_learn_a_route_is_refused(options, problem):
         tfa_ext.train_eval(env_name=LEDGE, search_steps=5000, **BRIEF | options)
 
 
+def episodes_on_stairs(effect, cost, success):
+    """The first cell, last cell and last discount of each episode that has a route's starts."""
+    simulators = Simulators(loading.inspect_environment("route_envs:Stairs-v0"))
+    simulator, turns = simulators.open(list(range(8))), route_envs.Ledge().turns.astype(np.int32)
+    steps, saved, earned = simulator.reset(), [], []
+    while steps.step_type[0] != source.LAST:
+        saved.append((simulator.save(0), [steps.frames[0][0].copy()]))
+        steps = step(simulator, turns[steps.frames[0].argmax(1)])
+        earned.append(steps.reward[0])
+    times = np.arange(len(saved))
+    curriculum = Curriculum(times, saved, np.array(earned), Rewards(-cost, 0.0), True)
+    curriculum.success[:] = success
+    starts, episodes = RouteStarts(simulator, 8, 1, 0), []
+    starts.follow(curriculum)
+    steps, first = starts.reset(), np.zeros(8, int)
+    for _ in range(400):
+        places = steps.frames[0].argmax(1)
+        first = np.where(steps.step_type == source.FIRST, places, first)
+        for row in 1 + np.flatnonzero(steps.step_type[1:] == source.LAST):
+            episodes.append((first[row], places[row], steps.discount[row]))
+        steps = step(starts, (turns[places] + effect) % 4)
+    starts.close()
+    return np.array(episodes).T
+
+
+@pytest.mark.parametrize("cost", [0.0, 1.0])
+def test_running_out_of_time_is_terminal_unless_that_would_spare_costs(cost):
+    *_, discounts = episodes_on_stairs(route_envs.WAIT, cost, 0.0)
+    assert len(discounts) > 20 and set(discounts) == {cost}
+
+
+def test_only_episodes_from_a_reset_go_on_past_their_goal():
+    first, last, _ = episodes_on_stairs(route_envs.ONWARD, 0.0, 1.0)
+    assert np.mean(first == 0) > 0.3 and np.mean(last[first == 0] == 30) > 0.8
+    assert 20 in last[(first > 0) & (first < 8)]
+
+
 def test_a_successful_episodes_state_joins_the_start_as_far_from_the_goal():
     earned = np.zeros(100)
     earned[[39, 99]] = 1
@@ -243,8 +306,7 @@ def test_a_successful_episodes_state_joins_the_start_as_far_from_the_goal():
     curriculum = Curriculum(times, list(times), earned, Rewards(0.0, 0.0), True)
     assert [times[curriculum.before_goal(20, x)] for x in (24, 500)] == [76, 32]
     curriculum.vary(24, "another", rng)
-    drawn = [curriculum.draw(rng) for _ in range(2000)]
-    assert {state for start, state in drawn if start == 24} == {96, "another"}
+    assert {curriculum.state(24, rng) for _ in range(50)} == {96, "another"}
 
 
 def test_starts_gather_where_the_policy_fails_just_before_where_it_succeeds():
@@ -255,6 +317,6 @@ def test_starts_gather_where_the_policy_fails_just_before_where_it_succeeds():
     curriculum.success[30:] = 1
     curriculum.reweigh()
     rng = np.random.default_rng(0)
-    counts = np.bincount([curriculum.draw(rng)[0] for _ in range(4000)], minlength=50)
+    counts = np.bincount([curriculum.draw(rng) for _ in range(4000)], minlength=50)
     assert counts[22:30].min() > 5 * np.delete(counts, range(22, 30)).max()
     assert curriculum.task(10)[0] == 1 and curriculum.task(10)[1] > 160

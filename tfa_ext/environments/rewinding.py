@@ -28,13 +28,16 @@ class Rewindable(InProcess):
         self.methods = (OWN,) if copying.has_methods(habits.core(self.envs[0])) else (COPY, REPLAY)
         self.method = self.methods[0]
         self._copiers = list(map(copying.Copier, self.envs))
-        self._pasts: list[Any] = list(seeds.values())  # a seed, or a pair of a past and an action
+        # A past is a seed, or a pair: an earlier past, and an action or a `_Reseeding`.
+        self._pasts: list[Any] = list(seeds.values())
 
     def send(self, actions: np.ndarray) -> None:
         super().send(actions)
         if self.method == REPLAY:
-            rows = zip(self._pasts, self._step_types, np.array(actions), strict=True)
-            self._pasts = [None if kind == source.LAST else (past, x) for past, kind, x in rows]
+            for row, action in enumerate(np.array(actions)):
+                seed = self._unused_seeds.get(self._indices[row])
+                is_reset = self._step_types[row] == source.LAST
+                self._pasts[row] = seed if is_reset else (self._pasts[row], action)
 
     def save(self, row: int) -> Any:
         if self.method == REPLAY:
@@ -45,27 +48,44 @@ class Rewindable(InProcess):
     def load(self, row: int, state: Any, seed: int | None = None) -> None:
         with source.blaming(self._indices[row], "while its state was being restored"):
             if self.method == REPLAY:
-                self._replay(row, state)
+                self._replay(row, state if seed is None else (state, _Reseeding(seed)))
             else:
                 self._copiers[row].load(state)
-            for layer in habits.layers(self.envs[row]) if seed is not None else ():
-                if isinstance(layer, gymnasium.Env):
-                    is_legacy = isinstance(layer.np_random, np.random.RandomState)  # dm_control's
-                    kind: Any = np.random.RandomState if is_legacy else np.random.default_rng
-                    layer.np_random = kind(seed)
+                if seed is not None:
+                    _reseed(self.envs[row], seed)
         self._step_types[row] = source.MID
+
+    def restart(self, row: int, seed: int) -> None:
+        self._step_types[row] = source.LAST
+        if self.method == REPLAY:  # a seeded reset can be slow
+            self._unused_seeds[self._indices[row]] = seed
 
     def screen(self) -> np.ndarray:
         with source.blaming(self._indices[0], "while it was being drawn"):
             return rendering.frame_of(self.envs[0])
 
     def _replay(self, row: int, past: Any) -> None:
-        self._pasts[row], actions = past, []
+        self._pasts[row], events = past, []
         while isinstance(past, tuple):
-            past, action = past
-            actions.append(action)
+            past, event = past
+            events.append(event)
         seeding.first_reset(self.envs[row], past)
-        for action in self.layout.action.split(np.array(actions[::-1])) if actions else ():
+        for event in reversed(events):
             self._poll(self._indices[row])
-            self.envs[row].step(action)
+            if isinstance(event, _Reseeding):
+                _reseed(self.envs[row], int(event))
+            else:
+                self.envs[row].step(self.layout.action.split(np.array([event]))[0])
         self._poll(None)
+
+
+class _Reseeding(int):
+    """A seed that the environment was given within an episode."""
+
+
+def _reseed(env: gymnasium.Env, seed: int) -> None:
+    for layer in habits.layers(env):
+        if isinstance(layer, gymnasium.Env):
+            is_legacy = isinstance(layer.np_random, np.random.RandomState)  # dm_control's
+            kind: Any = np.random.RandomState if is_legacy else np.random.default_rng
+            layer.np_random = kind(seed)

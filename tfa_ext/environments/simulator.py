@@ -21,7 +21,7 @@ _OVERSHOOT = 1.5  # of a range, so that a third of the random amounts are at its
 
 
 class Simulator(source.Source, Protocol):
-    """A `Source` whose rows can go back. Neither method may come between `send` and `recv`."""
+    """A `Source` whose rows can go back. No method may come between `send` and `recv`."""
 
     method: str
 
@@ -30,6 +30,9 @@ class Simulator(source.Source, Protocol):
 
     def load(self, row: int, state: Any, seed: int | None = None) -> None:
         """Restores any row's state. With a `seed`, what happens by chance is drawn afresh."""
+
+    def restart(self, row: int, seed: int) -> None:
+        """The row's next step starts an episode, whose states can be saved."""
 
     def screen(self) -> np.ndarray:
         """Row 0's, if it was opened to be filmed."""

@@ -14,7 +14,7 @@ _SLACK, _EXTRA_STEPS = 1.3, 30  # an episode's time, from the route's
 _RATE = 0.15  # of the running means
 _LEAD = 8  # starts before a fall in success that share its weight
 _EVEN = 0.25  # the share of the starts that are drawn uniformly
-_GOES_ON = 0.5  # the chance after a success or a lost life
+_FROM_RESET = 0.7  # the share of the rows that begin with a reset, once every start succeeds
 _BEYOND = 256  # steps past the route's end
 _MASTERED = 0.8
 VARIANTS = 4  # states at each start: the route's own, and those of successful episodes
@@ -64,11 +64,14 @@ class Curriculum:
         failing = np.bincount(self._stretch, falls)
         falls /= 1 + (np.cumsum(failing) - failing)[self._stretch]
         weights = np.convolve(falls, np.ones(_LEAD))[_LEAD - 1 :] + 1e-9
-        self._chances = np.cumsum((1 - _EVEN) * weights / weights.sum() + _EVEN / len(weights))
+        even = 1 / (_EXTRA_STEPS + self._goals - self.times)  # in steps, and not in episodes
+        self._chances = np.cumsum((1 - _EVEN) * weights / weights.sum() + _EVEN * even / even.sum())
 
-    def draw(self, rng: np.random.Generator) -> tuple[int, Any]:
-        start = min(int(np.searchsorted(self._chances, rng.random())), len(self.times) - 1)
-        return start, self._saved[start][rng.integers(VARIANTS)]
+    def draw(self, rng: np.random.Generator) -> int:
+        return min(int(np.searchsorted(self._chances, rng.random())), len(self.times) - 1)
+
+    def state(self, start: int, rng: np.random.Generator) -> Any:
+        return self._saved[start][rng.integers(VARIANTS)]
 
     def vary(self, start: int, saved: Any, rng: np.random.Generator) -> None:
         """Keeps the policy from learning one state by heart, such as an enemy's place in it."""
@@ -104,7 +107,9 @@ class Curriculum:
 class RouteStarts:
     """A `Source`. Once it follows a route, only its first `num_whole` rows play whole episodes.
 
-    The others start on the route, and end at a discount of 0 or when their time is up.
+    The others start on the route, and end at a discount of 0 or when their time is up. The first
+    start is a real reset, from which an episode goes on for as long as it keeps to the time. More
+    rows begin there as the route is learnt, so that the policy meets the states that it leads to.
     """
 
     def __init__(self, simulator: Simulator, count: int, num_whole: int, seed: int) -> None:
@@ -113,7 +118,7 @@ class RouteStarts:
         self._curriculum: Curriculum | None = None
         self._rows = np.arange(count) >= num_whole
         self._start = np.full(count, -1)  # that of the present stretch
-        self._is_recorded, self._was_last = np.zeros((2, count), bool)
+        self._is_recorded, self._was_last, self._is_from_reset = np.zeros((3, count), bool)
         self._owed, self._time_left, self._until_kept = np.zeros((3, count))
         self._kept: dict[int, Any] = {}  # a state from each row's present attempt
         self.target: np.ndarray | None = None
@@ -124,11 +129,15 @@ class RouteStarts:
 
     def follow(self, curriculum: Curriculum) -> None:
         """Episodes on an earlier route end with their next step."""
-        self._curriculum, self._start[:], self._time_left[:] = curriculum, -1, 0
-        self._is_recorded[:] = False
+        self._curriculum, self._time_left[:], self._is_recorded[:] = curriculum, 0, False
+        self._start[~self._was_last], self._owed[:] = -1, np.inf  # the others hold their next start
 
     def reset(self) -> source.Steps:
-        return self._restarted(self._simulator.reset(), self._rows)
+        steps = self._simulator.reset()
+        if self._curriculum is not None:
+            self._start[:], self._was_last[:] = 0, False
+            self._start_episodes(self._curriculum, self._rows, steps)
+        return steps
 
     def send(self, actions: np.ndarray) -> None:
         if hasattr(self._simulator, "target"):
@@ -144,19 +153,20 @@ class RouteStarts:
         self._time_left -= 1
         self._until_kept -= 1
         is_over = (steps.step_type == source.LAST) | (steps.discount == 0)
+        for row in np.flatnonzero(is_playing & ~is_over & (self._until_kept == 0)):
+            self._kept[row] = self._simulator.save(row), [x[row].copy() for x in steps.frames]
         for row in np.flatnonzero(
             is_playing & (is_over | (self._time_left <= 0) | (self._owed <= 0))
         ):
+            is_late = self._time_left[row] <= 0 < self._owed[row] < np.inf
+            if is_late and steps.reward[row] == 0 == curriculum.rewards.usual:
+                steps.discount[row] = 0  # or standing still would seem as good as going on
             if self._is_done(curriculum, row, is_over[row], steps):
                 steps.step_type[row] = source.LAST
-        for row in np.flatnonzero(is_playing & ~is_over & (self._until_kept == 0)):
-            self._kept[row] = self._save(row, steps)
-        for row in np.flatnonzero(steps.step_type == source.FIRST):
-            curriculum.vary(0, self._save(row, steps), self._rng)
-        return self._restarted(steps, self._rows & self._was_last)
-
-    def _save(self, row: int, steps: source.Steps) -> Any:
-        return self._simulator.save(row), [x[row].copy() for x in steps.frames]
+                self._choose_start(curriculum, row)
+        self._start_episodes(curriculum, self._rows & self._was_last, steps)
+        self._was_last = steps.step_type == source.LAST
+        return steps
 
     def close(self) -> None:
         self._simulator.close()
@@ -164,7 +174,7 @@ class RouteStarts:
     def _is_done(
         self, curriculum: Curriculum, row: int, is_over: bool, steps: source.Steps
     ) -> bool:
-        """Some episodes go on: to the next goal after a success, and to the same after a death."""
+        """One from a reset goes on: to the next goal, or after a lost life to the same."""
         start = self._start[row]
         is_alike = np.isinf(self._owed[row]) and (steps.discount[row] == 0) == curriculum.terminates
         has_succeeded = start >= 0 and (self._owed[row] <= 0 or is_alike)
@@ -172,10 +182,9 @@ class RouteStarts:
             curriculum.record(start, has_succeeded)
         if has_succeeded and row in self._kept:
             place = curriculum.before_goal(start, -self._until_kept[row])
-            if place:  # the first start's variants are true starts
-                curriculum.vary(place, self._kept[row], self._rng)
-        can_go_on = has_succeeded or (is_over and start >= 0)
-        if steps.step_type[row] == source.LAST or not can_go_on or self._rng.random() > _GOES_ON:
+            curriculum.vary(place, self._kept[row], self._rng)
+        can_go_on = self._is_from_reset[row] and (has_succeeded or (is_over and start >= 0))
+        if steps.step_type[row] == source.LAST or not can_go_on:
             return True
         start = curriculum.following(start) if has_succeeded else curriculum.before_goal(start)
         self._begin(curriculum, row, start, is_recorded=False)
@@ -190,14 +199,23 @@ class RouteStarts:
         self._owed[row], self._time_left[row] = curriculum.task(start)
         self._until_kept[row] = 1 + self._rng.integers(curriculum.steps_to_goal(start))
 
-    def _restarted(self, steps: source.Steps, rows: np.ndarray) -> source.Steps:
-        for row in np.flatnonzero(rows) if self._curriculum else ():
-            assert self._curriculum is not None
-            start, (state, frames) = self._curriculum.draw(self._rng)
-            self._simulator.load(row, state, int(self._rng.integers(2**31)))
-            self._begin(self._curriculum, row, start, is_recorded=True)
-            steps.step_type[row], steps.reward[row], steps.discount[row] = source.FIRST, 0, 1
-            for leaf, frame in zip(steps.frames, frames, strict=True):
-                leaf[row] = frame
-        self._was_last = steps.step_type == source.LAST
-        return steps
+    def _choose_start(self, curriculum: Curriculum, row: int) -> None:
+        place = (row - self.num_whole + self._rng.random()) / np.count_nonzero(self._rows)
+        is_reset = place < _FROM_RESET * curriculum.success.mean()
+        self._start[row] = 0 if is_reset else curriculum.draw(self._rng)
+        if self._start[row] == 0:
+            self._simulator.restart(row, int(self._rng.integers(2**31)))
+
+    def _start_episodes(
+        self, curriculum: Curriculum, rows: np.ndarray, steps: source.Steps
+    ) -> None:
+        for row in np.flatnonzero(rows):
+            start = self._start[row]
+            self._begin(curriculum, row, start, is_recorded=True)
+            self._is_from_reset[row] = start == 0
+            if start:
+                state, frames = curriculum.state(start, self._rng)
+                self._simulator.load(row, state, int(self._rng.integers(2**31)))
+                steps.step_type[row], steps.reward[row], steps.discount[row] = source.FIRST, 0, 1
+                for leaf, frame in zip(steps.frames, frames, strict=True):
+                    leaf[row] = frame

@@ -236,8 +236,8 @@ def _read_defaults(bindings: Bindings, given: Settings, info: EnvironmentInfo) -
         bindings.read_defaults(preset)
         console.say(f"Defaults for {kind} environments come from {preset}.")
     if (given.search_steps or given.route) and given.algorithm in ("rnd", "acktr"):
-        # A route's rewards can be hundreds of steps apart.
-        bindings.bind_default(f"{entry.agent_name}.gamma", "0.997", "the default for a route")
+        bindings.read_defaults(preset := f"{given.algorithm}/route.gin")
+        console.say(f"Defaults for learning a route come from {preset}.")
 
 
 def build_algorithm(settings: Settings, info: EnvironmentInfo) -> Algorithm:

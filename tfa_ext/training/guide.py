@@ -25,7 +25,7 @@ from tfa_ext.training.settings import Settings
 
 _STARTS_BYTES = 160 * 2**20
 _COMPILER_BYTES = 96 * 2**20
-_ROWS_PER_WHOLE = 8  # environments for each that plays whole episodes
+_ROWS_PER_WHOLE = 16  # environments for each that plays whole episodes
 _CLONED_BELOW = 0.5  # a success rate
 _LOGGED_PARTS = 20  # of the route
 

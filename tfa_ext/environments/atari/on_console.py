@@ -65,6 +65,10 @@ class ConsoleSource:
         self._batch.load(row, state[0], with_random=seed is None)  # else the row's own goes on
         self._outcomes.lives[row], self._outcomes.was_last[row] = state[1], False
 
+    def restart(self, row: int, seed: int) -> None:
+        self._batch.restart(row)  # the row's own generator goes on
+        self._outcomes.was_last[row] = True
+
     def screen(self) -> np.ndarray:
         """Of row 0, if it keeps screens."""
         return self._batch.screen(0)

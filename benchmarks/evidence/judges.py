@@ -22,7 +22,7 @@ class Product(Judge):
         super().__init__(layout)
         self._rnd, self._waiting, self._mean = tfa_ext.RndBonus(), list[source.Steps](), 0.0
         self._rnd.build(self.spec)
-        self._errors = tf.function(self._rnd.novelty_of)
+        self._errors = tf.function(self._rnd.novelty_of, autograph=False)
 
     def calibrate(self, played: list[source.Steps], actions: np.ndarray) -> None:
         super().calibrate(played, actions)

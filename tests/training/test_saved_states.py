@@ -14,6 +14,7 @@ from tfa_ext.environments.simulator import Sampler, Simulators, step
 from tfa_ext.reporting import charts, comparison, stored_runs
 from tfa_ext.saved_states.route import Rewards
 from tfa_ext.saved_states.starts import Curriculum, RouteStarts
+from tfa_ext.training import build, train_eval
 
 pytestmark = pytest.mark.usefixtures("_without_exports")
 LEDGE, STEPS = "route_envs:Ledge-v0", 56_000
@@ -174,8 +175,14 @@ def test_it_learns_a_deadly_task_that_rnd_ppo_alone_does_not(learnt):
     alone, guided = (each.summary for each in learnt)
     assert guided["eval_return"] == 1 and alone["best_episode_return"] == 0
     assert guided["env_steps"] < STEPS + 512 and 32_000 <= guided["search_steps"] < 32_400
-    assert "gamma = 0.993\n" in (learnt[1].root_dir / "operative_config.gin").read_text()
+    assert "gamma = 0.997\n" in (learnt[1].root_dir / "operative_config.gin").read_text()
     assert "tfa-ext search" in alone["diagnoses"][0]["message"]
+
+
+def test_a_route_from_images_has_defaults_of_its_own_which_a_user_overrides():
+    options = {"env_name": "ALE/Pong-v5", "search_steps": 5000, "use_rnd": False}
+    found = train_eval.rehearse(build.Sources([], ["RndPpoAgent.gae_lambda = 0.8"], options))
+    assert [found.settings[f"RndPpoAgent.{x}"] for x in ("gamma", "gae_lambda")] == ["0.993", "0.8"]
 
 
 def test_the_report_names_saved_states_and_draws_success_along_the_route(learnt):

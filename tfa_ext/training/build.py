@@ -235,9 +235,13 @@ def _read_defaults(bindings: Bindings, given: Settings, info: EnvironmentInfo) -
     if preset := entry.default_preset(kind):
         bindings.read_defaults(preset)
         console.say(f"Defaults for {kind} environments come from {preset}.")
-    if (given.search_steps or given.route) and given.algorithm in ("rnd", "acktr"):
-        bindings.read_defaults(preset := f"{given.algorithm}/route.gin")
+    if not (given.search_steps or given.route):
+        return
+    if given.algorithm == "rnd" and kind in ("atari", "pixels"):
+        bindings.read_defaults(preset := "rnd/pixels_route.gin")
         console.say(f"Defaults for learning a route come from {preset}.")
+    elif given.algorithm in ("rnd", "acktr"):  # a route's rewards can be hundreds of steps apart
+        bindings.bind_default(f"{entry.agent_name}.gamma", "0.997", "the default for a route")
 
 
 def build_algorithm(settings: Settings, info: EnvironmentInfo) -> Algorithm:

@@ -226,6 +226,8 @@ def test_the_search_goes_on_once_acktr_has_mastered_the_route(tmp_path):
     *_, before, last = result.metrics
     assert before["route_success"] > 0.8 and last["route_return"] > before["route_return"]
     assert last["env_steps"] >= before["env_steps"] + 11_000
+    (mesh,) = charts.success_along_route(*stored_runs.read_runs([tmp_path])).axes[0].collections
+    assert np.flatnonzero(mesh.get_array().mask[0]).tolist() == [mesh.get_array().shape[1] - 1]
 
 
 def test_a_search_without_a_reward_stops_the_run_and_says_so(tmp_path):

@@ -171,13 +171,14 @@ def action_shares(groups: Sequence[Group], environment: str, component: str) -> 
 
 
 def success_along_route(run: StoredRun) -> Any:
-    """A column for each point of the log. It is as tall as the route then was long."""
+    """A column for each point of the log. It is as tall as the route, or blank in a search."""
     parts = [run.series(key) for key in sorted(run.log.keys) if key.startswith(ROUTE_PARTS)]
     steps, lengths = run.series("route_length").T
     edges = np.append(2 * steps[0] - steps[1] if len(steps) > 1 else 0, steps)
     heights = np.linspace(0, 1, len(parts) + 1)[:, None] * np.append(lengths[0], lengths)
     figure, ticker = new_figure(4.2, 2.7), import_extra("matplotlib.ticker", "matplotlib")
     axes, rates = figure.subplots(), np.array(parts)[..., 1]
+    rates[:, 1:][:, np.diff(run.series("search_steps")[:, 1]) >= 1] = np.nan
     mesh = axes.pcolormesh(edges + 0 * heights, heights, rates, vmin=0, vmax=1, rasterized=True)
     figure.colorbar(mesh, label="Success rate", ticks=[0, 0.5, 1])
     axes.set(xlim=(0, None), xlabel=_STEPS, ylabel="Start, in steps along the route")

@@ -329,3 +329,20 @@ def test_starts_gather_where_the_policy_fails_just_before_where_it_succeeds():
     counts = np.bincount([curriculum.draw(rng) for _ in range(4000)], minlength=50)
     assert counts[22:30].min() > 5 * np.delete(counts, range(22, 30)).max()
     assert curriculum.task(10)[0] == 1 and curriculum.task(10)[1] > 160
+
+
+def test_a_start_drawn_on_a_longer_route_is_the_last_of_a_shorter_one():
+    simulator = Simulators(loading.inspect_environment(LEDGE)).open(list(range(8)))
+    turns, steps = route_envs.Ledge().turns.astype(np.int32), simulator.reset()
+    saved = (simulator.save(0), [steps.frames[0][0].copy()])
+    longer, shorter = (
+        Curriculum(np.arange(n), [saved] * n, np.eye(n)[-1], Rewards(0.0, 0.0), True)
+        for n in (20, 1)
+    )
+    starts, deadly = RouteStarts(simulator, 8, 1, 0), np.full(8, (turns[0] + 2) % 4)
+    starts.follow(longer)
+    starts.reset()
+    assert (step(starts, deadly).step_type == source.LAST).all()
+    starts.follow(shorter)
+    assert (step(starts, deadly).step_type == source.FIRST).all()
+    starts.close()

@@ -210,10 +210,10 @@ class RouteStarts:
         self, curriculum: Curriculum, rows: np.ndarray, steps: source.Steps
     ) -> None:
         for row in np.flatnonzero(rows):
-            start = self._start[row]
+            self._is_from_reset[row] = self._start[row] == 0
+            start = min(self._start[row], len(curriculum.times) - 1)  # a new route can be shorter
             self._begin(curriculum, row, start, is_recorded=True)
-            self._is_from_reset[row] = start == 0
-            if start:
+            if not self._is_from_reset[row]:
                 state, frames = curriculum.state(start, self._rng)
                 self._simulator.load(row, state, int(self._rng.integers(2**31)))
                 steps.step_type[row], steps.reward[row], steps.discount[row] = source.FIRST, 0, 1

@@ -47,7 +47,7 @@ TASKS = [
     Task("Montezuma's Revenge, long", MONTEZUMA, 25 * MILLION, 3 * MILLION, 1),
     Task("Venture", "ALE/Venture-v5", 5 * MILLION, MILLION, 2),
     *(
-        Task(game, f"ALE/{game}-v5", 5 * MILLION, search_steps, 1)
+        Task(game, f"ALE/{game}-v5", 4 * MILLION, search_steps, 1)
         for game in ("PrivateEye", "Pitfall", "Gravitar")
         for search_steps in (MILLION, 0)
     ),

@@ -14,6 +14,7 @@ from tfa_ext.environments.simulator import Sampler, Simulators, step
 from tfa_ext.reporting import charts, comparison, stored_runs
 from tfa_ext.saved_states.route import Rewards
 from tfa_ext.saved_states.starts import Curriculum, RouteStarts
+from tfa_ext.saved_states.subgoals import PROGRESS, RoomFinder, Subgoals
 from tfa_ext.training import build, train_eval
 
 pytestmark = pytest.mark.usefixtures("_without_exports")
@@ -271,6 +272,10 @@ def test_what_cannot_learn_a_route_is_refused(options, problem):
         tfa_ext.train_eval(env_name=LEDGE, search_steps=5000, **BRIEF | options)
 
 
+def in_one_room(earned, cost=0.0):
+    return Subgoals(np.array(earned), np.zeros(len(earned) + 1, int), Rewards(-cost, 0.0))
+
+
 def episodes_on_stairs(effect, cost, success):
     """The first cell, last cell and last discount of each episode that has a route's starts."""
     simulators = Simulators(loading.inspect_environment("route_envs:Stairs-v0"))
@@ -281,10 +286,10 @@ def episodes_on_stairs(effect, cost, success):
         steps = step(simulator, turns[steps.frames[0].argmax(1)])
         earned.append(steps.reward[0])
     times = np.arange(len(saved))
-    curriculum = Curriculum(times, saved, np.array(earned), Rewards(-cost, 0.0), True)
+    curriculum = Curriculum(times, saved, in_one_room(earned, cost), True)
     curriculum.success[:] = success
     starts, episodes = RouteStarts(simulator, 8, 1, 0), []
-    starts.follow(curriculum)
+    starts.follow(curriculum, RoomFinder(simulator.layout))
     steps, first = starts.reset(), np.zeros(8, int)
     for _ in range(400):
         places = steps.frames[0].argmax(1)
@@ -312,17 +317,17 @@ def test_a_successful_episodes_state_joins_the_start_as_far_from_the_goal():
     earned = np.zeros(100)
     earned[[39, 99]] = 1
     times, rng = np.arange(0, 100, 4), np.random.default_rng(0)
-    curriculum = Curriculum(times, list(times), earned, Rewards(0.0, 0.0), True)
+    curriculum = Curriculum(times, list(times), in_one_room(earned), True)
     assert [times[curriculum.before_goal(20, x)] for x in (24, 500)] == [76, 32]
-    curriculum.vary(24, "another", rng)
-    assert {curriculum.state(24, rng) for _ in range(50)} == {96, "another"}
+    curriculum.vary(24, ("another", 0), rng)
+    assert {curriculum.state(24, rng)[0] for _ in range(50)} == {96, "another"}
 
 
 def test_starts_gather_where_the_policy_fails_just_before_where_it_succeeds():
     earned = np.zeros(200)
     earned[-1] = 1
     times = np.arange(0, 200, 4)
-    curriculum = Curriculum(times, list(times), earned, Rewards(0.0, 0.0), True)
+    curriculum = Curriculum(times, list(times), in_one_room(earned), True)
     curriculum.success[30:] = 1
     curriculum.reweigh()
     rng = np.random.default_rng(0)
@@ -336,13 +341,58 @@ def test_a_start_drawn_on_a_longer_route_is_the_last_of_a_shorter_one():
     turns, steps = route_envs.Ledge().turns.astype(np.int32), simulator.reset()
     saved = (simulator.save(0), [steps.frames[0][0].copy()])
     longer, shorter = (
-        Curriculum(np.arange(n), [saved] * n, np.eye(n)[-1], Rewards(0.0, 0.0), True)
+        Curriculum(np.arange(n), [saved] * n, in_one_room(np.eye(n)[-1]), True)
         for n in (20, 1)
     )
     starts, deadly = RouteStarts(simulator, 8, 1, 0), np.full(8, (turns[0] + 2) % 4)
-    starts.follow(longer)
+    starts.follow(longer, RoomFinder(simulator.layout))
     starts.reset()
     assert (step(starts, deadly).step_type == source.LAST).all()
-    starts.follow(shorter)
+    starts.follow(shorter, RoomFinder(simulator.layout))
     assert (step(starts, deadly).step_type == source.FIRST).all()
     starts.close()
+
+
+def through_rooms():
+    """Room 2 is a detour and room 9 a flash. The rewards come in rooms 3 and 0."""
+    stays = [(0, 30), (1, 40), (2, 30), (1, 25), (9, 3), (3, 50), (1, 30), (0, 33)]
+    rooms, earned = np.repeat(*np.transpose(stays)), np.zeros(240)
+    earned[[159, 239]] = 100, 300
+    return Subgoals(earned, rooms, Rewards(0.0, 0.0))
+
+
+def test_a_routes_subgoals_are_its_rewards_and_its_rooms_without_loops():
+    subgoals = through_rooms()
+    assert (1 + np.flatnonzero(np.diff(subgoals.along["reached"]))).tolist() == [
+        *(30, 128, 160),
+        *(178, 208, 240),
+    ]
+    times = np.arange(0, 240, 4)
+    curriculum = Curriculum(times, list(times), subgoals, True)
+    assert [curriculum.task(x)[0] for x in (0, 5, 20, 59)] == [1, 2, 2, 6]
+    assert [times[curriculum.first_at(x)] for x in (0, 1, 3)] == [0, 32, 160]
+
+
+def test_no_walk_earns_more_shaped_reward_than_the_subgoals_that_it_stands_beyond():
+    subgoals, rng = through_rooms(), np.random.default_rng(0)
+    progress, shaped = np.zeros(50, PROGRESS), 0
+    for rooms in rng.integers(4, size=(200, 50)):
+        shaped += subgoals.advance(progress, np.zeros(50), rooms)
+        assert (shaped == 200 * progress["reached"]).all()
+    assert set(progress["reached"]) == {0, 1, 2}
+
+
+def test_shaped_rewards_go_only_to_episodes_that_are_not_scored():
+    simulator = Simulators(loading.inspect_environment(LEDGE)).open(list(range(8)))
+    turns, steps = route_envs.Ledge().turns.astype(np.int32), simulator.reset()
+    saved = [(simulator.save(0), [steps.frames[0][0].copy()])]
+    subgoals = Subgoals(7 * np.eye(60)[-1], np.repeat([0, 1], [3, 58]), Rewards(0.0, 0.0))
+    starts, earned = RouteStarts(simulator, 8, 2, 0), 0
+    curriculum = Curriculum(np.arange(1), saved, subgoals, True)
+    starts.follow(curriculum, lambda frames: 1 * (frames[0].argmax(1) >= 3))
+    steps = starts.reset()
+    for _ in range(12):
+        steps = step(starts, turns[steps.frames[0].argmax(1)])
+        earned += steps.reward
+    starts.close()
+    assert earned.tolist() == [0, 0, 7, 7, 7, 7, 7, 7]

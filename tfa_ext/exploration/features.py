@@ -39,11 +39,7 @@ class Features:
 
     def __init__(self, leaves: Sequence[tf.TensorSpec], replicas: Replicas) -> None:
         self._leaves, self._replicas = leaves, replicas
-        self._images = {
-            i: Blocks(x, [side // _BLOCKS_A_SIDE for side in x.shape[:2]], _LEVELS, _ROOMS)
-            for i, x in enumerate(leaves)
-            if specs.is_image(x)
-        }
+        self._images = {i: Blocks.in_rooms(x) for i, x in enumerate(leaves) if specs.is_image(x)}
         self._grids = [i for i, x in enumerate(leaves) if i not in self._images and _is_grid(x)]
         self.vectors = [i for i in range(len(leaves)) if i not in (*self._images, *self._grids)]
         is_category = np.repeat(
@@ -121,6 +117,15 @@ class Blocks:
         self.count = math.prod(self.grid) * spec.shape[2] // specs.stack_depth(spec)
         self.rooms = Rooms(rooms, self.count) if rooms > 1 else None
         self.rooms_seen = 0.0
+
+    @classmethod
+    def in_rooms(cls, spec: tf.TensorSpec) -> "Blocks":
+        """As the default bonus has them."""
+        return cls(spec, [side // _BLOCKS_A_SIDE for side in spec.shape[:2]], _LEVELS, _ROOMS)
+
+    def rooms_of(self, images: np.ndarray, learn: bool) -> np.ndarray:
+        """The room that each of `[B, H, W, C]` shows."""
+        return self.codes(images[:, None], (1, len(images)), learn)[0, :, 0] // self._levels
 
     def codes(self, leaf: Any, shape: tuple[int, ...], learn: bool) -> np.ndarray:
         """`[T + 1, B, count]`: level + levels × room."""

@@ -6,14 +6,14 @@ import numpy as np
 
 from tfa_ext.environments import source
 from tfa_ext.environments.simulator import Simulator
-from tfa_ext.saved_states.route import Rewards
+from tfa_ext.saved_states.subgoals import PROGRESS, RoomFinder, Subgoals
 
 SPACING = 4  # steps between two starts, at the least
 _LEAST_STRETCH = 12  # steps from a start to its goal
 _SLACK, _EXTRA_STEPS = 1.3, 30  # an episode's time, from the route's
 _RATE = 0.15  # of the running means
 _LEAD = 8  # starts before a fall in success that share its weight
-_EVEN = 0.25  # the share of the starts that are drawn uniformly
+_EVEN = 0.25  # the share of the steps that are spread evenly over the starts
 _FROM_RESET = 0.7  # the share of the rows that begin with a reset, once every start succeeds
 _BEYOND = 256  # steps past the route's end
 _MASTERED = 0.8
@@ -21,30 +21,24 @@ VARIANTS = 4  # states at each start: the route's own, and those of successful e
 
 
 class Curriculum:
-    """A route's starts. The goal of each is the next unusually high reward, or the route's end.
+    """A route's starts. The goal of each is the route's next subgoal, or its end.
 
     Attributes:
         times: The step of the route at which each start is.
-        success: A running mean, for each, of whether an episode earned what the route did by its
-            goal.
+        success: A running mean, for each, of whether an episode from there reached its goal.
     """
 
     def __init__(
-        self,
-        times: np.ndarray,
-        saved: list[Any],
-        earned: np.ndarray,
-        rewards: Rewards,
-        terminates: bool,
+        self, times: np.ndarray, saved: list[Any], subgoals: Subgoals, terminates: bool
     ) -> None:
         """`saved` has a state and its frames for each of the `times`."""
         self.times, self.success = times, np.zeros(len(times))
-        self._saved = [[each] * VARIANTS for each in saved]
-        self.rewards, self.terminates = rewards, terminates
-        high = np.flatnonzero(earned > rewards.fence) + 1
-        ends = np.append(high, len(earned))
+        self._saved = [[x] * VARIANTS for x in zip(saved, subgoals.along[times], strict=True)]
+        self.subgoals, self.terminates = subgoals, terminates
+        self._furthest = np.maximum.accumulate(subgoals.along["reached"])
+        high = np.flatnonzero(np.diff(self._furthest)) + 1
+        ends = np.append(high, len(self._furthest) - 1)
         self._goals = ends[np.minimum(np.searchsorted(high, times + _LEAST_STRETCH), len(high))]
-        self._earned = np.cumsum([0, *rewards.excess(earned)])
         self._is_last = np.append(np.diff(self._goals) != 0, True)
         self._stretch = np.cumsum([0, *self._is_last[:-1]])
         self._chances = np.ones(len(times))
@@ -71,13 +65,14 @@ class Curriculum:
         return min(int(np.searchsorted(self._chances, rng.random())), len(self.times) - 1)
 
     def state(self, start: int, rng: np.random.Generator) -> Any:
+        """What was saved there, and the progress of the episode that it was saved in."""
         return self._saved[start][rng.integers(VARIANTS)]
 
     def vary(self, start: int, saved: Any, rng: np.random.Generator) -> None:
         """Keeps the policy from learning one state by heart, such as an enemy's place in it."""
         self._saved[start][rng.integers(1, VARIANTS)] = saved
 
-    def before_goal(self, start: int, steps: float = np.inf) -> int:
+    def before_goal(self, start: int, steps: float) -> int:
         """The start that is as many `steps` before this one's goal, or the first with that goal."""
         goal = self._goals[start]
         first, last = np.searchsorted(self._goals, [goal, goal + 1]) - [0, 1]
@@ -87,17 +82,17 @@ class Curriculum:
         return self._goals[start] - self.times[start]
 
     def task(self, start: int) -> tuple[float, float]:
-        """What an episode must earn from there, and the steps that it has.
+        """The subgoal that an episode must reach from there, and the steps that it has.
 
-        If the route earns nothing unusual, that is infinite, and the episode must end as it does.
+        If the route reaches no more, that is infinite, and the episode must end as it does.
         """
         time, goal = self.times[start], self._goals[start]
-        owed = self._earned[goal] - self._earned[time] or np.inf
-        return owed, _EXTRA_STEPS + _SLACK * (goal - time)
+        subgoal = self._furthest[goal] if self._furthest[goal] > self._furthest[time] else np.inf
+        return subgoal, _EXTRA_STEPS + _SLACK * (goal - time)
 
-    def following(self, start: int) -> int:
-        """The first start after this one's goal, or -1."""
-        found = int(np.searchsorted(self.times, self._goals[start]))
+    def first_at(self, subgoal: int) -> int:
+        """The first start at which the route has reached it, or -1."""
+        found = int(np.searchsorted(self._furthest[self.times], subgoal))
         return found if found < len(self.times) else -1
 
     def record(self, start: int, has_succeeded: bool) -> None:
@@ -119,7 +114,8 @@ class RouteStarts:
         self._rows = np.arange(count) >= num_whole
         self._start = np.full(count, -1)  # that of the present stretch
         self._is_recorded, self._was_last, self._is_from_reset = np.zeros((3, count), bool)
-        self._owed, self._time_left, self._until_kept = np.zeros((3, count))
+        self._goal, self._time_left, self._until_kept = np.zeros((3, count))
+        self._progress = np.zeros(count, PROGRESS)
         self._kept: dict[int, Any] = {}  # a state from each row's present attempt
         self.target: np.ndarray | None = None
 
@@ -127,10 +123,11 @@ class RouteStarts:
     def is_following(self) -> bool:
         return self._curriculum is not None
 
-    def follow(self, curriculum: Curriculum) -> None:
+    def follow(self, curriculum: Curriculum, rooms: RoomFinder) -> None:
         """Episodes on an earlier route end with their next step."""
         self._curriculum, self._time_left[:], self._is_recorded[:] = curriculum, 0, False
-        self._start[~self._was_last], self._owed[:] = -1, np.inf  # the others hold their next start
+        self._start[~self._was_last], self._goal[:] = -1, np.inf  # the others hold their next start
+        self._rooms, self._progress[:] = rooms, 0
 
     def reset(self) -> source.Steps:
         steps = self._simulator.reset()
@@ -149,21 +146,26 @@ class RouteStarts:
         if curriculum is None:
             return steps
         is_playing = self._rows & ~self._was_last
-        self._owed -= curriculum.rewards.excess(steps.reward)
+        shaped = curriculum.subgoals.advance(
+            self._progress, steps.reward, self._rooms(steps.frames)
+        )
+        has_reached = self._progress["reached"] >= self._goal
         self._time_left -= 1
         self._until_kept -= 1
         is_over = (steps.step_type == source.LAST) | (steps.discount == 0)
         for row in np.flatnonzero(is_playing & ~is_over & (self._until_kept == 0)):
-            self._kept[row] = self._simulator.save(row), [x[row].copy() for x in steps.frames]
-        for row in np.flatnonzero(
-            is_playing & (is_over | (self._time_left <= 0) | (self._owed <= 0))
-        ):
-            is_late = self._time_left[row] <= 0 < self._owed[row] < np.inf
-            if is_late and steps.reward[row] == 0 == curriculum.rewards.usual:
+            saved = self._simulator.save(row), [x[row].copy() for x in steps.frames]
+            self._kept[row] = saved, self._progress[row].copy()
+        for row in np.flatnonzero(is_playing & (is_over | (self._time_left <= 0) | has_reached)):
+            is_late = (
+                self._time_left[row] <= 0 and not has_reached[row] and self._goal[row] < np.inf
+            )
+            if is_late and steps.reward[row] == 0 == curriculum.subgoals.rewards.usual:
                 steps.discount[row] = 0  # or standing still would seem as good as going on
             if self._is_done(curriculum, row, is_over[row], steps):
                 steps.step_type[row] = source.LAST
                 self._choose_start(curriculum, row)
+        steps.reward[is_playing] += shaped[is_playing]
         self._start_episodes(curriculum, self._rows & self._was_last, steps)
         self._was_last = steps.step_type == source.LAST
         return steps
@@ -175,9 +177,9 @@ class RouteStarts:
         self, curriculum: Curriculum, row: int, is_over: bool, steps: source.Steps
     ) -> bool:
         """One from a reset goes on: to the next goal, or after a lost life to the same."""
-        start = self._start[row]
-        is_alike = np.isinf(self._owed[row]) and (steps.discount[row] == 0) == curriculum.terminates
-        has_succeeded = start >= 0 and (self._owed[row] <= 0 or is_alike)
+        start, reached = self._start[row], self._progress["reached"][row]
+        is_alike = np.isinf(self._goal[row]) and (steps.discount[row] == 0) == curriculum.terminates
+        has_succeeded = start >= 0 and (reached >= self._goal[row] or is_alike)
         if self._is_recorded[row]:
             curriculum.record(start, has_succeeded)
         if has_succeeded and row in self._kept:
@@ -186,7 +188,7 @@ class RouteStarts:
         can_go_on = self._is_from_reset[row] and (has_succeeded or (is_over and start >= 0))
         if steps.step_type[row] == source.LAST or not can_go_on:
             return True
-        start = curriculum.following(start) if has_succeeded else curriculum.before_goal(start)
+        start = -1 if is_alike else curriculum.first_at(reached)
         self._begin(curriculum, row, start, is_recorded=False)
         return False
 
@@ -194,9 +196,9 @@ class RouteStarts:
         self._start[row], self._is_recorded[row] = start, is_recorded
         self._kept.pop(row, None)
         if start < 0:  # past the route's end, where a policy may earn more than the search did
-            self._owed[row], self._time_left[row], self._until_kept[row] = np.inf, _BEYOND, 0
+            self._goal[row], self._time_left[row], self._until_kept[row] = np.inf, _BEYOND, 0
             return
-        self._owed[row], self._time_left[row] = curriculum.task(start)
+        self._goal[row], self._time_left[row] = curriculum.task(start)
         self._until_kept[row] = 1 + self._rng.integers(curriculum.steps_to_goal(start))
 
     def _choose_start(self, curriculum: Curriculum, row: int) -> None:
@@ -210,11 +212,11 @@ class RouteStarts:
         self, curriculum: Curriculum, rows: np.ndarray, steps: source.Steps
     ) -> None:
         for row in np.flatnonzero(rows):
-            self._is_from_reset[row] = self._start[row] == 0
+            self._is_from_reset[row], self._progress[row] = self._start[row] == 0, 0
             start = min(self._start[row], len(curriculum.times) - 1)  # a new route can be shorter
             self._begin(curriculum, row, start, is_recorded=True)
             if not self._is_from_reset[row]:
-                state, frames = curriculum.state(start, self._rng)
+                (state, frames), self._progress[row] = curriculum.state(start, self._rng)
                 self._simulator.load(row, state, int(self._rng.integers(2**31)))
                 steps.step_type[row], steps.reward[row], steps.discount[row] = source.FIRST, 0, 1
                 for leaf, frame in zip(steps.frames, frames, strict=True):

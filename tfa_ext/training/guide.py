@@ -19,6 +19,7 @@ from tfa_ext.saved_states import route as route_lib
 from tfa_ext.saved_states.route import Rewards, Route
 from tfa_ext.saved_states.search import MOST_EXTRA_STEPS, search_bytes
 from tfa_ext.saved_states.starts import SPACING, VARIANTS, Curriculum, RouteStarts
+from tfa_ext.saved_states.subgoals import RoomFinder, Subgoals
 from tfa_ext.supervision import phases
 from tfa_ext.training.searching import run_search
 from tfa_ext.training.settings import Settings
@@ -147,13 +148,14 @@ class Guide:
         spec = self._algorithm.agent.collect_data_spec._replace(policy_info=())
         storage, saved, rewards, last_seen = RolloutStorage(spec, 1, length), [], [], {}
         actions = layout.action.unpack(np.concatenate([route.actions, route.actions[-1:]]))
-        stage = 0
+        stage, rooms, self._rooms = 0, [], RoomFinder(layout)
         with phases.phase("search"):
             for t, (simulator, steps) in enumerate(route.replay(self._simulators)):
                 seen = tf.nest.flatten(layout.pack(steps.frames))
                 decision = [x[t] for x in tf.nest.flatten(actions)]
                 storage.write_decision(t, slice(1), steps.step_type, seen, decision)
                 rewards.append(steps.reward[0])
+                rooms.append(self._rooms(steps.frames, learn=True)[0])
                 stage += bool(t and self._rewards.excess(steps.reward[0]))
                 if t < length:
                     last_seen[hash((stage, *(x.tobytes() for x in steps.frames)))] = t
@@ -162,9 +164,8 @@ class Guide:
         self._is_cloned = np.isin(np.arange(length), list(last_seen.values()))  # so no loop is
         self._can_go_on = steps.step_type[0] != source.LAST
         times = self._spacing * np.arange(len(saved))
-        curriculum = Curriculum(
-            times, saved, np.array(rewards[1:]), self._rewards, steps.discount[0] == 0
-        )
+        subgoals = Subgoals(np.array(rewards[1:]), np.array(rooms), self._rewards)
+        curriculum = Curriculum(times, saved, subgoals, steps.discount[0] == 0)
         self._route, self._curriculum, self._return = route, curriculum, float(sum(rewards))
         self._steps = self._algorithm.executor.put(storage.trajectory())
         console.say(f"The route earns {self._return:,g} in {length:,} steps.")
@@ -174,4 +175,4 @@ class Guide:
         known = counters.recent_successes[: len(self._curriculum.success)]
         self._curriculum.success[: len(known)] = known
         for each in self._sources:
-            each.follow(self._curriculum)
+            each.follow(self._curriculum, self._rooms)

@@ -341,8 +341,7 @@ def test_a_start_drawn_on_a_longer_route_is_the_last_of_a_shorter_one():
     turns, steps = route_envs.Ledge().turns.astype(np.int32), simulator.reset()
     saved = (simulator.save(0), [steps.frames[0][0].copy()])
     longer, shorter = (
-        Curriculum(np.arange(n), [saved] * n, in_one_room(np.eye(n)[-1]), True)
-        for n in (20, 1)
+        Curriculum(np.arange(n), [saved] * n, in_one_room(np.eye(n)[-1]), True) for n in (20, 1)
     )
     starts, deadly = RouteStarts(simulator, 8, 1, 0), np.full(8, (turns[0] + 2) % 4)
     starts.follow(longer, RoomFinder(simulator.layout))

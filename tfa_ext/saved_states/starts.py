@@ -1,5 +1,6 @@
 """Starts episodes along a route, most often where the policy is about to succeed."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ _EVEN = 0.25  # the share of the steps that are spread evenly over the starts
 _FROM_RESET = 0.7  # the share of the rows that begin with a reset, once every start succeeds
 _BEYOND = 256  # steps past the route's end
 _MASTERED = 0.8
+_LOOK_EVERY = 4  # steps, for the room that an episode is in. At each, a run is a sixth slower
 VARIANTS = 4  # states at each start: the route's own, and those of successful episodes
 
 
@@ -116,6 +118,7 @@ class RouteStarts:
         self._is_recorded, self._was_last, self._is_from_reset = np.zeros((3, count), bool)
         self._goal, self._time_left, self._until_kept = np.zeros((3, count))
         self._progress = np.zeros(count, PROGRESS)
+        self._until_look = itertools.cycle(range(_LOOK_EVERY))
         self._kept: dict[int, Any] = {}  # a state from each row's present attempt
         self.target: np.ndarray | None = None
 
@@ -146,9 +149,8 @@ class RouteStarts:
         if curriculum is None:
             return steps
         is_playing = self._rows & ~self._was_last
-        shaped = curriculum.subgoals.advance(
-            self._progress, steps.reward, self._rooms(steps.frames)
-        )
+        rooms = None if next(self._until_look) else self._rooms(steps.frames)
+        shaped = curriculum.subgoals.advance(self._progress, steps.reward, rooms)
         has_reached = self._progress["reached"] >= self._goal
         self._time_left -= 1
         self._until_kept -= 1

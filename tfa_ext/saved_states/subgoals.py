@@ -53,7 +53,9 @@ class Subgoals:
             self.along[t] = self.along[t - 1]
             self.advance(self.along[t : t + 1], reward, rooms[t : t + 1])
 
-    def advance(self, progress: np.ndarray, rewards: np.ndarray, rooms: np.ndarray) -> np.ndarray:
+    def advance(
+        self, progress: np.ndarray, rewards: np.ndarray, rooms: np.ndarray | None
+    ) -> np.ndarray:
         """Updates `progress` by a step. Returns the shaped rewards, which cancel round a loop."""
         progress["earned"] += self.rewards.excess(rewards)
         stages = np.searchsorted(self._needs, progress["earned"], "right") - 1

@@ -37,9 +37,13 @@ class Features:
 
     shift, has_twins = 32 - _COUNTED_BITS, False
 
-    def __init__(self, leaves: Sequence[tf.TensorSpec], replicas: Replicas) -> None:
+    def __init__(
+        self, leaves: Sequence[tf.TensorSpec], replicas: Replicas, levels: int = _LEVELS
+    ) -> None:
         self._leaves, self._replicas = leaves, replicas
-        self._images = {i: Blocks.in_rooms(x) for i, x in enumerate(leaves) if specs.is_image(x)}
+        self._images = {
+            i: Blocks.in_rooms(x, levels) for i, x in enumerate(leaves) if specs.is_image(x)
+        }
         self._grids = [i for i, x in enumerate(leaves) if i not in self._images and _is_grid(x)]
         self.vectors = [i for i in range(len(leaves)) if i not in (*self._images, *self._grids)]
         is_category = np.repeat(
@@ -119,9 +123,8 @@ class Blocks:
         self.rooms_seen = 0.0
 
     @classmethod
-    def in_rooms(cls, spec: tf.TensorSpec) -> "Blocks":
-        """As the default bonus has them."""
-        return cls(spec, [side // _BLOCKS_A_SIDE for side in spec.shape[:2]], _LEVELS, _ROOMS)
+    def in_rooms(cls, spec: tf.TensorSpec, levels: int = _LEVELS) -> "Blocks":
+        return cls(spec, [side // _BLOCKS_A_SIDE for side in spec.shape[:2]], levels, _ROOMS)
 
     def rooms_of(self, images: np.ndarray, learn: bool) -> np.ndarray:
         """The room that each of `[B, H, W, C]` shows."""

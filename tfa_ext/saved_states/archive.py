@@ -16,7 +16,7 @@ _ENTRY = np.dtype(
         ("gain", np.float64),  # the return, less that of as many usual rewards
         ("stage", np.float64),  # the sum of the unusually high rewards
         ("tries", np.float32, (2,)),  # of long bursts, and of single steps
-        ("keys", np.uint32, (2 * RAREST + 1,)),
+        ("keys", np.uint32, (2 * RAREST + 2,)),  # in its stage; in all; the commonest; the whole
         ("factor", np.float32),  # on its novelty
     ]
 )

@@ -18,6 +18,8 @@ from tfa_ext.saved_states.archive import RAREST
 from tfa_ext.state import ArrayState, State, nest_state
 
 _BITS = 22
+_LEVELS = 128  # of grey, so that a player of one pixel shows in its block
+_FRESH = 100  # states, after which a room of a stage begins to lose priority
 
 
 class Judge:
@@ -27,7 +29,7 @@ class Judge:
         frames = tuple(dataclasses.replace(leaf, depth=1) for leaf in layout.leaves)
         self._layout = dataclasses.replace(layout, leaves=frames)
         self.spec = tensor_spec.from_spec(batched.time_step_spec(self._layout).observation)
-        self._features = Features(tf.nest.flatten(without_mask(self.spec)), Replicas())
+        self._features = Features(tf.nest.flatten(without_mask(self.spec)), Replicas(), _LEVELS)
         self._counts, self._num_wholes = np.zeros(2**_BITS, np.uint32), np.zeros((), np.int64)
         self._start = np.zeros((1, self._features.start_size), np.float32)
 
@@ -54,15 +56,18 @@ class Judge:
         order = np.argsort(-self._rarity(keys[:, :-1], anywhere, 0.5), 1, kind="stable")
         rarest = order[:, np.arange(RAREST) % order.shape[1]]
         chosen = [np.take_along_axis(each, rarest, 1) for each in (keys, anywhere)]
-        entries["keys"], entries["factor"] = np.hstack([*chosen, keys[:, -1:]]), 1
+        commonest = np.take_along_axis(keys, self._counts[keys[:, :-1]].argmax(1)[:, None], 1)
+        entries["keys"], entries["factor"] = np.hstack([*chosen, commonest, keys[:, -1:]]), 1
         return num_new
 
     def novelty(self, entries: np.ndarray, power: float) -> np.ndarray:
-        """By the counts as they are now."""
+        """By the counts as they are now. The commonest feature counts the visits to its room."""
         keys = entries["keys"]
-        parts = self._rarity(keys[:, :RAREST], keys[:, RAREST:-1], power).mean(1)
+        parts = self._rarity(keys[:, :RAREST], keys[:, RAREST:-2], power).mean(1)
         wholes = np.maximum(self._counts[keys[:, -1]], 1) * (1 + self._num_wholes / FEW_WHOLES)
-        return entries["factor"] * (parts + 1 / wholes / RAREST)
+        return (
+            entries["factor"] * (parts + 1 / wholes / RAREST) / (_FRESH + self._counts[keys[:, -2]])
+        )
 
     def metrics(self) -> dict[str, float]:
         return {"coverage": int(np.count_nonzero(self._counts))} | self._features.metrics()

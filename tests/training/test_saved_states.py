@@ -12,6 +12,8 @@ import tfa_ext
 from tfa_ext.environments import copying, loading, rewinding, source
 from tfa_ext.environments.simulator import Sampler, Simulators, step
 from tfa_ext.reporting import charts, comparison, stored_runs
+from tfa_ext.saved_states.archive import Archive
+from tfa_ext.saved_states.judge import Judge
 from tfa_ext.saved_states.route import Rewards
 from tfa_ext.saved_states.starts import Curriculum, RouteStarts
 from tfa_ext.saved_states.subgoals import PROGRESS, RoomFinder, Subgoals
@@ -395,3 +397,18 @@ def test_shaped_rewards_go_only_to_episodes_that_are_not_scored():
         earned += steps.reward
     starts.close()
     assert earned.tolist() == [0, 0, 7, 7, 7, 7, 7, 7]
+
+
+def test_the_judge_sees_a_faint_sprite_and_prefers_the_room_with_fewer_visits():
+    judge = Judge(loading.inspect_environment("ALE/Pong-v5").layout)
+
+    def visit(grey, count, sprite=0):
+        frames, entries = np.full((count, 84, 84, 1), grey, np.uint8), Archive.blank(count)
+        frames[:, 40, 40] += sprite
+        steps = source.Steps(np.ones(count, int), np.zeros(count), np.ones(count), [frames])
+        return judge.count(steps, np.arange(count), entries), entries[:1]
+
+    visit(0, 900), visit(128, 400)
+    (is_new, worn), (_, fresh) = visit(0, 1, sprite=40), visit(128, 1, sprite=40)
+    assert is_new
+    assert 1.9 < judge.novelty(fresh, 0.5) / judge.novelty(worn, 0.5) < 2.1

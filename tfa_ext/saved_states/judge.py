@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories.trajectory import Trajectory
 
+from tfa_ext import specs
 from tfa_ext.compute.replicas import Replicas
 from tfa_ext.environments import batched, source
 from tfa_ext.environments.spaces.layout import Layout
@@ -30,6 +31,7 @@ class Judge:
         self._layout = dataclasses.replace(layout, leaves=frames)
         self.spec = tensor_spec.from_spec(batched.time_step_spec(self._layout).observation)
         self._features = Features(tf.nest.flatten(without_mask(self.spec)), Replicas(), _LEVELS)
+        self._has_rooms = any(map(specs.is_image, layout.leaves))
         self._counts, self._num_wholes = np.zeros(2**_BITS, np.uint32), np.zeros((), np.int64)
         self._start = np.zeros((1, self._features.start_size), np.float32)
 
@@ -65,9 +67,8 @@ class Judge:
         keys = entries["keys"]
         parts = self._rarity(keys[:, :RAREST], keys[:, RAREST:-2], power).mean(1)
         wholes = np.maximum(self._counts[keys[:, -1]], 1) * (1 + self._num_wholes / FEW_WHOLES)
-        return (
-            entries["factor"] * (parts + 1 / wholes / RAREST) / (_FRESH + self._counts[keys[:, -2]])
-        )
+        visits = _FRESH + self._counts[keys[:, -2]] if self._has_rooms else 1
+        return entries["factor"] * (parts + 1 / wholes / RAREST) / visits
 
     def metrics(self) -> dict[str, float]:
         return {"coverage": int(np.count_nonzero(self._counts))} | self._features.metrics()

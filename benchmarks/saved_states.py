@@ -1,7 +1,7 @@
 """Measures the search and the policies that learn its routes, and writes docs/search.md's tables.
 
 Give words to run only the jobs whose name has them all. Finished jobs are not run again.
-The control tasks need `pip install dm_control shimmy gymnasium-robotics 'mujoco<3.3'`.
+The control tasks need `pip install dm_control==1.0.27 mujoco==3.2.7 shimmy gymnasium-robotics`.
 
     python benchmarks/saved_states.py search count
     python benchmarks/saved_states.py policy Montezuma 11

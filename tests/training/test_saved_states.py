@@ -16,7 +16,7 @@ from tfa_ext.saved_states.archive import Archive
 from tfa_ext.saved_states.judge import Judge
 from tfa_ext.saved_states.route import Rewards
 from tfa_ext.saved_states.starts import Curriculum, RouteStarts
-from tfa_ext.saved_states.subgoals import PROGRESS, RoomFinder, Subgoals
+from tfa_ext.saved_states.subgoals import PROGRESS, Subgoals
 from tfa_ext.training import build, train_eval
 
 pytestmark = pytest.mark.usefixtures("_without_exports")
@@ -275,7 +275,8 @@ def test_what_cannot_learn_a_route_is_refused(options, problem):
 
 
 def in_one_room(earned, cost=0.0):
-    return Subgoals(np.array(earned), np.zeros(len(earned) + 1, int), Rewards(-cost, 0.0))
+    rooms = np.zeros(len(earned) + 1, int)
+    return Subgoals(np.array(earned), rooms, Rewards(-cost, 0.0), lambda frames: 0)
 
 
 def episodes_on_stairs(effect, cost, success):
@@ -291,7 +292,7 @@ def episodes_on_stairs(effect, cost, success):
     curriculum = Curriculum(times, saved, in_one_room(earned, cost), True)
     curriculum.success[:] = success
     starts, episodes = RouteStarts(simulator, 8, 1, 0), []
-    starts.follow(curriculum, RoomFinder(simulator.layout))
+    starts.follow(curriculum)
     steps, first = starts.reset(), np.zeros(8, int)
     for _ in range(400):
         places = steps.frames[0].argmax(1)
@@ -346,10 +347,10 @@ def test_a_start_drawn_on_a_longer_route_is_the_last_of_a_shorter_one():
         Curriculum(np.arange(n), [saved] * n, in_one_room(np.eye(n)[-1]), True) for n in (20, 1)
     )
     starts, deadly = RouteStarts(simulator, 8, 1, 0), np.full(8, (turns[0] + 2) % 4)
-    starts.follow(longer, RoomFinder(simulator.layout))
+    starts.follow(longer)
     starts.reset()
     assert (step(starts, deadly).step_type == source.LAST).all()
-    starts.follow(shorter, RoomFinder(simulator.layout))
+    starts.follow(shorter)
     assert (step(starts, deadly).step_type == source.FIRST).all()
     starts.close()
 
@@ -359,7 +360,7 @@ def through_rooms():
     stays = [(0, 30), (1, 40), (2, 30), (1, 25), (9, 3), (3, 50), (1, 30), (0, 33)]
     rooms, earned = np.repeat(*np.transpose(stays)), np.zeros(240)
     earned[[159, 239]] = 100, 300
-    return Subgoals(earned, rooms, Rewards(0.0, 0.0))
+    return Subgoals(earned, rooms, Rewards(0.0, 0.0), None)
 
 
 def test_a_routes_subgoals_are_its_rewards_and_its_rooms_without_loops():
@@ -387,10 +388,10 @@ def test_shaped_rewards_go_only_to_episodes_that_are_not_scored():
     simulator = Simulators(loading.inspect_environment(LEDGE)).open(list(range(8)))
     turns, steps = route_envs.Ledge().turns.astype(np.int32), simulator.reset()
     saved = [(simulator.save(0), [steps.frames[0][0].copy()])]
-    subgoals = Subgoals(7 * np.eye(60)[-1], np.repeat([0, 1], [3, 58]), Rewards(0.0, 0.0))
+    earned, rooms = 7 * np.eye(60)[-1], np.repeat([0, 1], [3, 58])
+    subgoals = Subgoals(earned, rooms, Rewards(0.0, 0.0), lambda x: 1 * (x[0].argmax(1) >= 3))
     starts, earned = RouteStarts(simulator, 8, 2, 0), 0
-    curriculum = Curriculum(np.arange(1), saved, subgoals, True)
-    starts.follow(curriculum, lambda frames: 1 * (frames[0].argmax(1) >= 3))
+    starts.follow(Curriculum(np.arange(1), saved, subgoals, True))
     steps = starts.reset()
     for _ in range(12):
         steps = step(starts, turns[steps.frames[0].argmax(1)])

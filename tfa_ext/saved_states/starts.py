@@ -7,7 +7,7 @@ import numpy as np
 
 from tfa_ext.environments import source
 from tfa_ext.environments.simulator import Simulator
-from tfa_ext.saved_states.subgoals import PROGRESS, RoomFinder, Subgoals
+from tfa_ext.saved_states.subgoals import PROGRESS, Subgoals
 
 SPACING = 4  # steps between two starts, at the least
 _LEAST_STRETCH = 12  # steps from a start to its goal
@@ -126,11 +126,11 @@ class RouteStarts:
     def is_following(self) -> bool:
         return self._curriculum is not None
 
-    def follow(self, curriculum: Curriculum, rooms: RoomFinder) -> None:
+    def follow(self, curriculum: Curriculum) -> None:
         """Episodes on an earlier route end with their next step."""
         self._curriculum, self._time_left[:], self._is_recorded[:] = curriculum, 0, False
         self._start[~self._was_last], self._goal[:] = -1, np.inf  # the others hold their next start
-        self._rooms, self._progress[:] = rooms, 0
+        self._progress[:] = 0
 
     def reset(self) -> source.Steps:
         steps = self._simulator.reset()
@@ -149,7 +149,7 @@ class RouteStarts:
         if curriculum is None:
             return steps
         is_playing = self._rows & ~self._was_last
-        rooms = None if next(self._until_look) else self._rooms(steps.frames)
+        rooms = None if next(self._until_look) else curriculum.subgoals.finder(steps.frames)
         shaped = curriculum.subgoals.advance(self._progress, steps.reward, rooms)
         has_reached = self._progress["reached"] >= self._goal
         self._time_left -= 1

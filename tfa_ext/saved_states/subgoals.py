@@ -38,9 +38,12 @@ class Subgoals:
         bonus: The shaped reward for a room, which is the route's median reward.
     """
 
-    def __init__(self, earned: np.ndarray, rooms: np.ndarray, rewards: Rewards) -> None:
-        """Takes the route's `[T]` rewards, and the `[T + 1]` rooms that it is in."""
-        self.rewards, excess = rewards, np.append(0.0, rewards.excess(earned))
+    def __init__(
+        self, earned: np.ndarray, rooms: np.ndarray, rewards: Rewards, finder: RoomFinder
+    ) -> None:
+        """Takes the route's `[T]` rewards, and the `[T + 1]` rooms that `finder` saw along it."""
+        self.rewards, self.finder = rewards, finder
+        excess = np.append(0.0, rewards.excess(earned))
         stages = np.split(rooms, np.flatnonzero(excess))
         paths = [_without_loops(each) for each in stages]
         self._needs = np.cumsum([0.0, *excess[excess > 0]])
@@ -56,7 +59,10 @@ class Subgoals:
     def advance(
         self, progress: np.ndarray, rewards: np.ndarray, rooms: np.ndarray | None
     ) -> np.ndarray:
-        """Updates `progress` by a step. Returns the shaped rewards, which cancel round a loop."""
+        """Updates `progress` by a step. Returns the shaped rewards, which cancel round a loop.
+
+        None equals no room, so without `rooms` only a reward counts as progress.
+        """
         progress["earned"] += self.rewards.excess(rewards)
         stages = np.searchsorted(self._needs, progress["earned"], "right") - 1
         reached = np.maximum(progress["reached"], self._firsts[stages])

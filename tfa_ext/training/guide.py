@@ -146,25 +146,24 @@ class Guide:
         """Plays it, for its states and its observations."""
         length, layout = len(route.actions), self._simulators.info.layout
         spec = self._algorithm.agent.collect_data_spec._replace(policy_info=())
-        storage, saved, rewards, last_seen = RolloutStorage(spec, 1, length), [], [], {}
+        storage, saved, rewards, hashes = RolloutStorage(spec, 1, length), [], [], []
         actions = layout.action.unpack(np.concatenate([route.actions, route.actions[-1:]]))
-        stage, rooms, self._rooms = 0, [], RoomFinder(layout)
+        rooms, finder = [], RoomFinder(layout)
         with phases.phase("search"):
             for t, (simulator, steps) in enumerate(route.replay(self._simulators)):
                 seen = tf.nest.flatten(layout.pack(steps.frames))
                 decision = [x[t] for x in tf.nest.flatten(actions)]
                 storage.write_decision(t, slice(1), steps.step_type, seen, decision)
                 rewards.append(steps.reward[0])
-                rooms.append(self._rooms(steps.frames, learn=True)[0])
-                stage += bool(t and self._rewards.excess(steps.reward[0]))
-                if t < length:
-                    last_seen[hash((stage, *(x.tobytes() for x in steps.frames)))] = t
+                rooms.append(finder(steps.frames, learn=True)[0])
+                hashes.append(hash(tuple(x.tobytes() for x in steps.frames)))
                 if t % self._spacing == 0 and t < length:
                     saved.append((simulator.save(0), [x[0] for x in steps.frames]))
+        subgoals = Subgoals(np.array(rewards[1:]), np.array(rooms), self._rewards, finder)
+        last_seen = {(subgoals.along["earned"][t], hashes[t]): t for t in range(length)}
         self._is_cloned = np.isin(np.arange(length), list(last_seen.values()))  # so no loop is
         self._can_go_on = steps.step_type[0] != source.LAST
         times = self._spacing * np.arange(len(saved))
-        subgoals = Subgoals(np.array(rewards[1:]), np.array(rooms), self._rewards)
         curriculum = Curriculum(times, saved, subgoals, steps.discount[0] == 0)
         self._route, self._curriculum, self._return = route, curriculum, float(sum(rewards))
         self._steps = self._algorithm.executor.put(storage.trajectory())
@@ -175,4 +174,4 @@ class Guide:
         known = counters.recent_successes[: len(self._curriculum.success)]
         self._curriculum.success[: len(known)] = known
         for each in self._sources:
-            each.follow(self._curriculum, self._rooms)
+            each.follow(self._curriculum)

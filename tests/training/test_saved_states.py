@@ -279,8 +279,8 @@ def in_one_room(earned, cost=0.0):
     return Subgoals(np.array(earned), rooms, Rewards(-cost, 0.0), lambda frames: 0)
 
 
-def episodes_on_stairs(effect, cost, success):
-    """The first cell, last cell and last discount of each episode that has a route's starts."""
+def episodes_on_stairs(effect, cost, success, slips=0.0, count=400):
+    """The curriculum, and each of its episodes' first cell, last cell and last discount."""
     simulators = Simulators(loading.inspect_environment("route_envs:Stairs-v0"))
     simulator, turns = simulators.open(list(range(8))), route_envs.Ledge().turns.astype(np.int32)
     steps, saved, earned = simulator.reset(), [], []
@@ -293,15 +293,16 @@ def episodes_on_stairs(effect, cost, success):
     curriculum.success[:] = success
     starts, episodes = RouteStarts(simulator, 8, 1, 0), []
     starts.follow(curriculum)
-    steps, first = starts.reset(), np.zeros(8, int)
-    for _ in range(400):
+    steps, first, rng = starts.reset(), np.zeros(8, int), np.random.default_rng(0)
+    for _ in range(count):
         places = steps.frames[0].argmax(1)
         first = np.where(steps.step_type == source.FIRST, places, first)
         for row in 1 + np.flatnonzero(steps.step_type[1:] == source.LAST):
             episodes.append((first[row], places[row], steps.discount[row]))
-        steps = step(starts, (turns[places] + effect) % 4)
+        effects = np.where(rng.random(8) < slips, 2, effect)
+        steps = step(starts, (turns[places] + effects).astype(np.int32) % 4)
     starts.close()
-    return np.array(episodes).T
+    return curriculum, *np.array(episodes).T
 
 
 @pytest.mark.parametrize("cost", [0.0, 1.0])
@@ -311,9 +312,16 @@ def test_running_out_of_time_is_terminal_unless_that_would_spare_costs(cost):
 
 
 def test_only_episodes_from_a_reset_go_on_past_their_goal():
-    first, last, _ = episodes_on_stairs(route_envs.ONWARD, 0.0, 1.0)
+    _, first, last, _ = episodes_on_stairs(route_envs.ONWARD, 0.0, 1.0)
     assert np.mean(first == 0) > 0.3 and np.mean(last[first == 0] == 30) > 0.8
     assert 20 in last[(first > 0) & (first < 8)]
+
+
+@pytest.mark.parametrize(("slips", "is_mastered"), [(0.0, True), (0.035, False)])
+def test_a_route_is_mastered_only_by_episodes_that_cover_all_of_it(slips, is_mastered):
+    curriculum, *_ = episodes_on_stairs(route_envs.ONWARD, 0.0, 1.0, slips, 2000)
+    assert curriculum.success.mean() > 0.6 and curriculum.is_mastered == is_mastered
+    assert curriculum.completion == pytest.approx((1 - slips) ** 30, abs=0.12)
 
 
 def test_a_successful_episodes_state_joins_the_start_as_far_from_the_goal():

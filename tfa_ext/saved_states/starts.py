@@ -17,7 +17,7 @@ _LEAD = 8  # starts before a fall in success that share its weight
 _EVEN = 0.25  # the share of the steps that are spread evenly over the starts
 _FROM_RESET = 0.7  # the share of the rows that begin with a reset, once every start succeeds
 _BEYOND = 256  # steps past the route's end
-_MASTERED = 0.8
+_COMPLETION_RATE = 0.02  # so low that a run of luck does not pass for mastery
 _LOOK_EVERY = 4  # steps, for the room that an episode is in. At each, a run is a sixth slower
 VARIANTS = 4  # states at each start: the route's own, and those of successful episodes
 
@@ -28,13 +28,14 @@ class Curriculum:
     Attributes:
         times: The step of the route at which each start is.
         success: A running mean, for each, of whether an episode from there reached its goal.
+        completion: A running mean of whether an episode from a reset reached the last subgoal.
     """
 
     def __init__(
         self, times: np.ndarray, saved: list[Any], subgoals: Subgoals, terminates: bool
     ) -> None:
         """`saved` has a state and its frames for each of the `times`."""
-        self.times, self.success = times, np.zeros(len(times))
+        self.times, self.success, self.completion = times, np.zeros(len(times)), 0.0
         self._saved = [[x] * VARIANTS for x in zip(saved, subgoals.along[times], strict=True)]
         self.subgoals, self.terminates = subgoals, terminates
         self._furthest = np.maximum.accumulate(subgoals.along["reached"])
@@ -48,7 +49,8 @@ class Curriculum:
 
     @property
     def is_mastered(self) -> bool:
-        return bool(self.success.mean() > _MASTERED)
+        """Not by `success`: a policy that passes each stretch 4 times in 5 seldom passes all."""
+        return self.completion > 0.5
 
     def reweigh(self) -> None:
         """Favours the starts just before the places where success falls, and earlier stretches."""
@@ -99,6 +101,9 @@ class Curriculum:
 
     def record(self, start: int, has_succeeded: bool) -> None:
         self.success[start] += _RATE * (has_succeeded - self.success[start])
+
+    def record_completion(self, reached: int) -> None:
+        self.completion += _COMPLETION_RATE * (int(reached >= self._furthest[-1]) - self.completion)
 
 
 class RouteStarts:
@@ -189,6 +194,8 @@ class RouteStarts:
             curriculum.vary(place, self._kept[row], self._rng)
         can_go_on = self._is_from_reset[row] and (has_succeeded or (is_over and start >= 0))
         if steps.step_type[row] == source.LAST or not can_go_on:
+            if self._is_from_reset[row]:
+                curriculum.record_completion(reached)
             return True
         start = -1 if is_alike else curriculum.first_at(reached)
         self._begin(curriculum, row, start, is_recorded=False)

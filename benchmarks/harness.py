@@ -124,11 +124,12 @@ class Results(dict):
         self._read()
 
     def _read(self) -> None:
+        self.clear()
         self.update(json.loads(self.path.read_text()) if self.path.exists() else {})
 
     def __setitem__(self, key: str, value: Any) -> None:
         with _editing(self.path) as draft:
-            self._read()  # another command may have added to the file
+            self._read()  # another command may have changed the file
             super().__setitem__(key, value)
             lines = [f" {json.dumps(name)}: {json.dumps(each)}" for name, each in self.items()]
             draft.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-ONWARD, WAIT = 0, 1
+ONWARD, WAIT, FALL = 0, 1, 2
 
 
 class Ledge(gymnasium.Env):

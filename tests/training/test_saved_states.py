@@ -279,7 +279,7 @@ def in_one_room(earned, cost=0.0):
     return Subgoals(np.array(earned), rooms, Rewards(-cost, 0.0), lambda frames: 0)
 
 
-def episodes_on_stairs(effect, cost, success, slips=0.0, count=400):
+def episodes_on_stairs(effect, cost, success, risk=0.0, count=400):
     """The curriculum, and each of its episodes' first cell, last cell and last discount."""
     simulators = Simulators(loading.inspect_environment("route_envs:Stairs-v0"))
     simulator, turns = simulators.open(list(range(8))), route_envs.Ledge().turns.astype(np.int32)
@@ -299,7 +299,7 @@ def episodes_on_stairs(effect, cost, success, slips=0.0, count=400):
         first = np.where(steps.step_type == source.FIRST, places, first)
         for row in 1 + np.flatnonzero(steps.step_type[1:] == source.LAST):
             episodes.append((first[row], places[row], steps.discount[row]))
-        effects = np.where(rng.random(8) < slips, 2, effect)
+        effects = np.where(rng.random(8) < risk, route_envs.FALL, effect)
         steps = step(starts, (turns[places] + effects).astype(np.int32) % 4)
     starts.close()
     return curriculum, *np.array(episodes).T
@@ -317,11 +317,11 @@ def test_only_episodes_from_a_reset_go_on_past_their_goal():
     assert 20 in last[(first > 0) & (first < 8)]
 
 
-@pytest.mark.parametrize(("slips", "is_mastered"), [(0.0, True), (0.035, False)])
-def test_a_route_is_mastered_only_by_episodes_that_cover_all_of_it(slips, is_mastered):
-    curriculum, *_ = episodes_on_stairs(route_envs.ONWARD, 0.0, 1.0, slips, 2000)
+@pytest.mark.parametrize(("risk", "is_mastered"), [(0.0, True), (0.035, False)])
+def test_a_route_is_mastered_only_by_episodes_that_cover_all_of_it(risk, is_mastered):
+    curriculum, *_ = episodes_on_stairs(route_envs.ONWARD, 0.0, 1.0, risk, 2000)
     assert curriculum.success.mean() > 0.6 and curriculum.is_mastered == is_mastered
-    assert curriculum.completion == pytest.approx((1 - slips) ** 30, abs=0.12)
+    assert curriculum.completion == pytest.approx((1 - risk) ** 30, abs=0.12)
 
 
 def test_a_successful_episodes_state_joins_the_start_as_far_from_the_goal():
@@ -398,14 +398,14 @@ def test_shaped_rewards_go_only_to_episodes_that_are_not_scored():
     saved = [(simulator.save(0), [steps.frames[0][0].copy()])]
     earned, rooms = 7 * np.eye(60)[-1], np.repeat([0, 1], [3, 58])
     subgoals = Subgoals(earned, rooms, Rewards(0.0, 0.0), lambda x: 1 * (x[0].argmax(1) >= 3))
-    starts, earned = RouteStarts(simulator, 8, 2, 0), 0
+    starts, returns = RouteStarts(simulator, 8, 2, 0), 0
     starts.follow(Curriculum(np.arange(1), saved, subgoals, True))
     steps = starts.reset()
     for _ in range(12):
         steps = step(starts, turns[steps.frames[0].argmax(1)])
-        earned += steps.reward
+        returns += steps.reward
     starts.close()
-    assert earned.tolist() == [0, 0, 7, 7, 7, 7, 7, 7]
+    assert returns.tolist() == [0, 0, 7, 7, 7, 7, 7, 7]
 
 
 def test_the_judge_sees_a_faint_sprite_and_prefers_the_room_with_fewer_visits():

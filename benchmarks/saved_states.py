@@ -47,8 +47,8 @@ TASKS = [
     Task("Montezuma's Revenge, long", MONTEZUMA, 25 * MILLION, 3 * MILLION, 1),
     Task("Venture", "ALE/Venture-v5", 5 * MILLION, MILLION, 2),
     *(
-        Task(game, f"ALE/{game}-v5", 4 * MILLION, search_steps, 1)
-        for game in ("PrivateEye", "Pitfall", "Gravitar")
+        Task(game, f"ALE/{game.replace(' ', '')}-v5", 4 * MILLION, search_steps, 1)
+        for game in ("Private Eye", "Pitfall", "Gravitar")
         for search_steps in (MILLION, 0)
     ),
     Task("Sparse swing-up", "shimmy:dm_control/cartpole-swingup_sparse-v0", MILLION, 100_000, 3),

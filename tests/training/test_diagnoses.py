@@ -46,9 +46,12 @@ def diagnose(
     rng, offset = np.random.default_rng(options.get("seed", 0)), options.get("offset", 0.0)
     action = np.zeros((3, 9), np.int32) if action is None else action
     spec = BoundedTensorSpec([], action.dtype, -1, 1)
-    diagnoser = Diagnoser(counters, 5000 * count, SETTINGS, spec, workers)
+    searches = options.get("searches", {})  # the steps of those before some records
+    budget = 5000 * count + sum(searches.values())
+    diagnoser = Diagnoser(counters, budget, SETTINGS, spec, workers)
     for number in range(1, count + 1):
-        counters.env_steps, counters.episodes = 5000 * number, 100 * number
+        counters.search_steps += searches.get(number, 0)
+        counters.env_steps, counters.episodes = 5000 * number + counters.search_steps, 100 * number
         counters.recent_returns = list(gain * (number in rises) + offset + rng.random(100))
         counters.best_episode_return = options.get("best")
         record = {"env_steps": counters.env_steps, "coverage": 500 + growth * number}
@@ -77,6 +80,16 @@ def test_each_trouble_is_named_once_with_a_setting(changes, kind, setting, capsy
     (found,) = diagnose(changes)
     assert (found["kind"], found["setting"], found["env_steps"]) == (kind, setting, 105_000)
     assert setting in found["message"] and capsys.readouterr().err.count(found["message"]) == 1
+
+
+def test_the_steps_of_a_search_do_not_count_as_training():
+    long, searches = {"records": 130}, {1: 1_000_000, 7: 900_000}
+    for changes, reward in (({}, tf.zeros([3, 9])), ({"bonus_share": 0.99}, OUTCOMES.reward)):
+        later = [
+            each | {"env_steps": each["env_steps"] + 1_900_000}
+            for each in diagnose(changes, reward, **long)
+        ]
+        assert later and diagnose(changes, reward, searches=searches, **long) == later
 
 
 def test_a_solved_task_and_a_slow_start_are_no_trouble():

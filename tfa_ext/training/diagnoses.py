@@ -59,7 +59,7 @@ class Diagnoser:
         self._counters, self._budget, self._settings = counters, budget, settings
         self._action_parts, self._workers = tf.nest.flatten(action_spec), workers
         self._span = max(_SHORTEST_WINDOW, min(_LONGEST_WINDOW, budget // 3))
-        self._knows_start = is_new_task or counters.env_steps <= self._span
+        self._knows_start = is_new_task or self._steps <= self._span
         self._signal = RewardSignal(action_spec)
         self._weights, self._first_norm = weights, tf.linalg.global_norm(weights)
         self._window: collections.deque[Record] = collections.deque()
@@ -75,14 +75,15 @@ class Diagnoser:
     def examine(self, record: Record, is_last: bool = False) -> None:
         counters = self._counters
         self._take_in(record)
-        is_long = counters.env_steps - self._window[0]["env_steps"] >= self._span
-        is_due = counters.env_steps >= min(_MOST_STEPS_UNREWARDED, 0.9 * self._budget)
-        can_judge = counters.env_steps >= _LEAST_STEPS or (
+        steps, budget = self._steps, self._budget - counters.search_steps
+        is_long = steps - self._window[0]["steps"] >= self._span
+        is_due = steps >= min(_MOST_STEPS_UNREWARDED, 0.9 * budget)
+        can_judge = steps >= _LEAST_STEPS or (
             counters.iterations >= 10 and counters.episodes >= 200
         )
         is_final = is_last and can_judge
         finding = None
-        if is_final or (is_due and counters.env_steps >= _LEAST_STEPS):
+        if is_final or (is_due and steps >= _LEAST_STEPS):
             finding = self._about_rewards(is_long)
         if finding is None and is_final:
             if self._is_better():
@@ -100,6 +101,11 @@ class Diagnoser:
             counters.diagnoses.append({"kind": finding.kind, **entry})
             console.warn(f"Diagnosis at {counters.env_steps:,} steps: {message}")
 
+    @property
+    def _steps(self) -> int:
+        """Those that the policy has learnt from."""
+        return self._counters.env_steps - self._counters.search_steps
+
     def _take_in(self, record: Record) -> None:
         counters, window, returns = self._counters, self._window, self._counters.recent_returns
         was_rewarded = bool(self._workers.total([self._was_rewarded])[0])
@@ -108,16 +114,18 @@ class Diagnoser:
             self._first_entropy = record.get("entropy")
         if record.get("kl") is not None:
             self._highest_kl = max(record["kl"], self._highest_kl or 0.0)
-        enough = _FIRST_EPISODES if 3 * counters.env_steps < self._budget else 2
+        steps, budget = self._steps, self._budget - counters.search_steps
+        enough = _FIRST_EPISODES if 3 * steps < budget else 2
         if counters.return_to_beat is None and self._knows_start and len(returns) >= enough:
             counters.return_to_beat, self._first_episodes = _upper_bound(returns), counters.episodes
         is_better = self._is_better()
         self._was_better |= bool(is_better)
         # Records that are very close in steps add nothing, and would make the window large.
-        if not window or record["env_steps"] >= window[-1]["env_steps"] + self._span / 100:
-            window.append(record | {"rewarded": was_rewarded, "is_better": is_better})
+        if not window or steps >= window[-1]["steps"] + self._span / 100:
+            own = {"steps": steps, "rewarded": was_rewarded, "is_better": is_better}
+            window.append(record | own)
             self._was_rewarded = False
-        while len(window) > 1 and window[1]["env_steps"] <= counters.env_steps - self._span:
+        while len(window) > 1 and window[1]["steps"] <= steps - self._span:
             window.popleft()
 
     def _is_better(self) -> bool | None:

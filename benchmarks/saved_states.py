@@ -71,7 +71,12 @@ def policy(task: Task, seed: int, folder: Path) -> dict[str, Any]:
     flags += ["--nouse_rnd"] * bool(task.search_steps)
     if task.env_name.startswith("ALE/"):
         flags.append(f"--gin_param=train_eval.max_eval_episode_steps={PAPERS_CAP}")
-    run = harness.measure(harness.ours("rnd", *flags), folder)
+    try:
+        run = harness.measure(harness.ours("rnd", *flags), folder)
+    except RuntimeError as error:
+        if "The search found no reward" not in str(error):
+            raise
+        return {"search_steps": task.search_steps, "route_return": 0, "score": None}
     played = tfa_ext.evaluate(folder, num_eval_episodes=EPISODES, policy="latest")
     (score,) = played.means[task.metric].values()
     found = {name: run.summary[name] for name in ("env_steps", "search_steps", "wall_secs")}
@@ -107,9 +112,12 @@ def publish(results: harness.Results) -> None:
         if runs := list(filter(None, (results.get(name_of(task, seed)) for seed in SEEDS))):
             routes = [x["route_return"] for x in runs if task.search_steps]
             searched = listed([x["search_steps"] / MILLION for x in runs]) if routes else "none"
-            cells = [searched, listed(routes), listed([x["score"][0] for x in runs])]
-            minutes = np.mean([x["wall_secs"] for x in runs]) / 60
-            rows.append([task.name, f"{task.steps // MILLION}", *cells, f"{minutes:.0f}"])
+            cells = [task.name, f"{task.steps // MILLION}", searched, listed(routes)]
+            if trained := [x for x in runs if x["score"]]:
+                minutes = np.mean([x["wall_secs"] for x in trained]) / 60
+                rows.append([*cells, listed([x["score"][0] for x in trained]), f"{minutes:.0f}"])
+            else:
+                rows.append([*cells, "none", ""])
     header = ["Task", "Million steps", "Of them searching", "Route", "Policy", "Minutes"]
     harness.publish("search.md", "policies", harness.table(header, rows))
 

@@ -40,8 +40,13 @@ class Task(NamedTuple):
     search_steps: int  # 0 is RND-PPO alone
     seeds: int
     metric: str = "return"
+    has_bonus: bool = False  # beside a search
 
 
+CONTROL = [
+    Task("Sparse swing-up", "shimmy:dm_control/cartpole-swingup_sparse-v0", MILLION, 100_000, 3),
+    Task("Large maze", "evidence.large_maze:LargeMaze-v0", MILLION, 200_000, 3, "info/success"),
+]
 TASKS = [
     Task("Montezuma's Revenge", MONTEZUMA, 8 * MILLION, 1_500_000, 3),
     Task("Montezuma's Revenge, long", MONTEZUMA, 25 * MILLION, 3 * MILLION, 1),
@@ -51,8 +56,8 @@ TASKS = [
         for game in ("Private Eye", "Pitfall", "Gravitar")
         for search_steps in (MILLION, 0)
     ),
-    Task("Sparse swing-up", "shimmy:dm_control/cartpole-swingup_sparse-v0", MILLION, 100_000, 3),
-    Task("Large maze", "evidence.large_maze:LargeMaze-v0", MILLION, 200_000, 3, "info/success"),
+    *CONTROL,
+    *(each._replace(name=f"{each.name}, with the bonus", has_bonus=True) for each in CONTROL),
 ]
 
 
@@ -68,7 +73,7 @@ def search(judge: Callable[..., Any], seed: int) -> dict[str, Any]:
 def policy(task: Task, seed: int, folder: Path) -> dict[str, Any]:
     flags = [f"--env_name={task.env_name}", f"--num_environment_steps={task.steps}"]
     flags += [f"--search_steps={task.search_steps}", f"--random_seed={seed}"]
-    flags += ["--nouse_rnd"] * bool(task.search_steps)
+    flags += ["--nouse_rnd"] * bool(task.search_steps and not task.has_bonus)
     if task.env_name.startswith("ALE/"):
         flags.append(f"--gin_param=train_eval.max_eval_episode_steps={PAPERS_CAP}")
     try:

@@ -13,7 +13,7 @@ from tfa_ext.reporting import run_files
 def explore(root, seed):
     """Chance finds this treasure once in 65,536 episodes, and every step towards it costs."""
     return tfa_ext.train_eval(
-        root / str(seed),
+        root / "sea",
         env_name="DeepSea-v0",
         gin_param=[
             "load_environment.env_kwargs = {'size': 16}",
@@ -26,13 +26,16 @@ def explore(root, seed):
     )
 
 
-@pytest.mark.usefixtures("_without_exports")
-def test_it_finds_the_treasure_and_then_gives_way(tmp_path):
+@pytest.fixture(scope="module")
+def explored(tmp_path_factory, _without_exports):
     """About one seed in twenty misses it, and which depends on the processor's rounding."""
-    runs = [explore(tmp_path, seed) for seed in range(3)]
+    runs = [explore(tmp_path_factory.mktemp("runs"), seed) for seed in range(3)]
     found = [run for run in runs if run.summary["eval_return"] > 0.98]
     assert len(found) >= 2 and not any(run.summary["diagnoses"] for run in found)
-    explored = found[0]
+    return found[0]
+
+
+def test_it_finds_the_treasure_and_then_gives_way(explored):
     first, last = explored.metrics[0], explored.metrics[-1]
     assert 0.9 < first["bonus_share"] < 1 and first["bonus_weight"] > 0.99
     assert last["bonus_weight"] < 0.5
